@@ -1,0 +1,46 @@
+"""The exceptions that cera-wgpu raises."""
+
+
+class Error(Exception):
+    """Base of every error that cera-wgpu raises."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes or sizes do not fit the operation."""
+
+
+class FormatError(Error, ValueError):
+    """A dtype, a name, a value or a file is not what it has to be."""
+
+
+class LimitError(Error):
+    """The work is valid but exceeds a limit of the device or of the library."""
+
+
+class DeviceError(Error):
+    """No usable device, a lost one, or a request that the device cannot serve."""
+
+
+class CompileError(DeviceError):
+    """A shader compiler refused a kernel."""
+
+
+class MixedDevicesError(DeviceError):
+    """One call was given Tensors of several devices."""
+
+    def __init__(self, message: str, devices: tuple[object, ...] = ()) -> None:
+        super().__init__(message)
+        self.devices = devices
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (str(self),)
+
+
+class RowIndexError(ShapeError, IndexError):
+    """An index names no row."""
+
+
+class MissingTensorError(FormatError, KeyError):
+    """A file has no tensor of this name."""
+
+    __str__ = Exception.__str__  # KeyError would quote the message

@@ -1,0 +1,1 @@
+"""Block geometry, GPU layout and quantizers of the GGML formats. NumPy only."""

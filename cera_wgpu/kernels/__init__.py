@@ -1,0 +1,1 @@
+"""One frozen dataclass a template."""

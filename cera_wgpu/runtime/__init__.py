@@ -1,0 +1,1 @@
+"""Devices, buffers, compile routes and the command stream."""

@@ -1,0 +1,1 @@
+"""WGSL templates of cera-wgpu."""

@@ -1,0 +1,2 @@
+// Q8_0: d * signed byte.
+return scaled(lo, hi, vec2(half(d)));

@@ -1,0 +1,16 @@
+{# The activation functions. They stay finite for huge arguments, and let a NaN through. #}
+fn sigmoid(x: f32) -> f32 {
+    let decay = exp(-min(abs(x), 128.0));
+    return select(1.0, decay, x < 0.0) / (1.0 + decay);
+}
+
+// On the bits, because a compiler may turn a comparison into `max`, which swallows NaN.
+fn relu(x: f32) -> f32 { return select(x, 0.0, bitcast<u32>(x) - 0x80000000u <= 0x7f800000u); }
+
+fn silu(x: f32) -> f32 { return x * sigmoid(x); }
+
+// 0.5 * (1 + tanh(t)) is sigmoid(2t).
+fn gelu(x: f32) -> f32 {
+    let t = clamp(x, -16.0, 16.0);
+    return x * sigmoid(1.5957691216057308 * t * (1.0 + 0.044715 * t * t));
+}

@@ -1,0 +1,30 @@
+{# Picks the loader of each operand. `named` maps a binding's name to its dataclass in kernels/operands.py. #}
+{% import "lib/blocks.wgsl" as blocks %}
+{% import "lib/dense.wgsl" as dense %}
+{% import "conv/patches.wgsl" as patches %}
+
+{% macro loaders(named, threads) %}
+{% if named.values() | selectattr("kind", "eq", "blocks") | list %}
+{% include "lib/runs.wgsl" %}
+{% endif %}
+{% for name, operand in named.items() %}
+
+{% if operand.kind == "blocks" %}
+{{ blocks.loader(name, operand.format, threads) }}
+{% elif operand.kind == "patches" %}
+{{ patches.loader(name, operand.format, operand.window) }}
+{% elif operand.kind == "int8" %}
+{% include "matmul/load_int8.wgsl" %}
+{% elif operand.kind == "halves" %}
+{% include "matmul/load_halves.wgsl" %}
+{% else %}
+{{ dense.loader(name, operand.format, operand.kind == "aligned") }}
+{% endif %}
+{% endfor %}
+{% endmacro %}
+
+{% macro stage(named) %}
+{% for name, operand in named.items() if operand.kind == "blocks" %}
+    {{ name }}_stage(thread);
+{% endfor %}
+{% endmacro %}

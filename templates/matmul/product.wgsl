@@ -1,0 +1,55 @@
+{# The frame of the matmul bodies: out[m, n] = epilogue(sum over k of x[m, k] * w[n, k]), for each batch.
+   A gated product has a second weight, `up`. A workgroup computes kernel.tile_m by kernel.tile_n outputs over
+   k0 to k1, which is all of K unless K is split. Workgroups that share weights are neighbours in the grid.
+
+   Parameters: form (operands, epilogue, batch axes), split. #}
+{% extends "lib/kernel.wgsl" %}
+{% import "matmul/batch.wgsl" as batch %}
+{% import "matmul/epilogue.wgsl" as epilogue %}
+{% import "matmul/int8.wgsl" as int8 %}
+{% import "matmul/operands.wgsl" as operands %}
+
+{% block declarations %}
+{% if kernel.arithmetic == "int8" %}
+{{ int8.rounding() }}
+{% endif %}
+{{ operands.loaders(kernel.operands, kernel.threads) }}
+{% if kernel.operands.x.prepared %}
+fn x_start(batch: u32) -> u32 { return batch; }
+
+{{ batch.starts(form.named_weights, form.batch_axes) }}
+{% else %}
+{{ batch.starts(kernel.operands, form.batch_axes) }}
+{% endif %}
+{% block helpers %}{% endblock %}
+
+{{ epilogue.output(form.epilogue, form.batch_axes, split) }}
+{% endblock %}
+
+{% block main %}
+{% block prologue %}{{ operands.stage(kernel.operands) }}{% endblock %}
+    var rest = group;
+{% if kernel.variant == "gemv" %}
+    let m0 = 0u;
+{% else %}
+    let m0 = rest % p.tiles_m * {{ kernel.tile_m }}u;
+    rest /= p.tiles_m;
+{% endif %}
+{% if split or form.batch_axes %}
+    let n0 = rest % p.tiles_n * {{ kernel.tile_n }}u;
+    let slab = rest / p.tiles_n;
+{% else %}
+    let n0 = rest * {{ kernel.tile_n }}u;
+    let slab = 0u;
+{% endif %}
+{% if split %}
+    let batch = slab / p.splits;
+    let k0 = slab % p.splits * p.split_k;
+    let k1 = min(k0 + p.split_k, p.k);
+{% else %}
+    let batch = slab;
+    let k0 = 0u;
+    let k1 = p.k;
+{% endif %}
+{% block body %}{% endblock %}
+{% endblock %}
