@@ -1,6 +1,6 @@
 // Writes 1 for each thread whose aligned group of eight threads is an aligned group of eight subgroup lanes.
 // Adapters do not report their real subgroup size, and WGSL promises no order of lanes.
-@group(0) @binding(0) var<storage, read_write> out: array<u32>;
+var<storage, read_write> out: array<u32>;
 
 @compute @workgroup_size(64)
 fn main(

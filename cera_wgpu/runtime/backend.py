@@ -1,0 +1,199 @@
+"""Every use of wgpu-py's private names. `wgpudawn` mirrors them, so one class serves both runtimes."""
+
+import importlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from cera_wgpu.errors import DeviceError
+
+Command = tuple[Any, Any, Any, int, int, Any]
+"""(pipeline, bind group, x, y, z, owners), or for a copy (None, source, target, offset, size, owners).
+
+The handles are raw, and `owners` keeps their wrappers alive.
+"""
+
+_DAWN_TOGGLES = (
+    "allow_unsafe_apis",
+    "disable_polyfills_on_integer_div_and_mod",
+    "disable_workgroup_init",
+    "use_vulkan_memory_model",
+    "vulkan_enable_f16_on_nvidia",
+    "disable_robustness",
+)
+
+
+class Signal:
+    """Something that the runtime reports later, during a poll. `statuses` is empty until then."""
+
+    __slots__ = ("callback", "statuses")
+
+    def __init__(self, ffi: Any) -> None:
+        self.statuses: list[int] = []
+        # A builtin runs no bytecode, so Ctrl-C cannot strike inside the callback and be lost with the news.
+        # The callback's other arguments, which differ between releases, are left unread.
+        self.callback = ffi.callback("void(int)", self.statuses.append)
+
+
+class Backend:
+    """wgpu-native or Dawn."""
+
+    def __init__(self, dawn: bool) -> None:
+        # Mesa's device-select layer only reorders adapters, and complains on a machine with no desktop.
+        os.environ.setdefault("NODEVICE_SELECT", "1")
+        self.dawn = dawn
+        package, name = ("wgpudawn", "dawn") if dawn else ("wgpu", "wgpu_native")
+        try:
+            self.package = importlib.import_module(package)
+        except ImportError as error:
+            raise DeviceError("the dawn route needs an extra: pip install 'cera-wgpu[dawn]'") from error
+        self._api = importlib.import_module(f"{package}.backends.{name}._api")
+        self._extras = importlib.import_module(f"{package}.backends.{name}.extras")
+        self._ffi, self._lib, self._checked = self._api.ffi, self._api.lib, self._api.libf
+        self._signals: set[Signal] = set()  # the runtime holds only a pointer to each callback
+        self._thread = threading.local()
+        self._watch_for_losses()
+        if dawn:
+            self._extras.set_instance_extras(
+                enable_toggles=list(_DAWN_TOGGLES), disable_toggles=["timestamp_quantization"]
+            )
+
+    def _watch_for_losses(self) -> None:
+        """wgpu-py only logs a lost device, on the thread whose call noticed."""
+        log = self._api.error_handler.log_error
+
+        def notice(message: str) -> None:
+            if "device was lost" in message:
+                self._thread.loss = " ".join(message.split())
+            log(message)
+
+        self._api.error_handler.log_error = notice
+
+    def take_loss(self) -> str | None:
+        """Why a device was lost during this thread's calls since the last look."""
+        loss: str | None = self._thread.__dict__.pop("loss", None)
+        return loss
+
+    def adapters(self) -> list[Any]:
+        return list(self._api.GPU().enumerate_adapters_sync())
+
+    def matrix_configs(self, adapter: Any) -> list[dict[str, Any]]:
+        return list(self._extras.get_adapter_properties(adapter)["subgroup_matrix_configs"])
+
+    @staticmethod
+    def raw(wrapper: Any) -> Any:
+        return wrapper._internal
+
+    @property
+    def has_unchecked(self) -> bool:
+        return not self.dawn and hasattr(self._lib, "wgpuDeviceCreateShaderModuleTrusted")
+
+    def unchecked_module(self, device: Any, wgsl: str) -> Any:
+        """A shader module without naga's bounds checks and loop counters."""
+        code = self._ffi.new("char[]", wgsl.encode())
+        source = self._ffi.new("WGPUShaderSourceWGSL *")
+        source.chain.sType = self._lib.WGPUSType_ShaderSourceWGSL
+        source.code.data, source.code.length = code, len(code) - 1
+        descriptor = self._ffi.new("WGPUShaderModuleDescriptor *")
+        descriptor.nextInChain = self._ffi.cast("WGPUChainedStruct *", source)
+        handle = self._checked.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, 0)
+        return self._api.GPUShaderModule("", handle, device)
+
+    def passthrough_module(self, device: Any, spirv: bytes) -> Any:
+        """A shader module that Vulkan gets as it is."""
+        words = self._ffi.from_buffer("uint32_t[]", spirv)
+        descriptor = self._ffi.new("WGPUShaderModuleDescriptorSpirV *")
+        descriptor.sourceSize, descriptor.source = len(words), words
+        handle = self._checked.wgpuDeviceCreateShaderModuleSpirV(device._internal, descriptor)
+        return self._api.GPUShaderModule("", handle, device)
+
+    def encode(self, device: Any, commands: Sequence[Command], queries: Any = None) -> Any:
+        """A command buffer. With a query set, each dispatch gets its own pass between two timestamps."""
+        lib, null = self._lib, self._ffi.NULL
+        set_pipeline, set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
+        dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+        wrapper = device.create_command_encoder()
+        encoder = wrapper._internal
+        compute = current = None
+        timed = 0
+        try:
+            for pipeline, a, b, c, d, _ in commands:
+                if compute is not None and (pipeline is None or queries):
+                    compute, ended = None, compute
+                    self._end(ended)
+                if pipeline is None:
+                    lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, a, c, b, 0, d)
+                    continue
+                if compute is None:
+                    compute, current = self._begin(encoder, queries, timed), None
+                    timed += 2
+                if pipeline is not current:
+                    set_pipeline(compute, current := pipeline)
+                set_group(compute, 0, a, 0, null)
+                dispatch(compute, b, c, d)
+        finally:
+            if compute is not None:
+                self._end(compute)
+        return wrapper.finish()
+
+    def _begin(self, encoder: Any, queries: Any, first: int) -> Any:
+        descriptor = self._ffi.new("WGPUComputePassDescriptor *")
+        if queries:
+            writes = self._ffi.new(self._ffi.typeof(descriptor.timestampWrites))
+            writes.querySet = queries._internal
+            writes.beginningOfPassWriteIndex, writes.endOfPassWriteIndex = first, first + 1
+            descriptor.timestampWrites = writes
+        return self._lib.wgpuCommandEncoderBeginComputePass(encoder, descriptor)
+
+    def _end(self, compute: Any) -> None:
+        self._checked.wgpuComputePassEncoderEnd(compute)
+        self._lib.wgpuComputePassEncoderRelease(compute)
+
+    def submitter(self, queue: Any, commands: Any) -> Callable[[], None]:
+        """The call that submits a command buffer, which the caller keeps alive."""
+        handles = self._ffi.new("WGPUCommandBuffer[]", [commands._internal])
+        return lambda: self._lib.wgpuQueueSubmit(queue._internal, 1, handles)
+
+    def nanoseconds_a_tick(self, queue: Any) -> float:
+        period = getattr(self._lib, "wgpuQueueGetTimestampPeriod", None)
+        return float(period(queue._internal)) if period else 1.0
+
+    def _signal(self, kind: str) -> tuple[Signal, Any]:
+        signal = Signal(self._ffi)
+        self._signals.add(signal)
+        info = self._ffi.new(f"{kind}Info *")
+        info.mode = self._lib.WGPUCallbackMode_AllowProcessEvents
+        info.callback = self._ffi.cast(kind, signal.callback)
+        return signal, info
+
+    def when_done(self, queue: Any) -> Signal:
+        """Signals the end of everything submitted so far."""
+        signal, info = self._signal("WGPUQueueWorkDoneCallback")
+        self._lib.wgpuQueueOnSubmittedWorkDone(queue._internal, info[0])
+        return signal
+
+    def when_mapped(self, buffer: Any, size: int) -> Signal:
+        signal, info = self._signal("WGPUBufferMapCallback")
+        self._checked.wgpuBufferMapAsync(buffer._internal, 1, 0, size, info[0])
+        return signal
+
+    def copy_mapped(self, buffer: Any, signal: Signal, target: memoryview) -> bool:
+        """Fills `target` from a buffer whose mapping was signalled, and unmaps it. False if it had failed."""
+        if signal.statuses != [self._lib.WGPUMapAsyncStatus_Success]:
+            return False
+        source = self._lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, -(-len(target) // 4) * 4)
+        self._ffi.memmove(target, source, len(target))
+        self._checked.wgpuBufferUnmap(buffer._internal)
+        return True
+
+    def poll(self, device: Any) -> None:
+        """Delivers the signals that are due, without blocking."""
+        device._poll()
+        self._signals.difference_update([signal for signal in self._signals.copy() if signal.statuses])
+
+
+@cache
+def load(dawn: bool) -> Backend:
+    return Backend(dawn)

@@ -1,0 +1,115 @@
+"""What a device can run, as plain values for planning."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from cera_wgpu.errors import DeviceError
+
+OPTIONAL = ("f16", "subgroups", "int8-dot", "matrix")
+
+# An allow-list, because wgpu refuses a device that asks for some of the features that it lists.
+_FEATURES = {
+    "shader-f16": "f16",
+    "subgroup": "subgroups",
+    "subgroups": "subgroups",
+    "chromium-experimental-subgroup-matrix": "matrix",
+    "timestamp-query": None,
+    "spirv-shader-passthrough": None,
+    "implicit-device-synchronization": None,
+}
+
+
+class MatrixUnits(NamedTuple):
+    """The shape of a fragment product, and the largest size of a subgroup."""
+
+    m: int
+    n: int
+    k: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """The defaults are WebGPU's, with no optional feature."""
+
+    cpu: bool = False
+    f16: bool = False
+    int8_dot: bool = False
+    subgroups: bool = False  # and aligned groups of eight threads share one
+    matrix: MatrixUnits | None = None
+    threads: int = 256
+    workgroup_bytes: int = 16384
+    storage_buffers: int = 8
+    binding_bytes: int = 128 << 20
+    grid: int = 65535
+
+    def baseline(self) -> "Capabilities":
+        """The same device without optional features, within WebGPU's default workgroup limits."""
+        return replace(
+            self,
+            f16=False,
+            int8_dot=False,
+            subgroups=False,
+            matrix=None,
+            threads=min(self.threads, 256),
+            workgroup_bytes=min(self.workgroup_bytes, 16384),
+        )
+
+    @property
+    def features(self) -> list[str]:
+        present = (self.f16, self.subgroups, self.int8_dot, self.matrix)
+        return [name for name, value in zip(OPTIONAL, present) if value]
+
+
+def within(limits: Mapping[str, int], cpu: bool) -> Capabilities:
+    """The capabilities that wgpu's limits give."""
+    # Below 2 GiB, so that byte offsets fit a signed 32-bit integer, which some drivers use.
+    binding = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31 - 1)
+    return Capabilities(
+        cpu=cpu,
+        threads=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
+        workgroup_bytes=limits["max-compute-workgroup-storage-size"],
+        storage_buffers=limits["max-storage-buffers-per-shader-stage"],
+        binding_bytes=binding // 16 * 16,
+        grid=limits["max-compute-workgroups-per-dimension"],
+    )
+
+
+def lowered(offered: Mapping[str, int], wanted: Mapping[str, int]) -> dict[str, int]:
+    """The limits that a user asked for, by wgpu-py's names. One above the adapter's is held to it."""
+    limits = {}
+    for given, value in wanted.items():
+        name = str(given).replace("_", "-")
+        if not name.startswith("max-") or name not in offered:
+            known = ", ".join(name for name in offered if "compute" in name or "buffer" in name)
+            raise DeviceError(f"unknown limit {given!r}; those that matter here are among {known}")
+        if not isinstance(value, int) or value < 1:
+            raise DeviceError(f"limit {given!r} must be a positive integer, got {value!r}")
+        limits[name] = min(value, offered[name])
+    return limits
+
+
+def disabled(names: Iterable[str] | str) -> set[str]:
+    """The features to go without, with those that depend on them."""
+    off = {names} if isinstance(names, str) else set(names)
+    if unknown := off - set(OPTIONAL):
+        raise DeviceError(f"cannot disable {sorted(unknown)}; the optional features are {', '.join(OPTIONAL)}")
+    return off | {"matrix"} if off & {"f16", "subgroups"} else off
+
+
+def features_to_request(offered: Iterable[str], off: set[str]) -> list[str]:
+    return [name for name in offered if name in _FEATURES and _FEATURES[name] not in off]
+
+
+def matrix_units(configs: Iterable[Mapping[str, Any]]) -> MatrixUnits | None:
+    """The largest square fragment with f16 operands and f32 sums."""
+    shapes = [
+        MatrixUnits(config["m"], config["n"], config["k"], config["max_subgroup_size"])
+        for config in configs
+        if (config["component_type"], config["result_component_type"]) == ("f16", "f32")
+        and config["m"] in (8, 16)
+        and config["n"] in (8, 16)
+        and config["k"] in (8, 16)
+    ]
+    return max(shapes, default=None)

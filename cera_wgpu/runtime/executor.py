@@ -1,0 +1,214 @@
+"""Running programs: their pipelines, uniforms and bind groups are made once, and looked up after that."""
+
+import struct
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from cera_wgpu.errors import CompileError, DeviceError, LimitError
+from cera_wgpu.runtime.backend import Command
+from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.memory import Allocation, Buffer, Pool
+from cera_wgpu.runtime.pipelines import Pipeline, Pipelines, logger
+from cera_wgpu.runtime.program import Launch, Program
+from cera_wgpu.runtime.stream import BATCH_WORK, Stream
+
+PROGRAMS = 1024
+BIND_GROUPS = 8192
+ESCAPED = "this Tensor was made inside a compiled function; only what the function returns can be used outside"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Step:
+    """A launch, ready for a device."""
+
+    pipeline: Pipeline
+    grid: tuple[int, int, int]
+    uniform: Buffer | None
+    slots: tuple[int, ...]  # in the order of the bindings
+    fresh: tuple[tuple[int, int], ...]  # the slots that it is first to use, and their sizes
+    spent: tuple[int, ...]  # the scratch slots that it is last to use
+    work: int
+    memo: tuple[int, int, Hashable] | None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Prepared:
+    steps: tuple[Step, ...]
+    blanks: tuple[None, ...]
+    outputs: tuple[tuple[Any, tuple[int, ...]], ...]
+    unwritten: tuple[tuple[int, int], ...]  # the slots of empty outputs
+
+
+class Recorder(Protocol):
+    """Takes the launches of a function that is being compiled or explained, in place of the stream."""
+
+    def arena(self, executor: "Executor", inputs: Sequence[Allocation]) -> Pool: ...
+
+    def add(self, command: Command) -> None: ...
+
+    def effect(self, action: Callable[[], None]) -> None: ...
+
+    memoizes: bool
+
+
+recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+class Executor:
+    def __init__(self, stream: Stream, pipelines: Pipelines, capabilities: Capabilities) -> None:
+        self.stream, self.pipelines, self.capabilities = stream, pipelines, capabilities
+        self.programs: dict[Hashable, Prepared] = {}
+        self._commands: dict[tuple[object, ...], Command] = {}
+        self._warned: set[str] = set()
+        self.pool = self.new_pool()
+
+    def new_pool(self, **bounds: int) -> Pool:
+        # A bind group keeps its buffers alive, so discarding a buffer drops the bind groups.
+        return Pool(self.stream.buffer, self._commands.clear, self.capabilities.binding_bytes, **bounds)
+
+    def allocate(self, size: int, reusable: bool = True) -> Allocation:
+        with self.stream.guard():  # the stream's lock always comes before the pool's
+            return self.pool.allocate(size, reusable)
+
+    def prepare(self, key: Hashable, plan: Callable[[Capabilities], Program]) -> Prepared:
+        """Plans a program and caches it. If a kernel does not compile, the baseline's takes its place."""
+        program = plan(self.capabilities)
+        with self.stream.guard():
+            try:
+                prepared = self.bind(program)
+            except CompileError as error:
+                baseline = plan(self.capabilities.baseline())
+                if baseline == program:
+                    raise
+                prepared = self.bind(baseline)
+                if str(error) not in self._warned:
+                    self._warned.add(str(error))
+                    logger.warning("using a baseline kernel, because %s", error)
+            if len(self.programs) >= PROGRAMS:
+                del self.programs[next(iter(self.programs))]
+            self.programs[key] = prepared
+        return prepared
+
+    def bind(self, program: Program) -> Prepared:
+        pipelines = [self.pipelines._get(launch.shader, launch.route) for launch in program.launches]
+        used = [
+            tuple(launch.slots[name] for name, _ in pipeline.source.bindings)
+            for launch, pipeline in zip(program.launches, pipelines)
+        ]
+        last = {slot: i for i, slots in enumerate(used) for slot in slots}
+        kept = {slot for _, slots in program.outputs for slot in slots}
+        unmade = dict(enumerate(program.sizes, program.inputs))
+        steps = []
+        for i, (launch, pipeline, slots) in enumerate(zip(program.launches, pipelines, used)):
+            grid, parameters = self._fold(launch)
+            data = _pack(pipeline.source.parameters, parameters)
+            steps.append(
+                Step(
+                    pipeline,
+                    grid,
+                    self.stream.uniform(data) if data else None,
+                    slots,
+                    tuple((slot, unmade.pop(slot)) for slot in slots if slot in unmade),
+                    tuple(slot for slot in slots if last[slot] == i and slot not in kept),
+                    launch.work,
+                    launch.memo and (*launch.memo, (launch.shader, data)),
+                )
+            )
+        self.pipelines.hits -= len(steps)  # `run` counts a hit for each
+        unwritten = tuple((slot, size) for slot, size in unmade.items() if slot in kept)
+        return Prepared(tuple(steps), (None,) * len(program.sizes), program.outputs, unwritten)
+
+    def _fold(self, launch: Launch) -> tuple[tuple[int, int, int], Mapping[str, int | float]]:
+        """A grid within the device's limit, and the parameters with which a kernel unfolds it."""
+        limit, groups = self.capabilities.grid, launch.groups
+        if isinstance(groups, tuple):
+            grid, parameters = groups, launch.parameters
+        else:
+            z = -(-groups // limit**2)
+            y = -(-groups // (z * limit))
+            grid = -(-groups // (z * y)), y, z
+            parameters = {"grid_x": grid[0], "grid_y": y, "groups": groups, **launch.parameters}
+        if max(grid) > limit:
+            raise LimitError(f"a grid of {grid} workgroups exceeds the device's {limit} along an axis")
+        return grid, parameters
+
+    def run(self, prepared: Prepared, inputs: Sequence[Allocation]) -> list[Any]:
+        """Launches the steps, and returns the slots."""
+        stream, pool, recording = self.stream, self.pool, recorder.get()
+        if stream.fault:
+            raise DeviceError(stream.fault)
+        if recording:
+            pool = recording.arena(self, inputs)
+        else:
+            for allocation in inputs:
+                if allocation.pool is not pool:
+                    raise DeviceError(ESCAPED)
+        slots: list[Any] = [*inputs, *prepared.blanks]
+        with stream.lock:
+            self.pipelines.hits += len(prepared.steps)
+            for step in prepared.steps:
+                if step.memo and slots[step.memo[0]].pool is self.pool and (not recording or recording.memoizes):
+                    self._recall(step, slots, *step.memo)
+                    if recording:
+                        recording.arena(self, [slots[step.memo[0]], slots[step.memo[1]]])
+                    continue
+                for slot, size in step.fresh:
+                    slots[slot] = pool.allocate(size)
+                key = (step, *[slots[slot].buffer for slot in step.slots])
+                command = self._commands.get(key) or self._command(key)
+                for slot in step.spent:
+                    slots[slot] = None
+                if recording:
+                    recording.add(command)
+                    continue
+                stream.pending.append(command)
+                stream.work += step.work
+                if len(stream.pending) >= stream.batch or stream.work >= BATCH_WORK:
+                    stream.flush()
+            for slot, size in prepared.unwritten:
+                slots[slot] = pool.allocate(size)
+        return slots
+
+    def _recall(self, step: Step, slots: list[Any], source: int, target: int, key: Hashable) -> None:
+        """Runs a step only the first time that it meets this input, which is immutable."""
+        derived = slots[source].derived = slots[source].derived or {}
+        if key not in derived:
+            slots[target] = self.pool.allocate(dict(step.fresh)[target])
+            self.stream.pending.append(self._command((step, *[slots[slot].buffer for slot in step.slots])))
+            derived[key] = slots[target]
+        slots[target] = derived[key]
+
+    def _command(self, key: tuple[Any, ...]) -> Command:
+        step, *buffers = key
+        buffers += [step.uniform] * bool(step.uniform)
+        entries = [
+            {"binding": i, "resource": {"buffer": buffer.handle, "offset": 0, "size": buffer.size}}
+            for i, buffer in enumerate(buffers)
+        ]
+        with self.stream.guard():
+            group = self.stream.device.create_bind_group(layout=step.pipeline.layout, entries=entries)
+        if len(self._commands) >= BIND_GROUPS:
+            self._commands.clear()
+        raw, (x, y, z) = self.stream.backend.raw, step.grid
+        command = self._commands[key] = (raw(step.pipeline.handle), raw(group), x, y, z, (step, group))
+        return command
+
+
+def effect(action: Callable[[], None]) -> None:
+    """Does the host's share of a launch: now, or before each replay if the launch is being recorded."""
+    if recording := recorder.get():
+        recording.effect(action)
+    else:
+        action()
+
+
+def _pack(names: Sequence[str], values: Mapping[str, int | float]) -> bytes:
+    data = b""
+    for name in names:
+        value = values[name]
+        if not isinstance(value, float) and not -(2**31) <= value < 2**32:
+            raise LimitError(f"{name} = {value} does not fit the 32 bits that kernels index with")
+        data += struct.pack("<f", value) if isinstance(value, float) else struct.pack("<I", value % 2**32)
+    return data + bytes(-len(data) % 16)

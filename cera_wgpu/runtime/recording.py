@@ -1,0 +1,69 @@
+"""Launches that are kept in place of being run, to be replayed or looked at."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from cera_wgpu.errors import DeviceError
+from cera_wgpu.runtime.backend import Command
+from cera_wgpu.runtime.executor import ESCAPED, Executor, Step, recorder
+from cera_wgpu.runtime.memory import Allocation, Pool
+from cera_wgpu.runtime.stream import BATCH_WORK, FIRST_BATCH
+
+
+class Recording:
+    """Its intermediate results live in an arena of its own, so the bind groups stay right for every replay."""
+
+    def __init__(self, memoizes: bool = True) -> None:
+        self.memoizes = memoizes
+        self.executor: Executor | None = None
+        self.effects: list[Callable[[], None]] = []
+        self._pool: Pool | None = None
+        self._constants: set[Allocation] = set()
+        self._pieces: list[list[Command]] = []
+        self._work: list[int] = []
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = recorder.set(self)
+        try:
+            yield
+        finally:
+            recorder.reset(token)
+
+    def arena(self, executor: Executor, inputs: Sequence[Allocation] = ()) -> Pool:
+        """The pool for results. The recording holds on to the `inputs` that come from outside it."""
+        if self._pool is None:
+            self.executor, self._pool = executor, executor.new_pool(idle_bytes=sys.maxsize)
+        if executor is not self.executor:
+            raise DeviceError("a compiled function must keep to one device")
+        for allocation in inputs:
+            if allocation.pool is executor.pool:
+                self._constants.add(allocation)
+            elif allocation.pool is not self._pool:
+                raise DeviceError(ESCAPED)
+        return self._pool
+
+    def add(self, command: Command) -> None:
+        if not self._pieces or len(self._pieces[-1]) >= FIRST_BATCH or self._work[-1] >= BATCH_WORK:
+            self._pieces.append([])
+            self._work.append(0)
+        self._pieces[-1].append(command)
+        self._work[-1] += command[-1][0].work
+
+    def effect(self, action: Callable[[], None]) -> None:
+        self.effects.append(action)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [command[-1][0] for piece in self._pieces for command in piece]
+
+    def replay(self) -> None:
+        """Launches everything again. The caller holds the stream's lock, and has run the `effects`."""
+        if self.executor:
+            stream = self.executor.stream
+            for piece, work in zip(self._pieces, self._work):
+                if len(stream.pending) >= stream.batch or stream.work >= BATCH_WORK:
+                    stream.flush()
+                stream.pending += piece
+                stream.work += work

@@ -1,0 +1,75 @@
+"""From a template to WGSL, and what a pipeline needs to know about it."""
+
+import re
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from typing import Protocol
+
+import jinja2
+
+_STORAGE = re.compile(r"^var<storage(?:,\s*(\w+))?>\s*(\w+)", re.MULTILINE)
+_PARAMETER = re.compile(r"(?<![\w.])p\.(\w+)")
+_COMMENT = re.compile(r"//.*")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A shader. Its storage buffers are bindings 0 to n - 1 of group 0, and its uniform comes last."""
+
+    code: str | bytes  # WGSL or SPIR-V
+    bindings: tuple[tuple[str, bool], ...]  # (name, writable)
+    parameters: tuple[str, ...] = ()  # the uniform's members, 32 bits each
+    entry: str = "main"
+
+
+class Shader(Hashable, Protocol):
+    """What the pipeline cache is keyed on."""
+
+    @property
+    def variant(self) -> str: ...
+
+    @property
+    def tile(self) -> tuple[int, ...]: ...
+
+    @property
+    def trusted(self) -> bool:
+        """Whether it stays in bounds by construction, and so can go without naga's checks."""
+
+    def source(self) -> Source: ...
+
+
+def _read(name: str) -> str | None:
+    file = resources.files("cera_wgpu_templates").joinpath(name)
+    return file.read_text("utf-8") if file.is_file() else None
+
+
+@cache
+def templates() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.FunctionLoader(_read),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+
+
+def render(template: str, context: Mapping[str, object]) -> Source:
+    return link(templates().get_template(template).render(context))
+
+
+def link(wgsl: str) -> Source:
+    """Numbers the storage variables in order, and declares the uniform `p` with each member that is read."""
+    bindings = tuple((name, access == "read_write") for access, name in _STORAGE.findall(wgsl))
+    parameters = tuple(dict.fromkeys(_PARAMETER.findall(_COMMENT.sub("", wgsl))))
+    numbers = iter(range(len(bindings)))
+    code = _STORAGE.sub(lambda match: f"@group(0) @binding({next(numbers)}) {match[0]}", wgsl)
+    uniform = templates().get_template("lib/parameters.wgsl").render(names=parameters, binding=len(bindings))
+    return Source(re.sub(r"\n{3,}", "\n\n", code + uniform).lstrip(), bindings, parameters)
+
+
+def for_tint(wgsl: str) -> str:
+    """The same shader with the directives that Tint demands and naga rejects."""
+    return templates().get_template("lib/directives.wgsl").render(code=_COMMENT.sub("", wgsl)) + wgsl

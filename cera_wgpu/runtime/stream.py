@@ -1,0 +1,180 @@
+"""The command stream: dispatches gather here, and are submitted in batches."""
+
+import atexit
+import ctypes
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from cera_wgpu.errors import DeviceError, Error, LimitError
+from cera_wgpu.runtime.adapters import FORKED
+from cera_wgpu.runtime.backend import Backend, Command, Signal
+from cera_wgpu.runtime.memory import Buffer
+
+# An idle GPU gets a small batch soon. Later ones grow, since a submit costs as much as 40 dispatches.
+FIRST_BATCH, LARGEST_BATCH = 32, 1024
+BATCH_WORK = 10**11  # multiplications: a fraction of a second on a slow GPU, far from a driver's watchdog
+IN_FLIGHT = 32
+TRANSFER_BYTES = 32 << 20
+
+STORAGE, UNIFORM, STAGING, QUERIES = 0x8C, 0x48, 0x09, 0x204  # WebGPU's usage bits, with the copies each needs
+
+_streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
+
+
+class Stream:
+    """Callers hold `lock` while they append to `pending`, and look at `fault` before they take it."""
+
+    def __init__(self, backend: Backend, device: Any, largest: int) -> None:
+        self.backend, self.device = backend, device
+        self.lock = threading.RLock()
+        self.fault: str | None = None
+        self.pending: list[Command] = []
+        self.work = 0
+        self.batch = FIRST_BATCH
+        self.timer: Callable[[list[Command]], Any] | None = None  # gives the query set for a batch
+        self.transfer_bytes = min(TRANSFER_BYTES, largest)
+        self._in_flight: deque[Signal] = deque()
+        self._staging: dict[int, list[Buffer]] = {}
+        self._uploaded = 0
+        _streams.add(self)
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Holds the lock around calls into wgpu, and turns its failures into ours."""
+        if self.fault:
+            raise DeviceError(self.fault)
+        with self.lock:
+            self.backend.take_loss()
+            try:
+                yield
+            except self.backend.package.GPUError as error:
+                self._check()
+                reason = " ".join(str(error).split())
+                if isinstance(error, self.backend.package.GPUOutOfMemoryError) or "memory" in reason:
+                    raise LimitError(f"the device is out of memory: {reason}") from None
+                raise DeviceError(reason) from None
+            self._check()
+
+    def _check(self) -> None:
+        if loss := self.backend.take_loss():
+            self.fault = f"the device is lost, and its Tensors with it; make a new Device. {loss}"
+        if self.fault:
+            raise DeviceError(self.fault)
+
+    def buffer(self, size: int, usage: int = STORAGE) -> Buffer:
+        try:
+            with self.guard():
+                handle = self.device.create_buffer(size=size, usage=usage)
+        except LimitError as error:
+            self.synchronize()  # which lets go of the buffers that finished work held
+            raise LimitError(f"cannot allocate {size} bytes: {error}") from None
+        return Buffer(handle, self.backend.raw(handle), size)
+
+    def uniform(self, data: bytes) -> Buffer:
+        buffer = self.buffer(len(data), UNIFORM)
+        with self.guard():
+            self.device.queue.write_buffer(buffer.handle, 0, data)
+        return buffer
+
+    def write(self, buffer: Buffer, offset: int, data: memoryview) -> None:
+        """Copies bytes in, after everything launched so far. The offset is a multiple of 4."""
+        for start in range(0, len(data), self.transfer_bytes):
+            piece = data[start : start + self.transfer_bytes]
+            if len(piece) % 4:
+                piece = memoryview(bytes(piece) + bytes(-len(piece) % 4))
+            with self.guard():
+                if self.pending:  # a write would overtake them
+                    self.flush()
+                self.device.queue.write_buffer(buffer.handle, offset + start, piece)
+                self._uploaded += len(piece) + 4096
+            if self._uploaded >= TRANSFER_BYTES:  # wgpu holds a second copy until the write has run
+                self.synchronize()
+
+    def copy(self, source: Buffer, target: Buffer, size: int, offset: int = 0) -> None:
+        self.pending.append((None, source.raw, target.raw, offset, (size + 3) & -4, (source, target)))
+
+    def flush(self) -> Signal:
+        """Submits what is pending, and signals its end."""
+        with self.guard():
+            while len(self._in_flight) >= IN_FLIGHT:
+                self.wait(self._in_flight[0])
+            queries = self.timer(self.pending) if self.timer else None
+            commands = self.backend.encode(self.device, self.pending, queries)
+            self._check()  # a submit to a lost device would abort the process
+            submit = self.backend.submitter(self.device.queue, commands)
+            self.pending, self.work = [], 0
+            submit()
+            self.batch = min(2 * self.batch, LARGEST_BATCH)
+            self._in_flight.append(signal := self.backend.when_done(self.device.queue))
+            return signal
+
+    def wait(self, signal: Signal) -> None:
+        """Polls, because a blocking wait would not see Ctrl-C and would lock other threads out."""
+        start = time.perf_counter()
+        while True:
+            with self.guard():
+                self.backend.poll(self.device)
+                while self._in_flight and self._in_flight[0].statuses:
+                    self._in_flight.popleft()
+                if not self._in_flight:
+                    self.batch = FIRST_BATCH
+            if signal.statuses:
+                return
+            if (waited := time.perf_counter() - start) > 0.002:
+                time.sleep(min(waited / 100, 0.002))
+
+    def synchronize(self) -> None:
+        self.wait(self.flush())
+        self._uploaded = 0
+
+    def start_read(self, buffer: Buffer, size: int, offset: int = 0) -> Callable[[memoryview], None]:
+        """Starts to read at most `transfer_bytes`. The result waits for them, and fills its argument."""
+        capacity = min(1 << max(size - 1, 255).bit_length(), self.transfer_bytes)
+        with self.guard():
+            idle = self._staging.setdefault(capacity, [])
+            staging = idle.pop() if idle else self.buffer(capacity, STAGING)
+            self.copy(buffer, staging, size, offset)
+            self.flush()
+            mapped = self.backend.when_mapped(staging.handle, (size + 3) & -4)
+
+        def finish(target: memoryview) -> None:
+            # If this is interrupted, the staging buffer is dropped: reusing a mapped one would abort.
+            self.wait(mapped)
+            with self.guard():
+                if not self.backend.copy_mapped(staging.handle, mapped, target):
+                    raise DeviceError("the device could not return a result; it may be lost")
+                if len(idle) < 2:
+                    idle.append(staging)
+
+        return finish
+
+    def read(self, buffer: Buffer, target: memoryview, offset: int = 0) -> None:
+        for start in range(0, len(target), self.transfer_bytes):
+            piece = target[start : start + self.transfer_bytes]
+            self.start_read(buffer, len(piece), offset + start)(piece)
+
+
+@atexit.register
+def _finish_work_in_flight() -> None:
+    """A callback must not arrive while the interpreter is taken apart."""
+    for stream in list(_streams):
+        if stream._in_flight and not stream.fault:
+            with suppress(Error):
+                stream.pending = []
+                stream.synchronize()
+
+
+def _abandon_after_fork() -> None:
+    for stream in _streams:
+        stream.fault = FORKED
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(stream))  # closing the device would wait for lost threads
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_after_fork)

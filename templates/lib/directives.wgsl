@@ -1,0 +1,12 @@
+{# What Tint wants declared ahead of `code`, and naga rejects. #}
+{% if "subgroup" in code and "enable subgroups" not in code %}
+enable subgroups;
+diagnostic(off, subgroup_uniformity);
+{% endif %}
+{% if "subgroup_matrix_" in code and "enable chromium" not in code %}
+{% if "enable f16" not in code %}
+enable f16;
+{% endif %}
+enable chromium_experimental_subgroup_matrix;
+diagnostic(off, chromium.subgroup_matrix_uniformity);
+{% endif %}
