@@ -1,0 +1,33 @@
+"""Quantized matrix kernels for any GPU."""
+
+from cera_wgpu.errors import DeviceError, Error, FormatError, LimitError, ShapeError
+from cera_wgpu.ops.conv2d import conv2d
+from cera_wgpu.ops.explain import explain
+from cera_wgpu.ops.linear import linear
+from cera_wgpu.ops.matmul import matmul
+from cera_wgpu.ops.swiglu import swiglu
+from cera_wgpu.ops.take import take
+from cera_wgpu.runtime.adapters import adapters
+from cera_wgpu.runtime.device import Device, default_device
+from cera_wgpu.tensor import Tensor, array, from_blocks, quantize
+
+__all__ = [
+    "Device",
+    "DeviceError",
+    "Error",
+    "FormatError",
+    "LimitError",
+    "ShapeError",
+    "Tensor",
+    "adapters",
+    "array",
+    "conv2d",
+    "default_device",
+    "explain",
+    "from_blocks",
+    "linear",
+    "matmul",
+    "quantize",
+    "swiglu",
+    "take",
+]

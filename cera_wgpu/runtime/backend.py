@@ -4,7 +4,7 @@ import importlib
 import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from cera_wgpu.errors import DeviceError
@@ -152,9 +152,9 @@ class Backend:
         self._lib.wgpuComputePassEncoderRelease(compute)
 
     def submitter(self, queue: Any, commands: Any) -> Callable[[], None]:
-        """The call that submits a command buffer, which the caller keeps alive."""
+        """The call that submits a command buffer, which the caller keeps alive. It runs no bytecode."""
         handles = self._ffi.new("WGPUCommandBuffer[]", [commands._internal])
-        return lambda: self._lib.wgpuQueueSubmit(queue._internal, 1, handles)
+        return partial(self._lib.wgpuQueueSubmit, queue._internal, 1, handles)
 
     def nanoseconds_a_tick(self, queue: Any) -> float:
         period = getattr(self._lib, "wgpuQueueGetTimestampPeriod", None)

@@ -108,8 +108,10 @@ class Stream:
             commands = self.backend.encode(self.device, self.pending, queries)
             self._check()  # a submit to a lost device would abort the process
             submit = self.backend.submitter(self.device.queue, commands)
-            self.pending, self.work = [], 0
+            # No bytecode that looks for Ctrl-C runs between these lines, so work is never dropped or doubled.
+            submitted, self.pending, self.work = self.pending, [], 0
             submit()
+            del submitted
             self.batch = min(2 * self.batch, LARGEST_BATCH)
             self._in_flight.append(signal := self.backend.when_done(self.device.queue))
             return signal

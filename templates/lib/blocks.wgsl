@@ -1,6 +1,6 @@
 {# The loader of a quantized matrix with rows of p.k weights, in the layout of formats/layout.py.
 
-   NAME_row(base, index)        where row base + index starts
+   NAME_row(base, index)        where a row starts
    NAME_fetch(row, run)         the run's bytes, unread, so that the load can be in flight meanwhile
    NAME_unpack(raw, row, run)   the Run; runs past p.k are zero
    NAME_floats(run, half, i)    weights 4i to 4i + 3 of one half of a Run
@@ -32,7 +32,8 @@ fn {{ name }}_stage(thread: u32) {
 // The tile's first vector, and the row within the tile.
 fn {{ name }}_row(base: u32, index: u32) -> vec2<u32> {
     let tile_size = (p.k / {{ format.block }}u * {{ format.block_bytes }}u + 1u) / 2u;
-    return vec2({{ entries * words // 4 }}u + (base + index) / 8u * tile_size, (base + index) % 8u);
+    let row = base + index * p.{{ name }}_row_stride;
+    return vec2({{ entries * words // 4 }}u + row / 8u * tile_size, row % 8u);
 }
 
 struct {{ name }}_Raw {

@@ -1,5 +1,5 @@
-{# out = a + b, a * b, a as f32, or a copy of a's bits, over strided views of one shape. A thread an element.
-   Parameters: operation, inputs (the formats of a and b), rank. #}
+{# out = a + b, a * b, a as f32, a copy of a's bits, or zero, over strided views of one shape.
+   A thread an element. Parameters: operation, inputs (the formats of a and b), rank. #}
 {% extends "lib/kernel.wgsl" %}
 {% import "lib/dense.wgsl" as dense %}
 {% set names = ("a", "b")[:inputs | length] %}
@@ -31,6 +31,8 @@ var<storage, read_write> out: array<{{ "atomic<u32>" if narrow else "u32" if ope
     atomicOr(&out[out_i / 2u], a_bits(a_i) << (out_i % 2u * 16u));
 {% elif operation == "copy" %}
     out[out_i] = a_bits(a_i);
+{% elif operation == "zero" %}
+    out[out_i] = 0.0;
 {% else %}
     out[out_i] = a_at(a_i){{ {"add": " + b_at(b_i)", "multiply": " * b_at(b_i)", "convert": ""}[operation] }};
 {% endif %}

@@ -43,7 +43,7 @@ fn finish(starts: vec3<u32>, m: u32, n: u32, sum: f32{{ ", up: f32" if epilogue.
     {% if epilogue.residual %}
     value += residual_at(starts.z + m * p.residual_m_stride + n * p.residual_n_stride);
     {% endif %}
-    out[starts.x + m * p.out_m_stride + n] = value;
+    out[starts.x + m * p.out_m_stride + n * p.out_n_stride] = value;
 }
 {% endif %}
 {% endmacro %}

@@ -1,0 +1,53 @@
+"""Arrays as people have them, to the contiguous ones that are uploaded."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cera_wgpu.errors import FormatError, ShapeError
+from cera_wgpu.formats.table import F16, F32, I32, Format
+
+NUMPY_TYPES: dict[Format, type[np.generic]] = {F32: np.float32, F16: np.float16, I32: np.int32}
+
+
+def numbers(value: object) -> NDArray[Any]:
+    """An array of booleans, integers or floats."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise FormatError("a masked array would lose its mask; pass array.filled(value)")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ShapeError(f"not an array: {error}") from None
+    except (TypeError, RuntimeError) as error:
+        raise FormatError(f"cannot read this {type(value).__name__} as an array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise FormatError(f"expected real numbers, got a {type(value).__name__} of dtype {array.dtype}")
+    return array
+
+
+def natural_format(array: NDArray[Any], integers: Format = I32) -> Format:
+    if array.dtype.kind != "f":
+        return integers
+    return F16 if array.dtype.itemsize == 2 else F32
+
+
+def converted(array: NDArray[Any], format: Format) -> NDArray[Any]:
+    """A contiguous array in f32, f16 or i32. A value that the format cannot hold is refused."""
+    try:
+        with np.errstate(over="raise", invalid="raise" if format is I32 else "ignore", under="ignore"):
+            result = np.asarray(array, NUMPY_TYPES[format], order="C")
+    except FloatingPointError:
+        raise FormatError(f"values from {np.nanmin(array)} to {np.nanmax(array)} do not fit {format}") from None
+    if format is I32 and array.dtype != np.int32 and (changed := array[result != array]).size:
+        raise FormatError(f"{changed[0]} does not fit i32")
+    return result
+
+
+def sizes(shape: SupportsIndex | Iterable[SupportsIndex]) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, shape)) if isinstance(shape, Iterable) else (operator.index(shape),)
+    except TypeError:
+        raise ShapeError(f"a shape is made of integers, got {shape!r}") from None

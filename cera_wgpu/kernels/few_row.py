@@ -1,0 +1,89 @@
+"""The body for one input row or a few."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cera_wgpu.kernels.operands import INT8, Operand
+from cera_wgpu.kernels.product import Product
+from cera_wgpu.runtime.capabilities import Capabilities
+
+Rounding = Literal["none", "before", "inline"]
+_SUM_SLOTS = 1536  # leaves room for the largest code book in WebGPU's default 16 KiB
+
+
+@dataclass(frozen=True)
+class FewRow(Product):
+    rows: int
+    lanes: int
+    columns: int
+    slices: int
+    unroll: int
+    rounding: Rounding
+
+    template = "matmul/few_row.wgsl"
+    longest_sum = 1 << 17
+
+    @property
+    def variant(self) -> str:
+        return "gemv" if self.rows == 1 else "few_row"
+
+    @property
+    def arithmetic(self) -> str:
+        return "f32" if self.rounding == "none" else "int8"
+
+    @property
+    def x(self) -> Operand:
+        return INT8 if self.rounding == "before" else self.form.x
+
+    @property
+    def threads(self) -> int:
+        return self.lanes * self.slices
+
+    @property
+    def step(self) -> int:
+        return 32 if self.form.quantized else 4
+
+    @property
+    def tile_m(self) -> int:
+        return self.rows
+
+    @property
+    def tile_n(self) -> int:
+        return self.lanes * self.columns
+
+    @property
+    def tile_k(self) -> int:
+        return self.step * self.slices * self.unroll
+
+    @property
+    def tile(self) -> tuple[int, ...]:
+        return self.tile_m, self.tile_n, self.tile_k
+
+    @property
+    def scales_sums(self) -> bool:
+        """With one row, scaling a run's sum is less work than scaling its weights."""
+        return self.rows == 1 and not any(weight.format.offsets for weight in self.form.weights)
+
+    @property
+    def rows_a_round(self) -> int:
+        """The rows whose sums meet in workgroup memory at one time."""
+        return max(min(_SUM_SLOTS // (self.slices * len(self.form.weights) * self.tile_n), self.rows), 1)
+
+    @property
+    def sum_pitch(self) -> int:
+        """Padded so that neighbouring slices write to different banks."""
+        outputs = len(self.form.weights) * self.rows_a_round * self.tile_n
+        return outputs + (self.lanes - outputs) % min(2 * self.lanes, 32)
+
+    @property
+    def sum_slots(self) -> int:
+        return self.slices * self.sum_pitch
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return super().workgroup_bytes + 4 * (self.sum_slots + self.slices * self.form.norm)
+
+    def fits(self, device: Capabilities) -> bool:
+        if self.rounding == "inline" and not (device.subgroups and self.rows == 1 and self.lanes == 8):
+            return False
+        return super().fits(device) and self.form.weights[0].kind != "patches"

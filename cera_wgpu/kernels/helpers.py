@@ -1,0 +1,39 @@
+"""The kernels around a product: rounding before it, and adding up after it."""
+
+from dataclasses import dataclass
+
+from cera_wgpu.kernels.base import BuiltIn
+from cera_wgpu.kernels.operands import Epilogue, Operand
+
+
+@dataclass(frozen=True)
+class RoundInt8(BuiltIn):
+    x: Operand
+    batch_axes: int
+
+    template = "matmul/round_int8.wgsl"
+
+    @property
+    def threads(self) -> int:
+        return 64
+
+
+@dataclass(frozen=True)
+class RoundF16(BuiltIn):
+    x: Operand
+    batch_axes: int
+    convert: bool
+
+    template = "matmul/round_f16.wgsl"
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return self.x.workgroup_bytes + 16
+
+
+@dataclass(frozen=True)
+class Reduce(BuiltIn):
+    epilogue: Epilogue
+    batch_axes: int
+
+    template = "matmul/reduce.wgsl"

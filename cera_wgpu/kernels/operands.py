@@ -1,0 +1,71 @@
+"""The form of a product: how its operands are loaded, and what becomes of its sums."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cera_wgpu.formats.layout import header
+from cera_wgpu.formats.table import F16, F32, Format
+
+ACTIVATIONS = ("relu", "gelu", "silu")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The kinds: quantized `blocks`; `aligned`, `rows` and `columns`, which are dense and lie in vectors along K,
+    in single elements along K, or otherwise; the `patches` of an image; x rounded to `int8` or to `halves`.
+    """
+
+    kind: Literal["blocks", "aligned", "rows", "columns", "patches", "int8", "halves"]
+    format: Format
+    window: tuple[int, int] | None = None
+
+    @property
+    def prepared(self) -> bool:
+        return self.kind in ("int8", "halves")
+
+    @property
+    def row_type(self) -> str:
+        return {"blocks": "vec2<u32>", "patches": "vec3<u32>"}.get(self.kind, "u32")
+
+    @property
+    def along_k(self) -> bool:
+        """Whether neighbouring threads should take neighbouring pieces of a row, and not neighbouring rows."""
+        return self.kind not in ("blocks", "columns", "patches")
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return len(header(self.format))
+
+
+INT8, HALVES = Operand("int8", F32), Operand("halves", F16)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """act(sum + bias) + residual, or act(sum) * up when `gated`."""
+
+    bias: Format | None = None
+    residual: Format | None = None
+    activation: str | None = None
+    gated: bool = False
+
+    @property
+    def addends(self) -> dict[str, Format]:
+        return {name: format for name, format in (("bias", self.bias), ("residual", self.residual)) if format}
+
+
+@dataclass(frozen=True)
+class Form:
+    x: Operand
+    weights: tuple[Operand, ...]  # two in a gated product
+    epilogue: Epilogue = Epilogue()
+    batch_axes: int = 0
+    norm: bool = False  # an RMS norm of x comes first
+
+    @property
+    def named_weights(self) -> dict[str, Operand]:
+        return dict(zip(("w", "up"), self.weights))
+
+    @property
+    def quantized(self) -> bool:
+        return self.weights[0].kind == "blocks"

@@ -1,0 +1,58 @@
+"""The frame of the matmul bodies, and the body that needs no tile."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from cera_wgpu.kernels.base import BuiltIn
+from cera_wgpu.kernels.operands import Form, Operand
+from cera_wgpu.runtime.capabilities import Capabilities
+
+
+@dataclass(frozen=True)
+class Product(BuiltIn):
+    """A workgroup computes `tile[0]` by `tile[1]` outputs, in steps of `tile[2]` along K."""
+
+    form: Form
+    split: bool  # along K, so that it stores partial sums
+
+    # Longer sums are split. That keeps f32's error in bounds, and loops under Mesa 22's cap of 65535 trips.
+    longest_sum: ClassVar[int] = 1 << 14
+
+    @property
+    def arithmetic(self) -> str:
+        """What it multiplies: f32, int8 or f16."""
+        return "f32"
+
+    @property
+    def x(self) -> Operand:
+        """x as the body reads it."""
+        return self.form.x
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        return {"x": self.x, **self.form.named_weights}
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return sum(weight.workgroup_bytes for weight in self.form.weights)
+
+    def fits(self, device: Capabilities) -> bool:
+        return super().fits(device) and (self.arithmetic != "int8" or (device.int8_dot and self.form.quantized))
+
+
+@dataclass(frozen=True)
+class Tiny(Product):
+    template = "matmul/tiny.wgsl"
+
+    def fits(self, device: Capabilities) -> bool:
+        return super().fits(device) and not self.form.quantized and not self.split
+
+
+@dataclass(frozen=True)
+class Direct(Product):
+    pixels: int
+
+    template = "conv/direct.wgsl"
+
+    def fits(self, device: Capabilities) -> bool:
+        return super().fits(device) and self.form.weights[0].kind == "patches" and not self.split

@@ -1,0 +1,88 @@
+"""The path of every operation: find the device, plan once for each signature, upload arrays, and run."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from cera_wgpu.errors import MixedDevicesError
+from cera_wgpu.formats import host
+from cera_wgpu.formats.storage import Layout, lay_out
+from cera_wgpu.formats.table import F32
+from cera_wgpu.planning import stored
+from cera_wgpu.planning.builder import Builder, Chooser
+from cera_wgpu.planning.views import View
+from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.device import Device, default_device
+from cera_wgpu.runtime.executor import Prepared
+from cera_wgpu.runtime.memory import Allocation
+from cera_wgpu.runtime.program import Program
+from cera_wgpu.tensor import Tensor, array
+
+Planner = Callable[..., View | None]
+"""Takes a Builder, a View or None for each operand, and the options. It checks them, and plans."""
+
+_forced: ContextVar[Chooser | None] = ContextVar("forced", default=None)
+
+
+@contextmanager
+def forcing(chooser: Chooser) -> Iterator[None]:
+    """Lets the tuner and the tests choose the kernels of products."""
+    token = _forced.set(chooser)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def device_of(operands: Sequence[object]) -> Device:
+    device = None
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            if device is not None and operand._device is not device:
+                devices = device, operand._device
+                raise MixedDevicesError(
+                    f"the Tensors are on two devices, {devices[0]} and {devices[1]}; "
+                    "copy one with array(tensor, device=...)",
+                    devices,
+                )
+            device = operand._device
+    return device or default_device()
+
+
+def launch(planner: Planner, operands: Sequence[Any], *options: Hashable) -> Any:
+    """The resulting Tensor, if the planner gives one. Operands are Tensors, arrays, or None where optional."""
+    device = device_of(operands)
+    layouts: list[Layout | None] = []
+    arrays = {}
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            layouts.append(operand._layout)
+        elif operand is None:
+            layouts.append(None)
+        else:
+            values = arrays[len(layouts)] = host.numbers(operand)
+            layouts.append(lay_out(host.natural_format(values, F32), values.shape, device._capabilities.binding_bytes))
+    key = (planner, options, _forced.get(), *layouts)
+    prepared = device._executor.programs.get(key) or _prepare(device, key, planner, layouts, options)
+    shards: list[Allocation] = []
+    for i, operand in enumerate(operands):
+        if layout := layouts[i]:
+            shards += (array(arrays[i], layout.format.name, device=device) if i in arrays else operand)._shards
+    slots = device._executor.run(prepared, shards)
+    for result, places in prepared.outputs:
+        return Tensor(device, result, tuple([slots[place] for place in places]))
+    return None
+
+
+def _prepare(
+    device: Device, key: Hashable, planner: Planner, layouts: list[Layout | None], options: tuple[Hashable, ...]
+) -> Prepared:
+    def plan(capabilities: Capabilities) -> Program:
+        # The baseline has to be free of every choice that might be the one that failed to compile.
+        overridden = capabilities is device._capabilities
+        builder = Builder(capabilities, layouts, (_forced.get() or stored.table(device).choose) if overridden else None)
+        result = planner(builder, *builder.inputs, *options)
+        return builder.finish([result] if result else [])
+
+    return device._executor.prepare(key, plan)

@@ -1,0 +1,38 @@
+"""The gated product of a feed-forward block."""
+
+from cera_wgpu.errors import ShapeError
+from cera_wgpu.formats.layout import header
+from cera_wgpu.formats.table import F32
+from cera_wgpu.ops import checks
+from cera_wgpu.ops.launch import launch
+from cera_wgpu.ops.linear import arrange, plan_linear
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.elementwise import map_into
+from cera_wgpu.planning.product import Options, multiply
+from cera_wgpu.planning.views import View
+from cera_wgpu.tensor import Operand, Tensor
+
+
+def swiglu(x: Operand, gate: Operand, up: Operand, *, precision: str = "exact") -> Tensor:
+    """silu(x @ gate.mT) * (x @ up.mT), with both products in one kernel."""
+    result: Tensor = launch(plan_swiglu, (x, gate, up), checks.is_fast(precision))
+    return result
+
+
+def fusable(plan: Builder, gate: View, up: View) -> bool:
+    """One kernel steps through both weights alike, and holds both code books in workgroup memory."""
+    checks.weights(gate=gate, up=up)
+    if gate.shape != up.shape:
+        raise ShapeError(f"gate and up must have one shape, got {gate.shape} and {up.shape}")
+    books = len(header(gate.format)) + len(header(up.format))
+    return gate.format.quantized == up.format.quantized and 2 * books <= plan.device.workgroup_bytes
+
+
+def plan_swiglu(plan: Builder, x: View, gate: View, up: View, fast: bool) -> View:
+    if fusable(plan, gate, up):
+        out, views = arrange(plan, x, {"gate": gate, "up": up})
+        multiply(plan, views, Options("silu", fast))
+        return out
+    gated = plan_linear(plan, x, gate, None, None, "silu", fast)
+    raised = plan_linear(plan, x, up, None, None, None, fast)
+    return map_into(plan, "multiply", plan.tensor(F32, gated.shape), gated, raised)

@@ -1,0 +1,75 @@
+"""Collects the launches of one operation into a program."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from cera_wgpu.errors import LimitError
+from cera_wgpu.formats.storage import Layout, lay_out
+from cera_wgpu.formats.table import Format
+from cera_wgpu.kernels.base import BuiltIn, ceil_div
+from cera_wgpu.planning.problem import Choice, Problem
+from cera_wgpu.planning.views import View
+from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.program import Launch, Program
+
+Chooser = Callable[[Problem, Capabilities], Choice | None]
+"""Overrides the default choice of a product's kernel, where it gives one."""
+
+Bindings = Mapping[str, View | int]
+Parameters = Mapping[str, int | float]
+
+
+class Builder:
+    def __init__(self, device: Capabilities, layouts: Sequence[Layout | None], chooser: Chooser | None) -> None:
+        self.device, self.chooser = device, chooser
+        self.launches: list[Launch] = []
+        self._sizes: list[int] = []
+        self._inputs = 0
+        self.inputs = [layout and self._input(layout) for layout in layouts]
+
+    def _input(self, layout: Layout) -> View:
+        first = self._inputs
+        self._inputs += len(layout.bounds) - 1
+        return View(layout, tuple(range(first, self._inputs)), layout.shape, layout.strides)
+
+    def is_input(self, view: View) -> bool:
+        return view.slot < self._inputs
+
+    def scratch(self, size: int) -> int:
+        """The slot of a new buffer."""
+        if size > self.device.binding_bytes:
+            raise LimitError(f"this needs {size} bytes in one binding; the device has {self.device.binding_bytes}")
+        self._sizes.append(size)
+        return self._inputs + len(self._sizes) - 1
+
+    def tensor(self, format: Format, shape: tuple[int, ...]) -> View:
+        layout = lay_out(format, shape, self.device.binding_bytes)
+        return View(layout, tuple(map(self.scratch, layout.shard_bytes())), shape, layout.strides)
+
+    def launch(
+        self,
+        kernel: BuiltIn,
+        groups: int,
+        bindings: Bindings,
+        parameters: Parameters,
+        *,
+        work: int = 0,
+        memo: tuple[int, int] | None = None,
+        route: str | None = None,
+    ) -> None:
+        if not kernel.fits(self.device):
+            raise LimitError(
+                f"the {kernel.variant} kernel needs {kernel.threads} threads and {kernel.workgroup_bytes} bytes "
+                f"a workgroup; the device allows {self.device.threads} and {self.device.workgroup_bytes}"
+            )
+        slots = {name: bound.slot if isinstance(bound, View) else bound for name, bound in bindings.items()}
+        if groups:
+            self.launches.append(Launch(kernel, groups, parameters, slots, work, memo, route))
+
+    def launch_each(self, kernel: BuiltIn, count: int, bindings: Bindings, parameters: Parameters) -> None:
+        """Launches a kernel that takes a thread for each of `count` things."""
+        self.launch(kernel, ceil_div(count, kernel.threads), bindings, {**parameters, "count": count}, work=count)
+
+    def finish(self, outputs: Sequence[View]) -> Program:
+        """Each output is a whole tensor, perhaps reshaped."""
+        results = tuple((view.layout.reshaped(view.shape), view.slots) for view in outputs)
+        return Program(self._inputs, tuple(self._sizes), tuple(self.launches), results)

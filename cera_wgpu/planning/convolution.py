@@ -1,0 +1,103 @@
+"""The plan of a convolution: a product of the filters with the patches of the images."""
+
+from dataclasses import dataclass
+
+from cera_wgpu.errors import LimitError
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.elementwise import contiguous, copied, whole_rows, zeros
+from cera_wgpu.planning.product import Options, launch
+from cera_wgpu.planning.views import View, Views, halves, shape_of
+
+Pair = tuple[int, int]
+IMAGE, GROUP, CHANNEL, ROW, COLUMN = range(5)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    window: Pair
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+
+    def reach(self, axis: int) -> int:
+        return self.dilation[axis] * (self.window[axis] - 1) + 1
+
+    def outputs(self, axis: int, size: int) -> int:
+        return (size + 2 * self.padding[axis] - self.reach(axis)) // self.stride[axis] + 1
+
+
+def convolve(
+    plan: Builder,
+    out: View,
+    images: View,
+    filters: View,
+    bias: View | None,
+    geometry: Geometry,
+    groups: int,
+    activation: str | None,
+) -> None:
+    """All in NCHW order. The pieces share the axes (image, group, output channel, output row, output column)."""
+    if not out.size:
+        return
+    if not images.size:  # every tap is padding, or there is none
+        channels = max(filters.shape[1], 1)
+        images = zeros(plan, (images.shape[0], groups * channels, *(max(size, 1) for size in images.shape[2:])))
+        filters = filters if filters.size else zeros(plan, (filters.shape[0], 1, *geometry.window))
+    k = filters.size // filters.shape[0]
+    rows = whole_rows(plan, contiguous(plan, filters).reshaped(filters.shape[0], k))
+    views = {"out": out.split(1, groups), "x": rows.strided(rows.shape[:1], rows.strides[:1])}
+    for name, view in (("x", views["x"]), ("bias", bias)):
+        if view:
+            views[name] = view.split(0, groups).with_axis(-1).with_axis(-1).broadcast(views["out"].shape)
+    waiting = [(views, contiguous(plan, images).split(1, groups), 0)]
+    while waiting:
+        piece, image, top = waiting.pop()
+        if cut := _launch_or_cut(plan, piece, image, top, k, geometry, activation):
+            axis, at = cut
+            if axis == COLUMN or not at:
+                raise LimitError(f"one output row of this convolution exceeds {plan.device.binding_bytes} bytes")
+            first, second = halves(piece, axis, at)
+            parts = [half["w"] for half in halves({"w": image}, axis, at)] if axis < CHANNEL else [image, image]
+            waiting += [(second, parts[1], top + at * (axis == ROW)), (first, parts[0], top)]
+
+
+def _launch_or_cut(
+    plan: Builder, piece: Views, image: View, top: int, k: int, geometry: Geometry, activation: str | None
+) -> tuple[int, int] | None:
+    """Launches the piece that starts at output row `top`, or says where to cut it first."""
+    shape = shape_of(piece)
+    first = top * geometry.stride[0] - geometry.padding[0]
+    start = min(max(first, 0), image.shape[ROW] - 1)
+    stop = min(first + (shape[ROW] - 1) * geometry.stride[0] + geometry.reach(0), image.shape[ROW])
+    image = image.slice(ROW, start, max(stop, start + 1))
+    cuts = [cut for view in piece.values() if (cut := view.cut())]
+    straddles = image.cut()
+    if straddles and straddles[0] < CHANNEL:
+        cuts.append(straddles)
+    if cuts:
+        return min(cuts)
+    if straddles:
+        if image.size * image.format.block_bytes > plan.device.binding_bytes:
+            return ROW, shape[ROW] // 2
+        image = copied(plan, image)
+
+    product = (*shape[:ROW], shape[ROW] * shape[COLUMN], k)
+    views = {
+        name: view.strided(product, (*view.strides[:ROW], int(name == "out"), int(name == "x")))
+        for name, view in piece.items()
+    }
+    views["w"] = image.strided(product, (*image.strides[:CHANNEL], 0, 0, 0))
+    parameters: dict[str, int | float] = {
+        "out_width": shape[COLUMN],
+        "height": image.shape[ROW],
+        "width": image.shape[COLUMN],
+        "channel_stride": image.strides[CHANNEL],
+        "pad_y": start - first,
+        "pad_x": geometry.padding[1],
+    }
+    for axis, name in enumerate("yx"):
+        parameters |= {f"stride_{name}": geometry.stride[axis], f"dilation_{name}": geometry.dilation[axis]}
+    if launch(plan, views, Options(activation, window=geometry.window, parameters=parameters)):
+        return None
+    size, axis = max((size, axis) for axis, size in enumerate(shape[:COLUMN]))
+    return axis, size // 2

@@ -1,0 +1,48 @@
+"""The question that a product puts to planning, and its answer."""
+
+from dataclasses import dataclass, replace
+
+from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.kernels.few_row import FewRow
+from cera_wgpu.kernels.operands import Form
+from cera_wgpu.kernels.product import Product
+from cera_wgpu.runtime.capabilities import Capabilities
+
+
+@dataclass(frozen=True)
+class Problem:
+    form: Form
+    m: int
+    n: int
+    k: int
+    batch: int
+    fast: bool
+
+    def tiles(self, kernel: Product) -> int:
+        return self.batch * ceil_div(self.m, kernel.tile[0]) * ceil_div(self.n, kernel.tile[1])
+
+    def allows(self, kernel: Product, device: Capabilities) -> bool:
+        """Whether the kernel computes this, to the promised precision, on this device."""
+        if isinstance(kernel, FewRow) and kernel.rows == 1 and self.m > 1:
+            return False
+        if self.form.norm and not (isinstance(kernel, FewRow) and kernel.rounding == "inline"):
+            return False
+        if self.k > kernel.longest_sum and (self.form.norm or not kernel.tile):
+            return False
+        return (self.fast or kernel.arithmetic == "f32") and kernel.fits(device)
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: Product
+    splits: int = 1  # of K, to give a small output more workgroups
+    route: str | None = None
+
+    def settled(self, problem: Problem) -> tuple[Product, int]:
+        """The kernel to launch, and the length of its sums."""
+        kernel = self.kernel
+        if not kernel.tile or problem.form.norm:
+            return kernel, problem.k
+        splits = max(self.splits, ceil_div(problem.k, kernel.longest_sum))
+        length = ceil_div(problem.k, splits * kernel.tile[2]) * kernel.tile[2]
+        return replace(kernel, split=length < problem.k), length

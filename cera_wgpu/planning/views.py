@@ -1,0 +1,159 @@
+"""Strided views of the buffers of a program, and cutting them so that each lies in one binding."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from math import prod
+
+from cera_wgpu.formats.storage import Layout, strides_of
+from cera_wgpu.formats.table import Format
+from cera_wgpu.kernels.operands import Operand
+
+
+@dataclass(frozen=True)
+class View:
+    """Part of a tensor. Strides and the offset count what its layout's do."""
+
+    layout: Layout
+    slots: tuple[int, ...]  # of the shards
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @property
+    def format(self) -> Format:
+        return self.layout.format
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def _shard(self) -> int:
+        return min(bisect_right(self.layout.bounds, self.offset), len(self.slots)) - 1
+
+    @property
+    def slot(self) -> int:
+        """The shard that it starts in."""
+        return self.slots[self._shard]
+
+    @property
+    def base(self) -> int:
+        """Where it starts in that shard."""
+        return self.offset - self.layout.bounds[self._shard]
+
+    @property
+    def contiguous(self) -> bool:
+        expected = strides_of(self.format, self.shape)
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, expected))
+
+    def strided(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> "View":
+        return replace(self, shape=shape, strides=strides)
+
+    def reshaped(self, *shape: int) -> "View":
+        """Of a contiguous view."""
+        return self.strided(shape, strides_of(self.format, shape))
+
+    def slice(self, axis: int, start: int, stop: int) -> "View":
+        shape = list(self.shape)
+        shape[axis] = stop - start
+        return replace(self, shape=tuple(shape), offset=self.offset + start * self.strides[axis])
+
+    def swapped(self, a: int, b: int) -> "View":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[a], shape[b], strides[a], strides[b] = shape[b], shape[a], strides[b], strides[a]
+        return self.strided(tuple(shape), tuple(strides))
+
+    def with_axis(self, at: int, size: int = 1) -> "View":
+        """With a new axis, which repeats it."""
+        at %= len(self.shape) + 1
+        return self.strided((*self.shape[:at], size, *self.shape[at:]), (*self.strides[:at], 0, *self.strides[at:]))
+
+    def broadcast(self, shape: tuple[int, ...]) -> "View":
+        strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides))
+        return self.strided(shape, (0,) * (len(shape) - len(strides)) + strides)
+
+    def split(self, axis: int, outer: int) -> "View":
+        """With one axis as two."""
+        inner, stride = self.shape[axis] // outer, self.strides[axis]
+        return self.strided(
+            (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :]),
+            (*self.strides[:axis], inner * stride, stride, *self.strides[axis + 1 :]),
+        )
+
+    def cut(self) -> tuple[int, int] | None:
+        """None if it lies in one shard; else an axis and a place on it where a cut brings that nearer."""
+        room = self.layout.bounds[self._shard + 1] - self.offset
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+        if reach < room or not self.size:
+            return None
+        stride, axis = max((stride, axis) for axis, stride in enumerate(self.strides) if self.shape[axis] > 1)
+        inner = reach - (self.shape[axis] - 1) * stride
+        return axis, max((room - inner - 1) // stride + 1, 1)
+
+    @property
+    def operand(self) -> Operand:
+        """How a kernel loads it along its last axis."""
+        if self.format.quantized:
+            return Operand("blocks", self.format)
+        if self.strides[-1] != 1:
+            return Operand("columns", self.format)
+        steps = [stride for size, stride in zip(self.shape[:-1], self.strides) if size > 1]
+        aligned = all(value % 4 == 0 for value in (self.base, self.shape[-1], *steps))
+        return Operand("aligned" if aligned else "rows", self.format)
+
+
+Views = dict[str, View]
+"""Views of one shape, by the names of their bindings."""
+
+
+def shape_of(views: Views) -> tuple[int, ...]:
+    return next(iter(views.values())).shape
+
+
+def halves(views: Views, axis: int, at: int) -> list[Views]:
+    ranges = (0, at), (at, shape_of(views)[axis])
+    return [{name: view.slice(axis, *limits) for name, view in views.items()} for limits in ranges]
+
+
+def pieces(views: Views) -> Iterator[Views]:
+    """The views cut alike, until each lies in one shard."""
+    waiting = [views]
+    while waiting:
+        piece = waiting.pop()
+        cuts = [cut for view in piece.values() if (cut := view.cut())]
+        if cuts:
+            waiting += reversed(halves(piece, *min(cuts)))
+        else:
+            yield piece
+
+
+def collapsed(views: Views, axes: int) -> Views:
+    """The first `axes` axes in as few as can describe them, which may be none."""
+    shape = shape_of(views)
+    sizes: list[int] = []
+    steps: list[list[int]] = []
+    for axis, size in enumerate(shape[:axes]):
+        if size == 1:
+            continue
+        strides = [view.strides[axis] for view in views.values()]
+        if steps and steps[-1] == [stride * size for stride in strides]:
+            size *= sizes.pop()
+            steps.pop()
+        sizes.append(size)
+        steps.append(strides)
+    return {
+        name: view.strided((*sizes, *shape[axes:]), (*(step[i] for step in steps), *view.strides[axes:]))
+        for i, (name, view) in enumerate(views.items())
+    }
+
+
+def addressing(views: Mapping[str, View], axes: int) -> dict[str, int]:
+    """The parameters with which a kernel walks the first `axes` axes."""
+    parameters = {}
+    for name, view in views.items():
+        parameters[f"{name}_base"] = view.base
+        for axis in range(axes):
+            parameters[f"size{axis}"] = view.shape[axis]
+            parameters[f"{name}_stride{axis}"] = view.strides[axis]
+    return parameters

@@ -1,0 +1,220 @@
+"""Tensors, and the ways to make one."""
+
+from math import prod
+from typing import Any, SupportsIndex, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from cera_wgpu.errors import DeviceError, FormatError, ShapeError
+from cera_wgpu.formats import host, quantizers, transfer
+from cera_wgpu.formats.storage import Layout, lay_out
+from cera_wgpu.formats.table import F32, Format, lookup
+from cera_wgpu.runtime.device import Device, default_device
+from cera_wgpu.runtime.memory import Allocation
+
+Operand: TypeAlias = "Tensor | ArrayLike"
+
+
+class Tensor:
+    """An immutable array on a device. `array`, `quantize`, `from_blocks` and the operations make them."""
+
+    __slots__ = ("__weakref__", "_device", "_layout", "_shards")
+    __array_ufunc__ = None  # so that `ndarray @ tensor` comes here
+
+    def __init__(self, device: Device, layout: Layout, shards: tuple[Allocation, ...]) -> None:
+        self._device, self._layout, self._shards = device, layout, shards
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._layout.shape
+
+    @property
+    def dtype(self) -> str:
+        """The lower-case GGML name."""
+        return self._layout.format.name
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def nbytes(self) -> int:
+        """GGML's size."""
+        return self._layout.format.nbytes(self._layout.stored_shape)
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape}, dtype={self.dtype!r})"
+
+    def numpy(self) -> NDArray[Any]:
+        """Waits for the values. Quantized and bf16 Tensors come back as float32."""
+        layout = self._layout
+        if layout.format in host.NUMPY_TYPES:
+            values = self._download().view(host.NUMPY_TYPES[layout.format])
+        else:
+            from cera_wgpu.ops.decode import decoded
+
+            values = decoded(self._view(layout.reshaped(layout.stored_shape)))
+        return values.reshape(layout.stored_shape).transpose(layout.order)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise FormatError("a Tensor is on the device, so reading it always makes a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        if prod(self.shape) != 1:
+            raise ShapeError(f"a Tensor of shape {self.shape} has no one truth value")
+        return bool(self.numpy())
+
+    def to_blocks(self) -> bytes:
+        """GGML's bytes, exactly."""
+        layout = self._layout
+        if not layout.format.quantized:
+            stored = self._download().view(f"u{layout.format.block_bytes}").reshape(layout.stored_shape)
+            return stored.transpose(layout.order).tobytes()
+        self._check_block_axis("to_blocks")
+        rows = self._download().reshape(*layout.stored_shape[:-1], layout.format.nbytes(layout.shape[-1:]))
+        return rows.transpose(layout.order).tobytes()
+
+    def _download(self) -> NDArray[np.uint8]:
+        return transfer.download(self._device._executor, self._layout, self._shards)
+
+    def _check_block_axis(self, use: str) -> None:
+        if self._layout.order[-1] != len(self.shape) - 1:
+            raise FormatError(f"{use} needs the blocks of a {self.dtype} Tensor along its last axis; undo the .T")
+
+    def _view(self, layout: Layout) -> "Tensor":
+        return Tensor(self._device, layout, self._shards)
+
+    def reshape(self, *shape: SupportsIndex | tuple[SupportsIndex, ...] | list[SupportsIndex]) -> "Tensor":
+        """As in NumPy. A quantized Tensor keeps its last axis."""
+        given: Any = shape[0] if len(shape) == 1 else shape
+        sizes = host.sizes(given)
+        count, known = prod(self.shape), prod(size for size in sizes if size != -1)
+        if sizes.count(-1) == 1 and known > 0:
+            sizes = tuple(count // known if size == -1 else size for size in sizes)
+        if prod(sizes) != count or min(sizes, default=0) < 0:
+            raise ShapeError(f"cannot reshape {self.shape} to {given}")
+        layout = self._layout
+        if layout.format.quantized:
+            self._check_block_axis("reshape")
+            if sizes[-1:] != self.shape[-1:]:
+                raise ShapeError(f"a {self.dtype} Tensor keeps its last axis, so {self.shape} cannot become {sizes}")
+            if not layout.contiguous:
+                raise FormatError(f"cannot reshape a {self.dtype} Tensor whose axes were exchanged")
+        if layout.contiguous:
+            return self._view(layout.reshaped(sizes))
+        from cera_wgpu.ops.elementwise import contiguous
+
+        return contiguous(self).reshape(sizes)
+
+    @property
+    def T(self) -> "Tensor":
+        """A view with the axes reversed."""
+        return self._view(self._layout.permuted(tuple(reversed(range(len(self.shape))))))
+
+    @property
+    def mT(self) -> "Tensor":
+        """A view with the last two axes exchanged."""
+        if len(self.shape) < 2:
+            raise ShapeError(f".mT needs two axes or more, got shape {self.shape}")
+        return self._view(self._layout.permuted((*range(len(self.shape) - 2), -1, -2)))
+
+    def __matmul__(self, other: Operand) -> "Tensor":
+        from cera_wgpu.ops.matmul import matmul
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Operand) -> "Tensor":
+        from cera_wgpu.ops.matmul import matmul
+
+        return matmul(other, self)
+
+    def __add__(self, other: Operand) -> "Tensor":
+        from cera_wgpu.ops.elementwise import combine
+
+        return combine("add", self, other)
+
+    def __mul__(self, other: Operand) -> "Tensor":
+        from cera_wgpu.ops.elementwise import combine
+
+        return combine("multiply", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A Tensor travels as GGML's bytes, and arrives on the default device."""
+        return _unpickle, (self._download().tobytes(), self.dtype, self._layout.stored_shape, self._layout.order)
+
+    def __copy__(self) -> "Tensor":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Tensor":
+        return self
+
+
+def _unpickle(data: bytes, dtype: str, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
+    """Pickles name this function, so its place and its arguments are a stored format."""
+    stored = from_blocks(data, dtype, shape)
+    return stored._view(stored._layout.permuted(order))
+
+
+def resolve_device(device: Device | None) -> Device:
+    if device is not None and not isinstance(device, Device):
+        raise DeviceError(f"device must be a cera_wgpu.Device, got {device!r}")
+    return device or default_device()
+
+
+def streamed(read: transfer.Reader, format: Format, shape: tuple[int, ...], device: Device | None) -> Tensor:
+    """A Tensor from GGML's bytes that are read piece by piece, so that the host never holds them all."""
+    device, size = resolve_device(device), format.nbytes(shape)
+    layout = lay_out(format, shape, device._capabilities.binding_bytes)
+    reusable = not format.quantized and size < 1 << 20
+    return Tensor(device, layout, transfer.upload(device._executor, layout, read, reusable))
+
+
+def array(a: Operand, dtype: str | None = None, *, device: Device | None = None) -> Tensor:
+    """Uploads an array. float16 stays "f16", other floats become "f32", and integers "i32"."""
+    format = None if dtype is None else lookup(dtype)
+    if isinstance(a, Tensor):
+        device = device or a.device
+        if format in (None, a._layout.format):
+            if device is a.device:
+                return a
+            stored = from_blocks(a._download(), a.dtype, a._layout.stored_shape, device=device)
+            return stored._view(stored._layout.permuted(a._layout.order))
+    values = host.numbers(a)
+    format = format or host.natural_format(values)
+    device = resolve_device(device)
+    lay_out(format, values.shape, device._capabilities.binding_bytes)  # refuses a huge view before it is copied
+    if format in host.NUMPY_TYPES:
+        data = host.converted(values, format).reshape(-1).view(np.uint8)
+    else:
+        format.nbytes(values.shape)
+        data = quantizers.encode(host.converted(values, F32), format)
+    return streamed(lambda start, stop: data[start:stop], format, values.shape, device)
+
+
+def quantize(a: Operand, dtype: str, *, device: Device | None = None) -> Tensor:
+    """Floats to a GGML format, along the last axis."""
+    format = lookup(dtype)
+    if not format.quantized and not isinstance(a, Tensor):
+        quantizers.check_finite(a := host.numbers(a), format)
+    return array(a, format.name, device=device)
+
+
+def from_blocks(data: Any, dtype: str, shape: tuple[int, ...], *, device: Device | None = None) -> Tensor:
+    """A Tensor from GGML's bytes, in any buffer, and the logical shape."""
+    format, shape = lookup(dtype), host.sizes(shape)
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"a shape has no negative sizes, got {shape}")
+    try:
+        view = memoryview(data)
+    except (TypeError, ValueError):
+        raise FormatError(f"from_blocks needs bytes or another buffer, got a {type(data).__name__}") from None
+    if view.nbytes != format.nbytes(shape):
+        raise ShapeError(f"{format} of shape {shape} takes {format.nbytes(shape)} bytes, got {view.nbytes}")
+    flat = np.frombuffer(view if view.c_contiguous and view.nbytes else view.tobytes(), np.uint8)
+    return streamed(lambda start, stop: flat[start:stop], format, shape, device)
