@@ -82,7 +82,9 @@ class Tensor:
 
     def _check_block_axis(self, use: str) -> None:
         if self._layout.order[-1] != len(self.shape) - 1:
-            raise FormatError(f"{use} needs the blocks of a {self.dtype} Tensor along its last axis; undo the .T")
+            raise FormatError(
+                f"{use} needs the blocks of a {self.dtype} Tensor along its last axis; undo the .T"
+            )
 
     def _view(self, layout: Layout) -> "Tensor":
         return Tensor(self._device, layout, self._shards)
@@ -100,7 +102,9 @@ class Tensor:
         if layout.format.quantized:
             self._check_block_axis("reshape")
             if sizes[-1:] != self.shape[-1:]:
-                raise ShapeError(f"a {self.dtype} Tensor keeps its last axis, so {self.shape} cannot become {sizes}")
+                raise ShapeError(
+                    f"a {self.dtype} Tensor keeps its last axis, so {self.shape} cannot become {sizes}"
+                )
             if not layout.contiguous:
                 raise FormatError(f"cannot reshape a {self.dtype} Tensor whose axes were exchanged")
         if layout.contiguous:
@@ -146,7 +150,12 @@ class Tensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A Tensor travels as GGML's bytes, and arrives on the default device."""
-        return _unpickle, (self._download().tobytes(), self.dtype, self._layout.stored_shape, self._layout.order)
+        return _unpickle, (
+            self._download().tobytes(),
+            self.dtype,
+            self._layout.stored_shape,
+            self._layout.order,
+        )
 
     def __copy__(self) -> "Tensor":
         return self
@@ -188,7 +197,9 @@ def array(a: Operand, dtype: str | None = None, *, device: Device | None = None)
     values = host.numbers(a)
     format = format or host.natural_format(values)
     device = resolve_device(device)
-    lay_out(format, values.shape, device._capabilities.binding_bytes)  # refuses a huge view before it is copied
+    lay_out(
+        format, values.shape, device._capabilities.binding_bytes
+    )  # refuses a huge view before it is copied
     if format in host.NUMPY_TYPES:
         data = host.converted(values, format).reshape(-1).view(np.uint8)
     else:

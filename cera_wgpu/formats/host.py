@@ -40,7 +40,9 @@ def converted(array: NDArray[Any], format: Format) -> NDArray[Any]:
         with np.errstate(over="raise", invalid="raise" if format is I32 else "ignore", under="ignore"):
             result = np.asarray(array, NUMPY_TYPES[format], order="C")
     except FloatingPointError:
-        raise FormatError(f"values from {np.nanmin(array)} to {np.nanmax(array)} do not fit {format}") from None
+        raise FormatError(
+            f"values from {np.nanmin(array)} to {np.nanmax(array)} do not fit {format}"
+        ) from None
     if format is I32 and array.dtype != np.int32 and (changed := array[result != array]).size:
         raise FormatError(f"{changed[0]} does not fit i32")
     return result

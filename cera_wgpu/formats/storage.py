@@ -34,12 +34,16 @@ class Layout(NamedTuple):
         return tuple(size for _, size in sorted(zip(self.order, self.shape)))
 
     def permuted(self, axes: tuple[int, ...]) -> "Layout":
-        shape, strides, order = (tuple(v[axis] for axis in axes) for v in (self.shape, self.strides, self.order))
+        shape, strides, order = (
+            tuple(v[axis] for axis in axes) for v in (self.shape, self.strides, self.order)
+        )
         return self._replace(shape=shape, strides=strides, order=order)
 
     def reshaped(self, shape: tuple[int, ...]) -> "Layout":
         """The stored elements in another shape."""
-        return self._replace(shape=shape, strides=strides_of(self.format, shape), order=tuple(range(len(shape))))
+        return self._replace(
+            shape=shape, strides=strides_of(self.format, shape), order=tuple(range(len(shape)))
+        )
 
     def shard_bytes(self) -> list[int]:
         counts = [stop - start for start, stop in zip(self.bounds, self.bounds[1:])]
@@ -58,7 +62,9 @@ def lay_out(format: Format, shape: tuple[int, ...], binding_bytes: int) -> Layou
     """A contiguous tensor. Shards hold whole tiles of rows, or as many whole trailing axes as they can."""
     total = prod(shape[:-1] if format.quantized else shape)
     if max((total, *shape)) > LARGEST:
-        raise LimitError(f"a {format} tensor of shape {shape} is past the {LARGEST} that 32-bit indices reach")
+        raise LimitError(
+            f"a {format} tensor of shape {shape} is past the {LARGEST} that 32-bit indices reach"
+        )
     if format.quantized:
         tile = tile_bytes(format, shape[-1])
         step = (binding_bytes - len(header(format))) // tile * TILE_ROWS if tile else LARGEST

@@ -62,7 +62,9 @@ class Format:
     def nbytes(self, shape: tuple[int, ...]) -> int:
         """GGML's size of a tensor of this shape."""
         if self.quantized and (not shape or shape[-1] % self.block):
-            raise ShapeError(f"{self} needs a last axis that is a multiple of {self.block}, got shape {shape}")
+            raise ShapeError(
+                f"{self} needs a last axis that is a multiple of {self.block}, got shape {shape}"
+            )
         return prod(shape) // self.block * self.block_bytes
 
 

@@ -45,7 +45,9 @@ def upload(executor: Executor, layout: Layout, read: Reader, reusable: bool) -> 
 
 def check_readable(executor: Executor, shards: Sequence[Allocation]) -> None:
     if recorder.get():
-        raise DeviceError("a Tensor cannot be read back inside a compiled function, which only records launches")
+        raise DeviceError(
+            "a Tensor cannot be read back inside a compiled function, which only records launches"
+        )
     if shards[0].pool is not executor.pool:
         raise DeviceError(ESCAPED)
 

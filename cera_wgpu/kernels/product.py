@@ -37,7 +37,9 @@ class Product(BuiltIn):
         return sum(weight.workgroup_bytes for weight in self.form.weights)
 
     def fits(self, device: Capabilities) -> bool:
-        return super().fits(device) and (self.arithmetic != "int8" or (device.int8_dot and self.form.quantized))
+        return super().fits(device) and (
+            self.arithmetic != "int8" or (device.int8_dot and self.form.quantized)
+        )
 
 
 @dataclass(frozen=True)

@@ -57,10 +57,14 @@ def _plan(
 ) -> View:
     checks.floats(x=x, weight=weight)
     if len(x.shape) not in (3, 4) or len(weight.shape) != 4 or 0 in weight.shape[2:]:
-        raise ShapeError(f"conv2d needs x in NCHW or CHW and a weight in OIHW, got {x.shape} and {weight.shape}")
+        raise ShapeError(
+            f"conv2d needs x in NCHW or CHW and a weight in OIHW, got {x.shape} and {weight.shape}"
+        )
     outputs, inputs, height, width = weight.shape
     if x.shape[-3] != inputs * groups or outputs % groups:
-        raise ShapeError(f"a weight of shape {weight.shape} in {groups} groups does not fit x of shape {x.shape}")
+        raise ShapeError(
+            f"a weight of shape {weight.shape} in {groups} groups does not fit x of shape {x.shape}"
+        )
     if bias:
         checks.floats(bias=bias)
         if bias.shape != (outputs,):

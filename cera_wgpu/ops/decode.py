@@ -21,7 +21,11 @@ def decoded(tensor: Tensor) -> NDArray[np.float32]:
         floats: Tensor = launch(as_f32, (tensor,))
         return floats.numpy()
     rows, k = prod(tensor.shape[:-1]), tensor.shape[-1]
-    values, matrix, step = np.empty((rows, k), np.float32), tensor.reshape(rows, k), max(PIECE // max(k, 1), 1)
+    values, matrix, step = (
+        np.empty((rows, k), np.float32),
+        tensor.reshape(rows, k),
+        max(PIECE // max(k, 1), 1),
+    )
     for start in range(0, rows, step):
         values[start : start + step] = take(matrix, np.arange(start, min(start + step, rows))).numpy()
     return values

@@ -38,4 +38,6 @@ def explain(op: Callable[..., object], /, *args: Any, **kwargs: Any) -> Explanat
 
 def _describe(step: Step) -> Dispatch:
     shader, code = step.pipeline.shader, step.pipeline.source.code
-    return Dispatch(shader.variant, shader.tile, step.pipeline.route, step.grid, code if isinstance(code, str) else "")
+    return Dispatch(
+        shader.variant, shader.tile, step.pipeline.route, step.grid, code if isinstance(code, str) else ""
+    )

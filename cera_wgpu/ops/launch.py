@@ -62,13 +62,17 @@ def launch(planner: Planner, operands: Sequence[Any], *options: Hashable) -> Any
             layouts.append(None)
         else:
             values = arrays[len(layouts)] = host.numbers(operand)
-            layouts.append(lay_out(host.natural_format(values, F32), values.shape, device._capabilities.binding_bytes))
+            layouts.append(
+                lay_out(host.natural_format(values, F32), values.shape, device._capabilities.binding_bytes)
+            )
     key = (planner, options, _forced.get(), *layouts)
     prepared = device._executor.programs.get(key) or _prepare(device, key, planner, layouts, options)
     shards: list[Allocation] = []
     for i, operand in enumerate(operands):
         if layout := layouts[i]:
-            shards += (array(arrays[i], layout.format.name, device=device) if i in arrays else operand)._shards
+            shards += (
+                array(arrays[i], layout.format.name, device=device) if i in arrays else operand
+            )._shards
     slots = device._executor.run(prepared, shards)
     for result, places in prepared.outputs:
         return Tensor(device, result, tuple([slots[place] for place in places]))
@@ -76,12 +80,18 @@ def launch(planner: Planner, operands: Sequence[Any], *options: Hashable) -> Any
 
 
 def _prepare(
-    device: Device, key: Hashable, planner: Planner, layouts: list[Layout | None], options: tuple[Hashable, ...]
+    device: Device,
+    key: Hashable,
+    planner: Planner,
+    layouts: list[Layout | None],
+    options: tuple[Hashable, ...],
 ) -> Prepared:
     def plan(capabilities: Capabilities) -> Program:
         # The baseline has to be free of every choice that might be the one that failed to compile.
         overridden = capabilities is device._capabilities
-        builder = Builder(capabilities, layouts, (_forced.get() or stored.table(device).choose) if overridden else None)
+        builder = Builder(
+            capabilities, layouts, (_forced.get() or stored.table(device).choose) if overridden else None
+        )
         result = planner(builder, *builder.inputs, *options)
         return builder.finish([result] if result else [])
 

@@ -29,7 +29,13 @@ def linear(
 
 
 def plan_linear(
-    plan: Builder, x: View, w: View, bias: View | None, residual: View | None, activation: str | None, fast: bool
+    plan: Builder,
+    x: View,
+    w: View,
+    bias: View | None,
+    residual: View | None,
+    activation: str | None,
+    fast: bool,
 ) -> View:
     out, views = arrange(plan, x, {"w": w}, bias, residual)
     multiply(plan, views, Options(activation, fast))
@@ -51,7 +57,9 @@ def arrange(
         raise ShapeError(f"x of shape {x.shape} and {name} of shape {w.shape} differ in K, their last axis")
     missing = max(len(x.shape), 2) - len(w.shape)
     batch = (1,) * missing + w.shape[:-2]
-    if missing < 0 or any(ours != theirs and (not ours or theirs % ours) for ours, theirs in zip(batch, x.shape)):
+    if missing < 0 or any(
+        ours != theirs and (not ours or theirs % ours) for ours, theirs in zip(batch, x.shape)
+    ):
         raise ShapeError(
             f"each batch size of {name} must divide that of x, got {w.shape} and {x.shape}; matmul broadcasts both"
         )

@@ -27,7 +27,9 @@ def _plan(plan: Builder, a: View, b: View, fast: bool) -> View:
     x = a if len(a.shape) > 1 else a.with_axis(0)
     w = b.swapped(-1, -2) if len(b.shape) > 1 else b.with_axis(0)
     if x.shape[-1] != w.shape[-1]:
-        raise ShapeError(f"cannot multiply shapes {a.shape} and {b.shape}: {x.shape[-1]} is not {w.shape[-1]}")
+        raise ShapeError(
+            f"cannot multiply shapes {a.shape} and {b.shape}: {x.shape[-1]} is not {w.shape[-1]}"
+        )
     batch = checks.broadcast(f"the batches of {a.shape} and {b.shape}", x.shape[:-2], w.shape[:-2])
     out = plan.tensor(F32, (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ())))
     multiply(plan, spread(plan, out.reshaped(*batch, x.shape[-2], w.shape[-2]), x, [w]), Options(fast=fast))

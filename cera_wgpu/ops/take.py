@@ -50,7 +50,14 @@ def _plan(plan: Builder, w: View, indices: View) -> View:
         first, m = 0, piece["out"].shape[0]
         for part in table:
             kernel = Take(part.operand)
-            parameters = {"m": m, "n": part.shape[0], "k": k, "first": first, "rows": rows, "w_base": part.base}
+            parameters = {
+                "m": m,
+                "n": part.shape[0],
+                "k": k,
+                "first": first,
+                "rows": rows,
+                "w_base": part.base,
+            }
             parameters |= {"w_row_stride": part.strides[0], "w_k_stride": part.strides[1]}
             parameters |= {f"{name}_base": view.base for name, view in piece.items()}
             plan.launch(kernel, ceil_div(m * ceil_div(k, 4), kernel.threads), piece | {"w": part}, parameters)

@@ -19,7 +19,9 @@ Parameters = Mapping[str, int | float]
 
 
 class Builder:
-    def __init__(self, device: Capabilities, layouts: Sequence[Layout | None], chooser: Chooser | None) -> None:
+    def __init__(
+        self, device: Capabilities, layouts: Sequence[Layout | None], chooser: Chooser | None
+    ) -> None:
         self.device, self.chooser = device, chooser
         self.launches: list[Launch] = []
         self._sizes: list[int] = []
@@ -37,7 +39,9 @@ class Builder:
     def scratch(self, size: int) -> int:
         """The slot of a new buffer."""
         if size > self.device.binding_bytes:
-            raise LimitError(f"this needs {size} bytes in one binding; the device has {self.device.binding_bytes}")
+            raise LimitError(
+                f"this needs {size} bytes in one binding; the device has {self.device.binding_bytes}"
+            )
         self._sizes.append(size)
         return self._inputs + len(self._sizes) - 1
 
@@ -67,7 +71,9 @@ class Builder:
 
     def launch_each(self, kernel: BuiltIn, count: int, bindings: Bindings, parameters: Parameters) -> None:
         """Launches a kernel that takes a thread for each of `count` things."""
-        self.launch(kernel, ceil_div(count, kernel.threads), bindings, {**parameters, "count": count}, work=count)
+        self.launch(
+            kernel, ceil_div(count, kernel.threads), bindings, {**parameters, "count": count}, work=count
+        )
 
     def finish(self, outputs: Sequence[View]) -> Program:
         """Each output is a whole tensor, perhaps reshaped."""

@@ -41,7 +41,9 @@ def convolve(
         return
     if not images.size:  # every tap is padding, or there is none
         channels = max(filters.shape[1], 1)
-        images = zeros(plan, (images.shape[0], groups * channels, *(max(size, 1) for size in images.shape[2:])))
+        images = zeros(
+            plan, (images.shape[0], groups * channels, *(max(size, 1) for size in images.shape[2:]))
+        )
         filters = filters if filters.size else zeros(plan, (filters.shape[0], 1, *geometry.window))
     k = filters.size // filters.shape[0]
     rows = whole_rows(plan, contiguous(plan, filters).reshaped(filters.shape[0], k))
@@ -55,9 +57,13 @@ def convolve(
         if cut := _launch_or_cut(plan, piece, image, top, k, geometry, activation):
             axis, at = cut
             if axis == COLUMN or not at:
-                raise LimitError(f"one output row of this convolution exceeds {plan.device.binding_bytes} bytes")
+                raise LimitError(
+                    f"one output row of this convolution exceeds {plan.device.binding_bytes} bytes"
+                )
             first, second = halves(piece, axis, at)
-            parts = [half["w"] for half in halves({"w": image}, axis, at)] if axis < CHANNEL else [image, image]
+            parts = (
+                [half["w"] for half in halves({"w": image}, axis, at)] if axis < CHANNEL else [image, image]
+            )
             waiting += [(second, parts[1], top + at * (axis == ROW)), (first, parts[0], top)]
 
 

@@ -10,13 +10,14 @@ from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.runtime.capabilities import Capabilities
 
 FEW_ROWS = 16
+SHORTEST_INT8 = 256  # over fewer blocks, rounding errors do not even out enough to keep the promised bound
 BUSY = 256  # workgroups that fill a large GPU
 
 
 def choose(problem: Problem, device: Capabilities) -> Choice | None:
     """The first of the preferred kernels that the device can run."""
     for kernel in _preferred(problem, device):
-        if problem.allows(kernel, device):
+        if problem.allows(kernel, device) and (kernel.arithmetic != "int8" or problem.k >= SHORTEST_INT8):
             return Choice(kernel, _splits(problem, kernel, device))
     return None
 

@@ -104,7 +104,14 @@ def launch(plan: Builder, views: Views, options: Options) -> bool:
     kernel, length = choice.settled(problem)
     splits = ceil_div(k, length) if kernel.split else 1
     partials = 4 * len(form.weights) * batch * splits * m * n * kernel.split
-    if max(partials, batch * m * (2 * k + 16) * kernel.x.prepared, 4 * batch * n * (kernel.x.kind == "halves")) > room:
+    if (
+        max(
+            partials,
+            batch * m * (2 * k + 16) * kernel.x.prepared,
+            4 * batch * n * (kernel.x.kind == "halves"),
+        )
+        > room
+    ):
         return False
 
     parameters = {"m": m, "n": n, "k": k, "splits": splits, "split_k": length, **options.parameters}

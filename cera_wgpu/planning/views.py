@@ -67,7 +67,9 @@ class View:
     def with_axis(self, at: int, size: int = 1) -> "View":
         """With a new axis, which repeats it."""
         at %= len(self.shape) + 1
-        return self.strided((*self.shape[:at], size, *self.shape[at:]), (*self.strides[:at], 0, *self.strides[at:]))
+        return self.strided(
+            (*self.shape[:at], size, *self.shape[at:]), (*self.strides[:at], 0, *self.strides[at:])
+        )
 
     def broadcast(self, shape: tuple[int, ...]) -> "View":
         strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides))

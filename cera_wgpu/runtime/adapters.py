@@ -63,7 +63,9 @@ def _enumerate(dawn: bool) -> list[tuple[Adapter, Any]]:
         handles = backend.adapters()
     finally:
         logger.removeFilter(mute)
-    found = [(_describe(handle.info), handle) for handle in handles if handle.info["backend_type"] in _BACKENDS]
+    found = [
+        (_describe(handle.info), handle) for handle in handles if handle.info["backend_type"] in _BACKENDS
+    ]
     return sorted(found, key=lambda entry: _rank(entry[0]))
 
 
@@ -93,11 +95,15 @@ def choose(wanted: int | str | None, backend: str | None, dawn: bool) -> tuple[A
             matches = []
         elif dawn:  # which numbers its adapters in its own way
             named = listed[wanted][0]
-            twins = [entry for entry in matches if (entry[0].name, entry[0].backend) == (named.name, named.backend)]
+            twins = [
+                entry for entry in matches if (entry[0].name, entry[0].backend) == (named.name, named.backend)
+            ]
             matches = twins[[adapter for adapter, _ in listed[:wanted]].count(named) :]
         else:
             matches = [entry for entry in matches if entry is listed[wanted]]
     if not matches:
-        names = "; ".join(f"{i}: {adapter.name} ({adapter.backend})" for i, (adapter, _) in enumerate(offered))
+        names = "; ".join(
+            f"{i}: {adapter.name} ({adapter.backend})" for i, (adapter, _) in enumerate(offered)
+        )
         raise DeviceError(f"no adapter matches adapter={wanted!r}, backend={backend!r}. There are {names}")
     return matches[0]

@@ -112,7 +112,10 @@ class Backend:
     def encode(self, device: Any, commands: Sequence[Command], queries: Any = None) -> Any:
         """A command buffer. With a query set, each dispatch gets its own pass between two timestamps."""
         lib, null = self._lib, self._ffi.NULL
-        set_pipeline, set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
+        set_pipeline, set_group = (
+            lib.wgpuComputePassEncoderSetPipeline,
+            lib.wgpuComputePassEncoderSetBindGroup,
+        )
         dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
         wrapper = device.create_command_encoder()
         encoder = wrapper._internal

@@ -94,7 +94,9 @@ def disabled(names: Iterable[str] | str) -> set[str]:
     """The features to go without, with those that depend on them."""
     off = {names} if isinstance(names, str) else set(names)
     if unknown := off - set(OPTIONAL):
-        raise DeviceError(f"cannot disable {sorted(unknown)}; the optional features are {', '.join(OPTIONAL)}")
+        raise DeviceError(
+            f"cannot disable {sorted(unknown)}; the optional features are {', '.join(OPTIONAL)}"
+        )
     return off | {"matrix"} if off & {"f16", "subgroups"} else off
 
 

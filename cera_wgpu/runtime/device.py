@@ -44,7 +44,8 @@ class Device:
         lowered = capabilities.lowered(handle.limits, limits or {})
         try:
             device = handle.request_device_sync(
-                required_features=capabilities.features_to_request(handle.features, off), required_limits=lowered
+                required_features=capabilities.features_to_request(handle.features, off),
+                required_limits=lowered,
             )
         except (RuntimeError, runtime.package.GPUError) as error:
             raise DeviceError(f"cannot open {self.adapter.name}: {error}") from None
@@ -54,7 +55,9 @@ class Device:
         self._capabilities = self._probe(plain, handle, off)
         self._executor = Executor(self._stream, self.pipelines, self._capabilities)
 
-    def _probe(self, plain: capabilities.Capabilities, adapter: Any, off: set[str]) -> capabilities.Capabilities:
+    def _probe(
+        self, plain: capabilities.Capabilities, adapter: Any, off: set[str]
+    ) -> capabilities.Capabilities:
         """Adds the optional features. Where adapters are silent or wrong, a shader gives the answer."""
         features = set(self._stream.device.features)
         f16 = "shader-f16" in features

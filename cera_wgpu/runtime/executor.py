@@ -16,7 +16,9 @@ from cera_wgpu.runtime.stream import BATCH_WORK, Stream
 
 PROGRAMS = 1024
 BIND_GROUPS = 8192
-ESCAPED = "this Tensor was made inside a compiled function; only what the function returns can be used outside"
+ESCAPED = (
+    "this Tensor was made inside a compiled function; only what the function returns can be used outside"
+)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -149,7 +151,11 @@ class Executor:
         with stream.lock:
             self.pipelines.hits += len(prepared.steps)
             for step in prepared.steps:
-                if step.memo and slots[step.memo[0]].pool is self.pool and (not recording or recording.memoizes):
+                if (
+                    step.memo
+                    and slots[step.memo[0]].pool is self.pool
+                    and (not recording or recording.memoizes)
+                ):
                     self._recall(step, slots, *step.memo)
                     if recording:
                         recording.arena(self, [slots[step.memo[0]], slots[step.memo[1]]])

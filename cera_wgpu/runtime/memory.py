@@ -48,12 +48,18 @@ class Pool:
     """
 
     def __init__(
-        self, create: Callable[[int], Buffer], forget: Callable[[], None], largest: int, idle_bytes: int = IDLE_BYTES
+        self,
+        create: Callable[[int], Buffer],
+        forget: Callable[[], None],
+        largest: int,
+        idle_bytes: int = IDLE_BYTES,
     ) -> None:
         self.returned: deque[tuple[Buffer, int, bool]] = deque()
         self._create, self._forget, self._largest, self._idle_limit = create, forget, largest, idle_bytes
         self._lock = threading.Lock()
         self._idle: dict[int, list[Buffer]] = {}
+        # Were a buffer reachable only through a Tensor in a garbage cycle, the collector would close it.
+        self._lent: set[Buffer] = set()
         self._idle_bytes = self._idle_count = self._used = 0
 
     def allocate(self, size: int, reusable: bool = True) -> Allocation:
@@ -75,6 +81,7 @@ class Pool:
                     self._trim(0, 0)
                     buffer = self._create(rounded)
             self._used += size
+            self._lent.add(buffer)
         return Allocation(buffer, self, size, reusable)
 
     @property
@@ -101,6 +108,7 @@ class Pool:
         while self.returned:
             buffer, size, reusable = self.returned.popleft()
             self._used -= size
+            self._lent.remove(buffer)
             if reusable and buffer.size <= self._idle_limit:
                 idle = self._idle.pop(buffer.size, [])  # to the end: trimming starts with the stalest class
                 idle.append(buffer)

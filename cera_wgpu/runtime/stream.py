@@ -22,7 +22,12 @@ BATCH_WORK = 10**11  # multiplications: a fraction of a second on a slow GPU, fa
 IN_FLIGHT = 32
 TRANSFER_BYTES = 32 << 20
 
-STORAGE, UNIFORM, STAGING, QUERIES = 0x8C, 0x48, 0x09, 0x204  # WebGPU's usage bits, with the copies each needs
+STORAGE, UNIFORM, STAGING, QUERIES = (
+    0x8C,
+    0x48,
+    0x09,
+    0x204,
+)  # WebGPU's usage bits, with the copies each needs
 
 _streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
 

@@ -11,7 +11,7 @@
               form.norm they apply an RMS norm too: its gains before rounding, its divisor to the sums. #}
 {% extends "matmul/product.wgsl" %}
 {% import "lib/dense.wgsl" as dense %}
-{% import "matmul/int8.wgsl" as int8 %}
+{% import "matmul/int8.wgsl" as bytes %}
 {% set weights = form.named_weights %}
 {% set step = kernel.step %}
 
@@ -24,7 +24,7 @@ fn dot4(a: vec4<f32>, b: vec4<f32>, sum: f32) -> f32 {
 }
 {% else %}
 {% for name, w in weights.items() %}
-{{ int8.product(name, w.format, w.format.zero) }}
+{{ bytes.product(name, w.format, w.format.zero) }}
 {% endfor %}
 {% endif %}
 {% if rounding == "inline" %}

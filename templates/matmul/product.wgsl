@@ -6,12 +6,12 @@
 {% extends "lib/kernel.wgsl" %}
 {% import "matmul/batch.wgsl" as batch %}
 {% import "matmul/epilogue.wgsl" as epilogue %}
-{% import "matmul/int8.wgsl" as int8 %}
+{% import "matmul/int8.wgsl" as bytes %}
 {% import "matmul/operands.wgsl" as operands %}
 
 {% block declarations %}
 {% if kernel.arithmetic == "int8" %}
-{{ int8.rounding() }}
+{{ bytes.rounding() }}
 {% endif %}
 {{ operands.loaders(kernel.operands, kernel.threads) }}
 {% if kernel.operands.x.prepared %}

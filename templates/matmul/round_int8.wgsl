@@ -2,11 +2,11 @@
    Parameters: x (the operand), batch_axes. #}
 {% extends "lib/kernel.wgsl" %}
 {% import "matmul/batch.wgsl" as batch %}
-{% import "matmul/int8.wgsl" as int8 %}
+{% import "matmul/int8.wgsl" as bytes %}
 {% import "matmul/operands.wgsl" as operands %}
 
 {% block declarations %}
-{{ int8.rounding() }}
+{{ bytes.rounding() }}
 {{ operands.loaders({"x": x}, kernel.threads) }}
 {{ batch.starts(["x"], batch_axes) }}
 var<storage, read_write> bytes: array<vec4<u32>>;

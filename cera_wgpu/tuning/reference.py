@@ -1,0 +1,86 @@
+"""What kernels are checked with: random weights, and the measure of the precision promise."""
+
+from functools import cache
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from cera_wgpu.formats.table import BF16, F16, F32, Format
+
+BOUNDS = {"exact": 1e-5, "fast": 1e-2}
+_BLOCKS = 1024
+
+
+@np.errstate(all="ignore")
+def dequantize(blocks: NDArray[np.uint8], format: Format) -> NDArray[np.float32]:
+    """(count, block) values of (count, block_bytes) bytes, by gguf's code wherever it has the format."""
+    if format.name not in ("q1_0", "q2_0"):
+        return gguf.dequantize(blocks, gguf.GGMLQuantizationType(format.ggml_id)).reshape(len(blocks), -1)
+    d = blocks[:, :2].copy().view(np.float16).astype(np.float32)
+    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+    steps = 2 * bits - 1 if format.name == "q1_0" else bits[:, ::2] + 2 * bits[:, 1::2] - 1
+    values: NDArray[np.float32] = d * steps
+    return values
+
+
+@cache
+@np.errstate(all="ignore")
+def random_blocks(format: Format) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+    """Blocks and their values. Quantized ones are random bytes, which reach every code.
+
+    Those are kept that resemble trained weights: of like size, and about as often negative as positive.
+    """
+    rng = np.random.default_rng(format.ggml_id)
+    if not format.quantized:
+        values = rng.standard_normal((_BLOCKS, 1), np.float32)
+        encoded = {F32: values, F16: values.astype(np.float16), BF16: values.view(np.uint16)[:, 1:].copy()}
+        return encoded[format].view(np.uint8), dequantize(encoded[format].view(np.uint8), format)
+    kept = np.empty((0, format.block_bytes), np.uint8)
+    least = 256 if format.name == "nvfp4" else 0.25  # its four scales are seldom all small
+    while len(kept) < _BLOCKS:
+        blocks = rng.integers(0, 256, (16 * _BLOCKS, format.block_bytes), np.uint8)
+        values = dequantize(blocks, format)
+        size, mean = values.std(axis=1), values.mean(axis=1)
+        kept = np.concatenate([kept, blocks[(size >= least) & (size <= 3 * least) & (abs(mean) < size / 2)]])
+    return kept[:_BLOCKS], dequantize(kept[:_BLOCKS], format)
+
+
+class RandomWeights:
+    """A weight of any size, drawn from a thousand random blocks so that it is quick to make."""
+
+    def __init__(self, format: Format, shape: tuple[int, ...], seed: int = 0) -> None:
+        self._blocks, self._values = random_blocks(format)
+        counts = (*shape[:-1], shape[-1] // format.block)
+        self._picks = np.random.default_rng(seed).integers(0, _BLOCKS, counts, np.int16)
+        self.format, self.shape = format, shape
+
+    @property
+    def blocks(self) -> NDArray[np.uint8]:
+        return np.take(self._blocks, self._picks.reshape(-1), axis=0).reshape(-1)
+
+    def values(self, rows: Any = ...) -> NDArray[np.float64]:
+        picks = self._picks[rows]
+        return self._values.astype(np.float64)[picks].reshape(*picks.shape[:-1], self.shape[-1])
+
+
+def row_error(y: NDArray[Any], reference: NDArray[Any], floor: NDArray[Any] | float = 0.0) -> float:
+    """The largest ‖y − ref‖ / max(‖ref‖, floor) of any row. NaN counts as infinite."""
+    if not reference.size:
+        return 0.0
+    divisor = np.maximum(np.maximum(np.linalg.norm(reference, axis=-1), floor), np.finfo(np.float64).tiny)
+    with np.errstate(over="ignore"):
+        errors = np.linalg.norm(y - reference, axis=-1) / divisor
+    return float(np.where(np.isnan(errors), np.inf, errors).max())
+
+
+def product_error(y: NDArray[Any], x: NDArray[Any], w: NDArray[Any]) -> float:
+    """The error of y = x @ w.mT, to be held against BOUNDS. Narrow rows can cancel, and get more room."""
+    x, w = x.astype(np.float64), w.astype(np.float64)
+    if w.shape[-2] >= 64:
+        return row_error(y, x @ w.mT)
+    floor = (
+        np.linalg.norm(x, axis=-1) * np.linalg.norm(w, axis=(-2, -1))[..., None] / max(x.shape[-1], 1) ** 0.5
+    )
+    return row_error(y, x @ w.mT, floor) / 3
