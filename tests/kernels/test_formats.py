@@ -1,5 +1,7 @@
 """Every format against ggml's own values, and in every kernel body."""
 
+import gc
+
 import numpy as np
 import pytest
 from support import (
@@ -76,6 +78,7 @@ def test_every_body(dtype, variant):
 def test_a_large_weight_takes_little_more_than_its_bytes(device, dtype):
     format = lookup(dtype)
     shape = 129, -(-(1 << 20) // (129 * format.block_bytes)) * format.block
+    gc.collect()
     before = device.memory_used
     w = cw.from_blocks(bytes(format.nbytes(shape)), dtype, shape)
     assert w.nbytes <= device.memory_used - before <= 1.1 * w.nbytes
