@@ -1,6 +1,7 @@
 """Quantized matrix kernels for any GPU."""
 
 from cera_wgpu.errors import DeviceError, Error, FormatError, LimitError, ShapeError
+from cera_wgpu.io.gguf import load_gguf
 from cera_wgpu.ops.conv2d import conv2d
 from cera_wgpu.ops.explain import explain
 from cera_wgpu.ops.linear import linear
@@ -26,6 +27,7 @@ __all__ = [
     "explain",
     "from_blocks",
     "linear",
+    "load_gguf",
     "matmul",
     "quantize",
     "swiglu",
