@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -27,9 +27,9 @@ class Entries(Mapping[str, Entry]):
 
     def __getitem__(self, name: str) -> Entry:
         if name not in self._files:
-            close = get_close_matches(str(name), self._files, 1)
-            hint = f"; the closest name is {close[0]!r}" if close else ""
-            raise MissingTensorError(f"{self._path} has no tensor {name!r}{hint}")
+            some = ", ".join(f"{other!r:.80}" for other in islice(self._files, 3))
+            hint = f"its {len(self)} tensors include {some}" if some else "it holds only metadata"
+            raise MissingTensorError(f"{self._path} has no tensor {name!r}; {hint}")
         return self._files[name].entry(name)
 
     def __contains__(self, name: object) -> bool:

@@ -44,7 +44,7 @@ class File:
     """Only the header is mapped, and only while it is parsed.
 
     Tensors are read piece by piece: mapped pages would count as the process's memory, and would kill it with
-    SIGBUS if the file shrank. Each read opens the file anew, so threads and forked children share no position.
+    SIGBUS if the file shrank. Each read opens the file anew, so threads and forks share no position.
     """
 
     def __init__(self, path: Path) -> None:
@@ -108,7 +108,7 @@ class File:
 
 
 def _least_bytes(info: TensorInfo) -> int:
-    """A tensor's size in the file. Of an unknown type, all that can be said is whether it has a first byte."""
+    """A tensor's size in the file. Of an unknown type, only its first byte is certain."""
     if prod(size or 1 for size in info.shape) > MOST_ELEMENTS:
         raise FormatError(f"shape {info.shape} is too large; the file is corrupt")
     if info.ggml_id in BY_GGML_ID:
