@@ -1,11 +1,14 @@
 """Quantized matrix kernels for any GPU."""
 
+from cera_wgpu import nn
 from cera_wgpu.errors import DeviceError, Error, FormatError, LimitError, ShapeError
 from cera_wgpu.io.gguf import load_gguf
+from cera_wgpu.ops.compile import compile
 from cera_wgpu.ops.conv2d import conv2d
 from cera_wgpu.ops.explain import explain
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.matmul import matmul
+from cera_wgpu.ops.profile import profile
 from cera_wgpu.ops.swiglu import swiglu
 from cera_wgpu.ops.take import take
 from cera_wgpu.runtime.adapters import adapters
@@ -22,6 +25,7 @@ __all__ = [
     "Tensor",
     "adapters",
     "array",
+    "compile",
     "conv2d",
     "default_device",
     "explain",
@@ -29,6 +33,8 @@ __all__ = [
     "linear",
     "load_gguf",
     "matmul",
+    "nn",
+    "profile",
     "quantize",
     "swiglu",
     "take",

@@ -138,3 +138,22 @@ def convolved(x, w, bias=None, stride=(1, 1), padding=(0, 0), dilation=(1, 1), g
     ]
     y = np.concatenate(channels, axis=1)[..., :: stride[0], :: stride[1]]
     return y if bias is None else y + bias[:, None, None]
+
+
+def normed(x, gains, eps=1e-5):
+    x = x.astype(np.float64)
+    return x / np.sqrt((x * x).sum(axis=-1, keepdims=True) / x.shape[-1] + eps) * gains
+
+
+def rotated(x, position, frequencies, pairing):
+    """RoPE in float64, for x of shape (tokens, heads, size)."""
+    half = x.shape[-1] // 2
+    a, b = (
+        (np.s_[..., ::2], np.s_[..., 1::2])
+        if pairing == "adjacent"
+        else (np.s_[..., :half], np.s_[..., half:])
+    )
+    turned = (x[a] + 1j * x[b]) * np.exp(1j * (position + np.arange(len(x)))[:, None, None] * frequencies)
+    y = np.empty(x.shape)
+    y[a], y[b] = turned.real, turned.imag
+    return y

@@ -91,6 +91,11 @@ def choice_for(plan: Builder, problem: Problem) -> Choice | None:
     return chosen or defaults.choose(problem, plan.device)
 
 
+def applies_norm(plan: Builder, views: Views, options: Options) -> bool:
+    """Whether a kernel can take the RMS norm of x into the product."""
+    return all(choice_for(plan, problem_of(_merged(piece), options)) for piece in pieces(views))
+
+
 def launch(plan: Builder, views: Views, options: Options) -> bool:
     """Launches a product whose views each lie in one shard. False if its scratch would exceed a binding."""
     views = _merged(views)

@@ -20,6 +20,9 @@ ESCAPED = (
     "this Tensor was made inside a compiled function; only what the function returns can be used outside"
 )
 
+Effect = Callable[[], Callable[[], None] | None]
+"""The host's share of a launch. It raises to refuse the launch, and returns how to undo what it changed."""
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Step:
@@ -50,7 +53,7 @@ class Recorder(Protocol):
 
     def add(self, command: Command) -> None: ...
 
-    def effect(self, action: Callable[[], None]) -> None: ...
+    def effect(self, action: Effect) -> None: ...
 
     memoizes: bool
 
@@ -71,13 +74,13 @@ class Executor:
         return Pool(self.stream.buffer, self._commands.clear, self.capabilities.binding_bytes, **bounds)
 
     def allocate(self, size: int, reusable: bool = True) -> Allocation:
-        with self.stream.guard():  # the stream's lock always comes before the pool's
+        with self.stream.lock, self.stream.checked():  # the stream's lock always comes before the pool's
             return self.pool.allocate(size, reusable)
 
     def prepare(self, key: Hashable, plan: Callable[[Capabilities], Program]) -> Prepared:
         """Plans a program and caches it. If a kernel does not compile, the baseline's takes its place."""
         program = plan(self.capabilities)
-        with self.stream.guard():
+        with self.stream.lock, self.stream.checked():
             try:
                 prepared = self.bind(program)
             except CompileError as error:
@@ -193,7 +196,7 @@ class Executor:
             {"binding": i, "resource": {"buffer": buffer.handle, "offset": 0, "size": buffer.size}}
             for i, buffer in enumerate(buffers)
         ]
-        with self.stream.guard():
+        with self.stream.lock, self.stream.checked():
             group = self.stream.device.create_bind_group(layout=step.pipeline.layout, entries=entries)
         if len(self._commands) >= BIND_GROUPS:
             self._commands.clear()
@@ -202,8 +205,8 @@ class Executor:
         return command
 
 
-def effect(action: Callable[[], None]) -> None:
-    """Does the host's share of a launch: now, or before each replay if the launch is being recorded."""
+def effect(action: Effect) -> None:
+    """Runs an effect now, or before each replay if the launch is being recorded."""
     if recording := recorder.get():
         recording.effect(action)
     else:

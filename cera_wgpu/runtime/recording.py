@@ -1,12 +1,12 @@
 """Launches that are kept in place of being run, to be replayed or looked at."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from cera_wgpu.errors import DeviceError
 from cera_wgpu.runtime.backend import Command
-from cera_wgpu.runtime.executor import ESCAPED, Executor, Step, recorder
+from cera_wgpu.runtime.executor import ESCAPED, Effect, Executor, Step, recorder
 from cera_wgpu.runtime.memory import Allocation, Pool
 from cera_wgpu.runtime.stream import BATCH_WORK, FIRST_BATCH
 
@@ -17,7 +17,7 @@ class Recording:
     def __init__(self, memoizes: bool = True) -> None:
         self.memoizes = memoizes
         self.executor: Executor | None = None
-        self.effects: list[Callable[[], None]] = []
+        self._effects: list[Effect] = []
         self._pool: Pool | None = None
         self._constants: set[Allocation] = set()
         self._pieces: list[list[Command]] = []
@@ -51,15 +51,20 @@ class Recording:
         self._pieces[-1].append(command)
         self._work[-1] += command[-1][0].work
 
-    def effect(self, action: Callable[[], None]) -> None:
-        self.effects.append(action)
+    def effect(self, action: Effect) -> None:
+        self._effects.append(action)
 
     @property
     def steps(self) -> list[Step]:
         return [command[-1][0] for piece in self._pieces for command in piece]
 
     def replay(self) -> None:
-        """Launches everything again. The caller holds the stream's lock, and has run the `effects`."""
+        """Launches everything again. The caller holds the stream's lock."""
+        with ExitStack() as undo:
+            for effect in self._effects:
+                if reverse := effect():
+                    undo.callback(reverse)
+            undo.pop_all()
         if self.executor:
             stream = self.executor.stream
             for piece, work in zip(self._pieces, self._work):

@@ -1,0 +1,102 @@
+"""The KV cache: the one thing on a device that changes."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from cera_wgpu.errors import DeviceError, FormatError, LimitError, ShapeError
+from cera_wgpu.formats.storage import lay_out
+from cera_wgpu.formats.table import F16, F32, I32, lookup
+from cera_wgpu.kernels.attention import LARGEST_HEAD, Advance, Heads
+from cera_wgpu.nn.checks import count
+from cera_wgpu.ops.launch import launch
+from cera_wgpu.planning.attention import LONGEST_CONTEXT
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.views import View
+from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.executor import effect, recorder
+from cera_wgpu.tensor import Tensor, array, resolve_device
+
+
+class KVCache:
+    """The keys and values of up to `context` tokens, for each layer, in "f16" or "f32".
+
+    `attention` writes new tokens at the cache's position, and `advance` moves that on once every layer has
+    them. Kernels read the position from the device, so one compiled step serves every position.
+    """
+
+    def __init__(
+        self,
+        kv_heads: int,
+        head_size: int,
+        context: int,
+        *,
+        layers: int = 1,
+        dtype: str = "f16",
+        device: Device | None = None,
+    ) -> None:
+        if lookup(dtype) not in (F16, F32):
+            raise FormatError(f"a KV cache is 'f16' or 'f32', got {dtype!r}")
+        self._heads = Heads(count("head_size", head_size), lookup(dtype) is F16)
+        self._kv_heads, self._context = count("kv_heads", kv_heads), count("context", context)
+        device = resolve_device(device)
+        size, room = 32 * kv_heads * context * self._heads.vectors, device._capabilities.binding_bytes
+        if head_size > LARGEST_HEAD or context > LONGEST_CONTEXT:
+            raise LimitError(
+                f"a KV cache takes a head size up to {LARGEST_HEAD} and a context up to {LONGEST_CONTEXT}, "
+                f"got {head_size} and {context}"
+            )
+        if size > room:
+            raise LimitError(
+                f"a layer's KV cache for a context of {context} takes {size} bytes, and one binding of this "
+                f"device holds {room}; use a context of {context * room // size} or less"
+            )
+        layout = lay_out(I32, (size // 4,), room)
+        self._layers = [
+            Tensor(device, layout, (device._executor.allocate(size, reusable=False),))
+            for _ in range(count("layers", layers))
+        ]
+        self._position = array([0], device=device)
+        self._length = 0
+
+    @property
+    def length(self) -> int:
+        """The tokens that it holds."""
+        return self._length
+
+    @property
+    def context(self) -> int:
+        return self._context
+
+    def advance(self, tokens: int) -> None:
+        """Keeps the first `tokens` of those that `attention` last wrote."""
+        tokens = count("tokens", tokens, 0)
+        effect(partial(self._count, tokens))
+        launch(_plan_advance, (self._position,), tokens)
+
+    def truncate(self, length: int = 0) -> None:
+        """Forgets all but the first `length` tokens."""
+        if recorder.get():
+            raise DeviceError("a KV cache cannot be truncated inside a compiled function")
+        if count("length", length, 0) > self._length:
+            raise ShapeError(f"cannot truncate a cache of {self._length} tokens to {length}")
+        position = np.array([length], np.int32).view(np.uint8)
+        self._position.device._stream.write(self._position._shards[0].buffer, 0, position.data)
+        self._length = int(length)
+
+    def _check_room(self, tokens: int) -> None:
+        if self._length + tokens > self._context:
+            raise LimitError(
+                f"{tokens} tokens after {self._length} exceed the cache's context of {self._context}"
+            )
+
+    def _count(self, tokens: int) -> Callable[[], None]:
+        self._check_room(tokens)
+        undo = partial(setattr, self, "_length", self._length)
+        self._length += tokens
+        return undo
+
+
+def _plan_advance(plan: Builder, position: View, tokens: int) -> None:
+    plan.launch(Advance(), 1, {"position": position}, {"tokens": tokens})

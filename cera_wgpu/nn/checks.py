@@ -1,0 +1,24 @@
+"""Checks of the numbers that these operations take."""
+
+from numbers import Integral, Real
+
+from cera_wgpu.errors import FormatError, LimitError, ShapeError
+from cera_wgpu.planning.views import View
+
+
+def count(name: str, value: object, least: int = 1) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ShapeError(f"{name} must be an integer of {least} or more, got {value!r}")
+    return int(value)
+
+
+def amount(name: str, value: object, least: float = 0.0) -> float:
+    if not isinstance(value, Real) or not least <= float(value) < 1e38:
+        raise FormatError(f"{name} must be a finite number of {least} or more, got {value!r}")
+    return float(value)
+
+
+def in_one_binding(view: View) -> View:
+    if len(view.slots) > 1:
+        raise LimitError(f"a Tensor of shape {view.shape} exceeds one binding; pass fewer tokens at a time")
+    return view

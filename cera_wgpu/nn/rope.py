@@ -1,0 +1,88 @@
+"""Rotary position embeddings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cera_wgpu.errors import FormatError, LimitError, ShapeError
+from cera_wgpu.formats.table import F32
+from cera_wgpu.kernels.attention import Rotate
+from cera_wgpu.nn.checks import amount, count, in_one_binding
+from cera_wgpu.ops import checks
+from cera_wgpu.ops.launch import launch
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.elementwise import as_f32
+from cera_wgpu.planning.views import View
+from cera_wgpu.runtime.device import Device
+from cera_wgpu.tensor import Operand, Tensor, array
+
+POSITIONS = 1 << 24
+
+
+class Rope:
+    """Rotates pair i of a head by position * base ** (-2i / head_size).
+
+    `pairing` is "adjacent" (elements 2i and 2i + 1) or "halves" (i and i + head_size / 2). `scaling` is
+    {"type": "linear", "factor"}, {"type": "llama3", "factor", "low_freq_factor", "high_freq_factor",
+    "original_max_position_embeddings"}, or {"type": "divisors", "divisors"} with one for each frequency.
+    """
+
+    def __init__(
+        self,
+        head_size: int,
+        base: float = 10000.0,
+        *,
+        pairing: str = "adjacent",
+        scaling: Mapping[str, Any] | None = None,
+        device: Device | None = None,
+    ) -> None:
+        if count("head_size", head_size, 2) % 2:
+            raise ShapeError(f"RoPE needs an even head size, got {head_size}")
+        if pairing not in ("adjacent", "halves"):
+            raise FormatError(f"unknown RoPE pairing {pairing!r}; it is 'adjacent' or 'halves'")
+        frequencies = amount("base", base, 1e-30) ** (-np.arange(0, head_size, 2) / head_size)
+        if scaling is not None:
+            frequencies = _scaled(frequencies, scaling)
+        angles = np.outer(np.outer([1, 1 << 8, 1 << 16], np.arange(256)), frequencies)
+        self._turns = array(np.stack([np.cos(angles), np.sin(angles)], axis=-1), device=device)
+        self._head_size, self._pairing = int(head_size), pairing
+
+    def __call__(self, x: Operand, position: int = 0) -> Tensor:
+        """x of shape (tokens, heads, head_size), rotated. Its first token is at `position`."""
+        if count("position", position, 0) + sum(np.shape(x)[:1]) > POSITIONS:
+            raise LimitError(f"RoPE takes positions below {POSITIONS}, got {position}")
+        first = array([position], device=self._turns.device)
+        result: Tensor = launch(_plan, (x, self._turns, first), self._head_size, self._pairing)
+        return result
+
+
+def _scaled(frequencies: NDArray[Any], scaling: Mapping[str, Any]) -> NDArray[Any]:
+    def field(name: str) -> float:
+        return amount(f"the RoPE scaling's {name}", scaling.get(name), 1e-30)
+
+    kind = scaling.get("type")
+    if kind == "linear":
+        return frequencies / field("factor")
+    if kind == "llama3":
+        low, high = field("low_freq_factor"), field("high_freq_factor")
+        turns = field("original_max_position_embeddings") * frequencies / (2 * np.pi)
+        kept = np.interp(turns, [low, high], [0, 1])
+        return np.asarray(frequencies * (kept + (1 - kept) / field("factor")))
+    if kind == "divisors":
+        divisors = [amount("a RoPE divisor", divisor, 1e-30) for divisor in scaling.get("divisors", ())]
+        if len(divisors) != len(frequencies):
+            raise ShapeError(f"RoPE needs {len(frequencies)} divisors, got {len(divisors)}")
+        return frequencies / divisors
+    raise FormatError(f"unknown RoPE scaling {kind!r}; the scalings are linear, llama3 and divisors")
+
+
+def _plan(plan: Builder, x: View, turns: View, position: View, head_size: int, pairing: str) -> View:
+    checks.floats(x=x)
+    if len(x.shape) != 3 or x.shape[2] != head_size:
+        raise ShapeError(f"RoPE needs x of shape (tokens, heads, {head_size}), got {x.shape}")
+    out = in_one_binding(plan.tensor(F32, x.shape))
+    bindings = {"x": as_f32(plan, x), "turns": in_one_binding(turns), "position": position, "out": out}
+    plan.launch_each(Rotate(head_size, pairing), x.size // 2, bindings, {"heads": x.shape[1]})
+    return out

@@ -1,0 +1,147 @@
+"""Recording a function's launches once, and replaying them."""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from cera_wgpu.errors import DeviceError, FormatError, MixedDevicesError
+from cera_wgpu.formats import host
+from cera_wgpu.formats.storage import Layout, lay_out
+from cera_wgpu.ops.launch import device_of
+from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.executor import ESCAPED, recorder
+from cera_wgpu.runtime.memory import Allocation
+from cera_wgpu.runtime.recording import Recording
+from cera_wgpu.tensor import Tensor, array
+
+P = ParamSpec("P")
+R = TypeVar("R")
+SIGNATURES = 64  # kept for each function; the least recently used goes first
+
+
+def compile(fn: Callable[P, R]) -> Callable[P, R]:
+    """Records fn's launches once for each signature, and replays them on later calls.
+
+    A signature is the shapes and dtypes of the arrays and Tensors among the arguments, also inside tuples,
+    lists and dicts, and the values of the other arguments. Everything else that fn reads is a constant.
+    """
+    replays: dict[Hashable, _Replay] = {}
+
+    @functools.wraps(fn)
+    def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
+        if recorder.get():  # inside another compiled function, or `explain`
+            return fn(*args, **kwargs)
+        arrays: list[Any] = []
+        signature = _signature((args, kwargs), arrays)
+        replay = replays.pop(signature, None) or _record(fn, (args, kwargs), arrays)
+        replays[signature] = replay
+        for stale in list(replays)[:-SIGNATURES]:
+            replays.pop(stale, None)
+        result: R = replay.run(arrays)
+        return result
+
+    return compiled
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(value, "__array__") and not isinstance(value, np.generic | type)
+
+
+def _signature(value: Any, arrays: list[Any]) -> Hashable:
+    """Also collects the arrays, in the order in which `_rebuilt` meets them."""
+    if isinstance(value, Tensor):
+        arrays.append(value)
+        return value._layout, value._device
+    if isinstance(value, tuple | list):
+        return type(value), *[_signature(item, arrays) for item in value]
+    if isinstance(value, dict):
+        return dict, *[(key, _signature(item, arrays)) for key, item in value.items()]
+    if _is_array(value):
+        arrays.append(values := host.numbers(value))
+        return values.shape, host.natural_format(values)
+    try:
+        hash(value)
+    except TypeError:
+        raise FormatError(f"a compiled function needs arrays or hashable arguments, got {value!r}") from None
+    return type(value), repr(value) if isinstance(
+        value, float | np.floating
+    ) else value  # NaN, and both zeros
+
+
+def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The same nest of containers, with each array changed."""
+    if isinstance(value, tuple | list):
+        items = [_rebuilt(item, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, dict):
+        return {key: _rebuilt(item, change) for key, item in value.items()}
+    return change(value) if _is_array(value) else value
+
+
+def _record(fn: Callable[..., Any], arguments: Any, arrays: list[Any]) -> "_Replay":
+    try:
+        return _Replay(fn, arguments, arrays, device_of(arrays) if arrays else None)
+    except MixedDevicesError as error:
+        # Arrays alone name no device. They belong on that of the Tensors which fn combines them with.
+        others = [
+            device for device in error.devices if isinstance(device, Device) and device is not device_of([])
+        ]
+        if not arrays or not others or any(isinstance(value, Tensor) for value in arrays):
+            raise
+    return _Replay(fn, arguments, arrays, others[0])
+
+
+class _Replay:
+    """Arguments are copied into the recording's arena and results out of it, so its bind groups never change."""
+
+    def __init__(
+        self, fn: Callable[..., Any], arguments: Any, arrays: list[Any], device: Device | None
+    ) -> None:
+        self._recording = Recording()
+        self._stand_ins = [self._stand_in(value, device) for value in arrays if device]
+        self._copied: dict[Allocation, weakref.ref[Allocation]] = {}
+        waiting: Iterator[Tensor] = iter(self._stand_ins)
+        args, kwargs = _rebuilt(arguments, lambda _: next(waiting))
+        with self._recording.active():
+            self._results = fn(*args, **kwargs)
+
+    def _stand_in(self, value: Any, device: Device) -> Tensor:
+        layout: Layout
+        if isinstance(value, Tensor):
+            layout = value._layout
+        else:
+            layout = lay_out(host.natural_format(value), value.shape, device._capabilities.binding_bytes)
+            layout = layout._replace(from_host=True)
+        with device._stream.guard():
+            arena = self._recording.arena(device._executor)
+            return Tensor(device, layout, tuple(map(arena.allocate, layout.shard_bytes())))
+
+    def run(self, arrays: list[Any]) -> Any:
+        executor = self._recording.executor
+        if executor is None:
+            return _rebuilt(self._results, lambda value: value)
+        stream = executor.stream
+
+        def copied_out(value: Any) -> Any:
+            if not isinstance(value, Tensor) or value._shards[0].pool is value._device._executor.pool:
+                return value
+            shards = tuple(executor.pool.allocate(shard.size) for shard in value._shards)
+            for source, target in zip(value._shards, shards):
+                stream.copy(source.buffer, target.buffer, source.size)
+            return Tensor(value._device, value._layout._replace(from_host=False), shards)
+
+        with stream.guard():
+            for value, stand_in in zip(arrays, self._stand_ins):
+                tensor = value if isinstance(value, Tensor) else array(value, device=stand_in._device)
+                for source, target in zip(tensor._shards, stand_in._shards):
+                    if source.pool is not executor.pool:
+                        raise DeviceError(ESCAPED)
+                    if target not in self._copied or self._copied[target]() is not source:
+                        self._copied.pop(target, None)
+                        stream.copy(source.buffer, target.buffer, source.size)
+                        self._copied[target] = weakref.ref(source)
+            self._recording.replay()
+            return _rebuilt(self._results, copied_out)
