@@ -71,10 +71,17 @@ class Backend:
 
         self._api.error_handler.log_error = notice
 
-    def take_loss(self) -> str | None:
-        """Why a device was lost during this thread's calls since the last look."""
+    def take_loss(self, device: Any) -> str | None:
+        """Why the device was lost, if that came to light during this thread's calls since the last look."""
         loss: str | None = self._thread.__dict__.pop("loss", None)
+        if self.dawn:  # where a poll of one device brings the news of all
+            return None if device._lost_promise._state == "pending" else loss or "Dawn reports it lost."
         return loss
+
+    def abandon(self) -> None:
+        """Frees nothing from now on. A forked child would free its parent's memory, or hang."""
+        for owner in self.package.GPUObjectBase, self.package.GPUAdapter:
+            owner.__del__ = lambda _: None
 
     def adapters(self) -> list[Any]:
         return list(self._api.GPU().enumerate_adapters_sync())

@@ -1,6 +1,8 @@
 """Buffers, and the pool that lends them to Tensors."""
 
+import gc
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -27,18 +29,11 @@ class Allocation:
     The next borrower's launches come after this one's in the stream, so nobody waits for the GPU.
     """
 
-    __slots__ = ("__weakref__", "buffer", "derived", "pool", "reusable", "size")
+    __slots__ = ("__weakref__", "buffer", "derived", "pool", "size")
 
-    def __init__(self, buffer: Buffer, pool: "Pool", size: int, reusable: bool) -> None:
-        self.buffer, self.pool, self.size, self.reusable = buffer, pool, size, reusable
+    def __init__(self, buffer: Buffer, pool: "Pool", size: int) -> None:
+        self.buffer, self.pool, self.size = buffer, pool, size
         self.derived: dict[Hashable, Allocation] | None = None  # what is worth computing only once from it
-
-    def __del__(self) -> None:
-        # A collection can run this anywhere, even inside the pool, so the pool does its books later.
-        self.pool.returned.append((self.buffer, self.size, self.reusable))
-        if self.size >= _FREED_AT_ONCE:
-            del self.buffer
-            self.pool.settle()
 
 
 class Pool:
@@ -54,13 +49,16 @@ class Pool:
         largest: int,
         idle_bytes: int = IDLE_BYTES,
     ) -> None:
-        self.returned: deque[tuple[Buffer, int, bool]] = deque()
         self._create, self._forget, self._largest, self._idle_limit = create, forget, largest, idle_bytes
         self._lock = threading.Lock()
         self._idle: dict[int, list[Buffer]] = {}
+        self._idle_bytes = self._idle_count = 0
         # Were a buffer reachable only through a Tensor in a garbage cycle, the collector would close it.
-        self._lent: set[Buffer] = set()
-        self._idle_bytes = self._idle_count = self._used = 0
+        self._loans: dict[weakref.ref[Allocation], tuple[Buffer, bool, object]] = {}
+        # A loan can end anywhere, even inside the pool, so the books are done later. Noting its end takes
+        # no bytecode, which `__del__` would: a Ctrl-C in there is swallowed, and the buffer lost with it.
+        self._ended: deque[weakref.ref[Allocation]] = deque()
+        weakref.finalize(self, forget).atexit = False
 
     def allocate(self, size: int, reusable: bool = True) -> Allocation:
         """`size` bytes of any content. Weights are not `reusable`: they get their exact size."""
@@ -68,48 +66,52 @@ class Pool:
         step = 1 << max(size.bit_length() - 5, 8)
         rounded = min((size + step - 1) & -step, self._largest) if reusable else size
         with self._lock:
-            if self.returned:
+            if self._ended:
                 self._settle()
             if idle := self._idle.get(rounded):
                 buffer = idle.pop()
                 self._idle_bytes -= rounded
                 self._idle_count -= 1
             else:
-                try:
-                    buffer = self._create(rounded)
-                except LimitError:
-                    self._trim(0, 0)
-                    buffer = self._create(rounded)
-            self._used += size
-            self._lent.add(buffer)
-        return Allocation(buffer, self, size, reusable)
+                buffer = self._create_or_make_room(rounded)
+            allocation = Allocation(buffer, self, size)
+            # Callbacks run newest first, so this one finds the end already noted.
+            prompt = size >= _FREED_AT_ONCE and weakref.ref(allocation, self.settle)
+            self._loans[weakref.ref(allocation, self._ended.append)] = buffer, reusable, prompt
+        return allocation
+
+    def _create_or_make_room(self, size: int) -> Buffer:
+        try:
+            return self._create(size)
+        except LimitError:
+            gc.collect()  # Tensors in garbage cycles hold memory that the collector cannot see
+            self._settle()
+            self._trim(0, 0)
+            return self._create(size)
 
     @property
     def used(self) -> int:
-        with self._lock:
-            self._settle()
-            return self._used
+        self.settle()
+        return sum(allocation.size for loan in self._loans.copy() if (allocation := loan()))
 
     @property
     def idle(self) -> int:
-        with self._lock:
-            self._settle()
-            return self._idle_bytes
+        self.settle()
+        return self._idle_bytes
 
-    def settle(self) -> None:
-        if self._lock.acquire(blocking=False):
-            try:
+    def settle(self, _: object = None) -> None:
+        """Takes back what was returned, unless the pool is in use, perhaps by this very thread."""
+        if not self._lock.locked():
+            with self._lock:
                 self._settle()
-            finally:
-                self._lock.release()
 
     def _settle(self) -> None:
         discarded = False
-        while self.returned:
-            buffer, size, reusable = self.returned.popleft()
-            self._used -= size
-            self._lent.remove(buffer)
-            if reusable and buffer.size <= self._idle_limit:
+        while self._ended:
+            loan = self._loans.pop(self._ended[0], None)
+            del self._ended[0]  # second, so that Ctrl-C cannot leave a loan open for ever
+            if loan and loan[1] and loan[0].size <= self._idle_limit:
+                buffer = loan[0]
                 idle = self._idle.pop(buffer.size, [])  # to the end: trimming starts with the stalest class
                 idle.append(buffer)
                 self._idle[buffer.size] = idle
@@ -123,6 +125,9 @@ class Pool:
             self._forget()
 
     def _trim(self, size: int, count: int) -> None:
+        # Counted afresh, because Ctrl-C can come between a change and its entry in the books.
+        self._idle_bytes = sum(each * len(idle) for each, idle in self._idle.items())
+        self._idle_count = sum(map(len, self._idle.values()))
         for idle in self._idle.values():
             while idle and (self._idle_bytes > size or self._idle_count > count):
                 self._idle_bytes -= idle.pop().size

@@ -1,7 +1,6 @@
 """The command stream: dispatches gather here, and are submitted in batches."""
 
 import atexit
-import ctypes
 import os
 import threading
 import time
@@ -11,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from cera_wgpu.errors import DeviceError, Error, LimitError
+from cera_wgpu.errors import CompileError, DeviceError, Error, LimitError
 from cera_wgpu.runtime.adapters import FORKED
 from cera_wgpu.runtime.backend import Backend, Command, Signal
 from cera_wgpu.runtime.memory import Buffer
@@ -21,6 +20,8 @@ FIRST_BATCH, LARGEST_BATCH = 32, 1024
 BATCH_WORK = 10**11  # multiplications: a fraction of a second on a slow GPU, far from a driver's watchdog
 IN_FLIGHT = 32
 TRANSFER_BYTES = 32 << 20
+NEW_BYTES = 512 << 20  # of buffers made between two waits: unfinished work keeps even discarded ones alive
+_LOST = ("Parent device is lost", "[Device] is lost")  # as wgpu-native and Dawn put it
 
 STORAGE, UNIFORM, STAGING, QUERIES = (
     0x8C,
@@ -33,7 +34,7 @@ _streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
 
 
 class Stream:
-    """Callers hold `lock` while they append to `pending`, and look at `fault` before they take it."""
+    """Callers look at `fault`, and hold `lock`, while they append to `pending`."""
 
     def __init__(self, backend: Backend, device: Any, largest: int) -> None:
         self.backend, self.device = backend, device
@@ -46,36 +47,45 @@ class Stream:
         self.transfer_bytes = min(TRANSFER_BYTES, largest)
         self._in_flight: deque[Signal] = deque()
         self._staging: dict[int, list[Buffer]] = {}
-        self._uploaded = 0
+        self._uploaded = self._created = 0
         _streams.add(self)
 
     @contextmanager
-    def guard(self) -> Iterator[None]:
-        """Holds the lock around calls into wgpu, and turns its failures into ours."""
+    def checked(self) -> Iterator[None]:
+        """Makes wgpu's failures ours. Calls into it go under `with stream.lock, stream.checked():`."""
         if self.fault:
             raise DeviceError(self.fault)
-        with self.lock:
-            self.backend.take_loss()
-            try:
-                yield
-            except self.backend.package.GPUError as error:
-                self._check()
-                reason = " ".join(str(error).split())
-                if isinstance(error, self.backend.package.GPUOutOfMemoryError) or "memory" in reason:
-                    raise LimitError(f"the device is out of memory: {reason}") from None
-                raise DeviceError(reason) from None
-            self._check()
+        try:
+            yield
+        except (self.backend.package.GPUError, CompileError) as error:
+            reason = " ".join(str(error).split())
+            self._check(reason if any(words in reason for words in _LOST) else None)
+            if isinstance(error, CompileError):
+                raise
+            if isinstance(error, self.backend.package.GPUOutOfMemoryError) or "memory" in reason:
+                raise LimitError(f"the device is out of memory: {reason}") from None
+            raise DeviceError(reason) from None
+        self._check()
 
-    def _check(self) -> None:
-        if loss := self.backend.take_loss():
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """`lock` and `checked` in one, for rare calls: a Ctrl-C's traceback can keep it, and so the lock."""
+        with self.lock, self.checked():
+            yield
+
+    def _check(self, loss: str | None = None) -> None:
+        if (loss := self.backend.take_loss(self.device) or loss) and not self.fault:
             self.fault = f"the device is lost, and its Tensors with it; make a new Device. {loss}"
         if self.fault:
             raise DeviceError(self.fault)
 
     def buffer(self, size: int, usage: int = STORAGE) -> Buffer:
+        if usage == STORAGE and self._created >= NEW_BYTES:
+            self.synchronize()
         try:
-            with self.guard():
+            with self.lock, self.checked():
                 handle = self.device.create_buffer(size=size, usage=usage)
+                self._created += size
         except LimitError as error:
             self.synchronize()  # which lets go of the buffers that finished work held
             raise LimitError(f"cannot allocate {size} bytes: {error}") from None
@@ -83,9 +93,15 @@ class Stream:
 
     def uniform(self, data: bytes) -> Buffer:
         buffer = self.buffer(len(data), UNIFORM)
-        with self.guard():
-            self.device.queue.write_buffer(buffer.handle, 0, data)
+        self._write(buffer, 0, data)
         return buffer
+
+    def _write(self, buffer: Buffer, offset: int, data: bytes | memoryview) -> None:
+        with self.lock, self.checked():
+            self.device.queue.write_buffer(buffer.handle, offset, data)
+            self._uploaded += len(data) + 4096
+        if self._uploaded >= TRANSFER_BYTES:  # wgpu holds a second copy until the write has run
+            self.synchronize()
 
     def write(self, buffer: Buffer, offset: int, data: memoryview) -> None:
         """Copies bytes in, after everything launched so far. The offset is a multiple of 4."""
@@ -93,20 +109,17 @@ class Stream:
             piece = data[start : start + self.transfer_bytes]
             if len(piece) % 4:
                 piece = memoryview(bytes(piece) + bytes(-len(piece) % 4))
-            with self.guard():
+            with self.lock:
                 if self.pending:  # a write would overtake them
                     self.flush()
-                self.device.queue.write_buffer(buffer.handle, offset + start, piece)
-                self._uploaded += len(piece) + 4096
-            if self._uploaded >= TRANSFER_BYTES:  # wgpu holds a second copy until the write has run
-                self.synchronize()
+                self._write(buffer, offset + start, piece)
 
     def copy(self, source: Buffer, target: Buffer, size: int, offset: int = 0) -> None:
         self.pending.append((None, source.raw, target.raw, offset, (size + 3) & -4, (source, target)))
 
     def flush(self) -> Signal:
         """Submits what is pending, and signals its end."""
-        with self.guard():
+        with self.lock, self.checked():
             while len(self._in_flight) >= IN_FLIGHT:
                 self.wait(self._in_flight[0])
             queries = self.timer(self.pending) if self.timer else None
@@ -125,7 +138,7 @@ class Stream:
         """Polls, because a blocking wait would not see Ctrl-C and would lock other threads out."""
         start = time.perf_counter()
         while True:
-            with self.guard():
+            with self.lock, self.checked():
                 self.backend.poll(self.device)
                 while self._in_flight and self._in_flight[0].statuses:
                     self._in_flight.popleft()
@@ -138,12 +151,12 @@ class Stream:
 
     def synchronize(self) -> None:
         self.wait(self.flush())
-        self._uploaded = 0
+        self._uploaded = self._created = 0
 
     def start_read(self, buffer: Buffer, size: int, offset: int = 0) -> Callable[[memoryview], None]:
         """Starts to read at most `transfer_bytes`. The result waits for them, and fills its argument."""
         capacity = min(1 << max(size - 1, 255).bit_length(), self.transfer_bytes)
-        with self.guard():
+        with self.lock, self.checked():
             idle = self._staging.setdefault(capacity, [])
             staging = idle.pop() if idle else self.buffer(capacity, STAGING)
             self.copy(buffer, staging, size, offset)
@@ -153,7 +166,7 @@ class Stream:
         def finish(target: memoryview) -> None:
             # If this is interrupted, the staging buffer is dropped: reusing a mapped one would abort.
             self.wait(mapped)
-            with self.guard():
+            with self.lock, self.checked():
                 if not self.backend.copy_mapped(staging.handle, mapped, target):
                     raise DeviceError("the device could not return a result; it may be lost")
                 if len(idle) < 2:
@@ -179,8 +192,8 @@ def _finish_work_in_flight() -> None:
 
 def _abandon_after_fork() -> None:
     for stream in _streams:
-        stream.fault = FORKED
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(stream))  # closing the device would wait for lost threads
+        stream.fault, stream.lock = FORKED, threading.RLock()  # its holder may not have come along
+        stream.backend.abandon()
 
 
 if hasattr(os, "register_at_fork"):
