@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from cera_wgpu.errors import DeviceError, FormatError, ShapeError
 from cera_wgpu.formats import host, quantizers, transfer
-from cera_wgpu.formats.storage import Layout, lay_out
+from cera_wgpu.formats.storage import Layout, check_shape, lay_out
 from cera_wgpu.formats.table import F32, Format, lookup
 from cera_wgpu.runtime.device import Device, default_device
 from cera_wgpu.runtime.memory import Allocation
@@ -107,6 +107,7 @@ class Tensor:
                 )
             if not layout.contiguous:
                 raise FormatError(f"cannot reshape a {self.dtype} Tensor whose axes were exchanged")
+        check_shape(layout.format, sizes)
         if layout.contiguous:
             return self._view(layout.reshaped(sizes))
         from cera_wgpu.ops.elementwise import contiguous
@@ -194,26 +195,31 @@ def array(a: Operand, dtype: str | None = None, *, device: Device | None = None)
                 return a
             stored = from_blocks(a._download(), a.dtype, a._layout.stored_shape, device=device)
             return stored._view(stored._layout.permuted(a._layout.order))
-    values = host.numbers(a)
-    format = format or host.natural_format(values)
-    device = resolve_device(device)
-    lay_out(
-        format, values.shape, device._capabilities.binding_bytes
-    )  # refuses a huge view before it is copied
-    if format in host.NUMPY_TYPES:
-        data = host.converted(values, format).reshape(-1).view(np.uint8)
-    else:
-        format.nbytes(values.shape)
-        data = quantizers.encode(host.converted(values, F32), format)
-    return streamed(lambda start, stop: data[start:stop], format, values.shape, device)
+    return _uploaded(a, format, device, finite=False)
 
 
 def quantize(a: Operand, dtype: str, *, device: Device | None = None) -> Tensor:
     """Floats to a GGML format, along the last axis."""
     format = lookup(dtype)
-    if not format.quantized and not isinstance(a, Tensor):
-        quantizers.check_finite(a := host.numbers(a), format)
-    return array(a, format.name, device=device)
+    if isinstance(a, Tensor):
+        device = device or a.device
+        if format.quantized and format is a._layout.format and a._layout.contiguous:
+            return array(a, device=device)
+    return _uploaded(a, format, device, finite=True)
+
+
+@host.memory()
+def _uploaded(a: Operand, format: Format | None, device: Device | None, finite: bool) -> Tensor:
+    device, values = resolve_device(device), host.numbers(a)
+    format = format or host.natural_format(values)
+    check_shape(format, values.shape)  # before a huge view is copied
+    plain = host.converted(values, format if format in host.NUMPY_TYPES else F32)
+    if finite and not format.quantized:  # `encode` looks at the others
+        quantizers.check_finite(plain, format)
+    data = (
+        plain.reshape(-1).view(np.uint8) if format in host.NUMPY_TYPES else quantizers.encode(plain, format)
+    )
+    return streamed(lambda start, stop: data[start:stop], format, values.shape, device)
 
 
 def from_blocks(data: Any, dtype: str, shape: tuple[int, ...], *, device: Device | None = None) -> Tensor:
@@ -225,6 +231,8 @@ def from_blocks(data: Any, dtype: str, shape: tuple[int, ...], *, device: Device
         view = memoryview(data)
     except (TypeError, ValueError):
         raise FormatError(f"from_blocks needs bytes or another buffer, got a {type(data).__name__}") from None
+    if "O" in view.format.split(":")[0]:
+        raise FormatError("from_blocks needs bytes, got an array of objects")
     if view.nbytes != format.nbytes(shape):
         raise ShapeError(f"{format} of shape {shape} takes {format.nbytes(shape)} bytes, got {view.nbytes}")
     flat = np.frombuffer(view if view.c_contiguous and view.nbytes else view.tobytes(), np.uint8)

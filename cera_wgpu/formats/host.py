@@ -1,20 +1,34 @@
 """Arrays as people have them, to the contiguous ones that are uploaded."""
 
 import operator
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cera_wgpu.errors import FormatError, ShapeError
+from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.formats.table import F16, F32, I32, Format
 
 NUMPY_TYPES: dict[Format, type[np.generic]] = {F32: np.float32, F16: np.float16, I32: np.int32}
 
 
-def numbers(value: object) -> NDArray[Any]:
+@contextmanager
+def memory() -> Iterator[None]:
+    """Around the host's copy of a whole tensor."""
+    try:
+        yield
+    except MemoryError as error:
+        raise LimitError(f"the host is out of memory: {error}") from None
+
+
+def numbers(value: Any) -> NDArray[Any]:
     """An array of booleans, integers or floats."""
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        # A model's weights track gradients and are often bf16, and NumPy refuses both.
+        value = value.detach().float() if value.dtype == torch.bfloat16 else value.detach()
     if isinstance(value, np.ma.MaskedArray):
         raise FormatError("a masked array would lose its mask; pass array.filled(value)")
     try:
@@ -40,9 +54,10 @@ def converted(array: NDArray[Any], format: Format) -> NDArray[Any]:
         with np.errstate(over="raise", invalid="raise" if format is I32 else "ignore", under="ignore"):
             result = np.asarray(array, NUMPY_TYPES[format], order="C")
     except FloatingPointError:
-        raise FormatError(
-            f"values from {np.nanmin(array)} to {np.nanmax(array)} do not fit {format}"
-        ) from None
+        with np.errstate(all="ignore"):
+            cast = array.astype(NUMPY_TYPES[format])
+            lost = cast != array if format is I32 else np.isinf(cast) & np.isfinite(array)
+        raise FormatError(f"{array[lost][0]} does not fit {format}") from None
     if format is I32 and array.dtype != np.int32 and (changed := array[result != array]).size:
         raise FormatError(f"{changed[0]} does not fit i32")
     return result

@@ -1,5 +1,6 @@
 """How a tensor lies in its shards: buffers that each fit one binding."""
 
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from cera_wgpu.formats.table import Format
 
 LARGEST = 2**31 - 1
 """The most elements of a plain tensor; the most rows, and the longest row, of a quantized one."""
+
+MOST_AXES = 64  # NumPy's
 
 
 class Layout(NamedTuple):
@@ -53,18 +56,28 @@ class Layout(NamedTuple):
         return [len(header(self.format)) + -(-count // TILE_ROWS) * tile for count in counts]
 
 
+def check_shape(format: Format, shape: tuple[int, ...]) -> None:
+    """Refuses a shape that the format cannot have, or that kernels or NumPy cannot index."""
+    format.nbytes(shape)
+    if len(shape) > MOST_AXES:
+        raise LimitError(f"a tensor has at most {MOST_AXES} axes, got {len(shape)}")
+    counted = shape[:-1] if format.quantized else shape
+    if max((prod(counted), *shape)) > LARGEST or prod(filter(None, shape)) >= 2**61:
+        raise LimitError(
+            f"a {format} tensor of shape {shape} is past the {LARGEST} that 32-bit indices reach"
+        )
+
+
 def strides_of(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
     counted = shape[:-1] if format.quantized else shape
     return tuple(prod(counted[axis + 1 :]) for axis in range(len(counted))) + (0,) * format.quantized
 
 
+@lru_cache(1024)  # every call with a NumPy operand asks
 def lay_out(format: Format, shape: tuple[int, ...], binding_bytes: int) -> Layout:
     """A contiguous tensor. Shards hold whole tiles of rows, or as many whole trailing axes as they can."""
+    check_shape(format, shape)
     total = prod(shape[:-1] if format.quantized else shape)
-    if max((total, *shape)) > LARGEST:
-        raise LimitError(
-            f"a {format} tensor of shape {shape} is past the {LARGEST} that 32-bit indices reach"
-        )
     if format.quantized:
         tile = tile_bytes(format, shape[-1])
         step = (binding_bytes - len(header(format))) // tile * TILE_ROWS if tile else LARGEST

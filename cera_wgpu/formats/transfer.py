@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from cera_wgpu.errors import DeviceError
+from cera_wgpu.formats import host
 from cera_wgpu.formats.layout import TILE_ROWS, Bytes, header, pack, tile_bytes, unpack
 from cera_wgpu.formats.storage import Layout
 from cera_wgpu.runtime.executor import ESCAPED, Executor, recorder
@@ -52,6 +53,7 @@ def check_readable(executor: Executor, shards: Sequence[Allocation]) -> None:
         raise DeviceError(ESCAPED)
 
 
+@host.memory()
 def download(executor: Executor, layout: Layout, shards: Sequence[Allocation]) -> Bytes:
     """GGML's bytes of the stored tensor, whatever the order of the layout's axes."""
     check_readable(executor, shards)

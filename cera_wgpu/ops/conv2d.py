@@ -1,5 +1,6 @@
 """Convolution, by PyTorch's rules."""
 
+from numbers import Integral
 from typing import Any
 
 from cera_wgpu.errors import LimitError, ShapeError
@@ -26,8 +27,9 @@ def conv2d(
     activation: str | None = None,
 ) -> Tensor:
     """Filters (O, C / groups, H, W) over images in NCHW or CHW order. Padding may be "same" or "valid"."""
-    pads = padding if padding == "same" else _pair("padding", 0 if padding == "valid" else padding, 0)
-    if not hasattr(groups, "__index__") or groups < 1:
+    named = padding if isinstance(padding, str) else None
+    pads = "same" if named == "same" else _pair("padding", 0 if named == "valid" else padding, 0)
+    if not isinstance(groups, (int, Integral)) or groups < 1:
         raise ShapeError(f"groups must be an integer of 1 or more, got {groups!r}")
     options = _pair("stride", stride, 1), pads, _pair("dilation", dilation, 1), int(groups)
     result: Tensor = launch(_plan, (x, weight, bias), *options, checks.known_activation(activation))

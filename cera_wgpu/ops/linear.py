@@ -5,7 +5,8 @@ from cera_wgpu.formats.table import F32
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.product import Options, multiply, spread
+from cera_wgpu.planning.long_sums import product
+from cera_wgpu.planning.product import Options, spread
 from cera_wgpu.planning.views import View, Views
 from cera_wgpu.tensor import Operand, Tensor
 
@@ -37,15 +38,23 @@ def plan_linear(
     activation: str | None,
     fast: bool,
 ) -> View:
-    out, views = arrange(plan, x, {"w": w}, bias, residual)
-    multiply(plan, views, Options(activation, fast))
+    out, rows, (matrix,) = _aligned(plan, x, {"w": w}, bias, residual)
+    product(plan, w=matrix, options=Options(activation, fast), **rows)
     return out
 
 
 def arrange(
     plan: Builder, x: View, weights: Views, bias: View | None = None, residual: View | None = None
 ) -> tuple[View, Views]:
-    """Checks the operands of a product by the rules of `linear`. Gives the output, and the product's views."""
+    """Checks a product's operands by the rules of `linear`. Gives the output, and the product's views."""
+    out, rows, matrices = _aligned(plan, x, weights, bias, residual)
+    return out, spread(plan, weights=matrices, **rows)
+
+
+def _aligned(
+    plan: Builder, x: View, weights: Views, bias: View | None, residual: View | None
+) -> tuple[View, Views, list[View]]:
+    """The output, the views that have x's rows, and the weights, with batches that broadcast as in NumPy."""
     checks.floats(x=x)
     checks.weights(**weights)
     name, w = next(iter(weights.items()))
@@ -61,17 +70,20 @@ def arrange(
         ours != theirs and (not ours or theirs % ours) for ours, theirs in zip(batch, x.shape)
     ):
         raise ShapeError(
-            f"each batch size of {name} must divide that of x, got {w.shape} and {x.shape}; matmul broadcasts both"
+            f"each batch size of {name} must divide that of x, got {w.shape} and {x.shape}; "
+            "matmul broadcasts both"
         )
 
     out = plan.tensor(F32, (*x.shape[:-1], w.shape[-2]))
-    rows = [out, x, checks.addend("bias", bias, out.shape), checks.addend("residual", residual, out.shape)]
+    rows = {"out": out, "x": x}
+    for label, given in ("bias", bias), ("residual", residual):
+        if addend := checks.addend(label, given, out.shape):
+            rows[label] = addend
     if len(x.shape) == 1:
-        rows = [view and view.with_axis(0) for view in rows]
+        rows = {label: view.with_axis(0) for label, view in rows.items()}
     matrices = [view.broadcast((*batch, *w.shape[-2:])) for view in weights.values()]
     for axis in reversed(range(len(batch))):
         if 1 < batch[axis] < x.shape[axis]:  # a group of x's matrices shares each of w's
-            rows = [view and view.split(axis, batch[axis]) for view in rows]
+            rows = {label: view.split(axis, batch[axis]) for label, view in rows.items()}
             matrices = [view.with_axis(axis + 1) for view in matrices]
-    assert rows[0] and rows[1]
-    return out, spread(plan, rows[0], rows[1], matrices, bias=rows[2], residual=rows[3])
+    return out, rows, matrices

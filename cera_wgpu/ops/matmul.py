@@ -5,7 +5,8 @@ from cera_wgpu.formats.table import F32
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.product import Options, multiply, spread
+from cera_wgpu.planning.long_sums import product
+from cera_wgpu.planning.product import Options
 from cera_wgpu.planning.views import View
 from cera_wgpu.tensor import Operand, Tensor
 
@@ -32,5 +33,5 @@ def _plan(plan: Builder, a: View, b: View, fast: bool) -> View:
         )
     batch = checks.broadcast(f"the batches of {a.shape} and {b.shape}", x.shape[:-2], w.shape[:-2])
     out = plan.tensor(F32, (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ())))
-    multiply(plan, spread(plan, out.reshaped(*batch, x.shape[-2], w.shape[-2]), x, [w]), Options(fast=fast))
+    product(plan, out.reshaped(*batch, x.shape[-2], w.shape[-2]), x, w, Options(fast=fast))
     return out

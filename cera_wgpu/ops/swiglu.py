@@ -8,6 +8,7 @@ from cera_wgpu.ops.launch import launch
 from cera_wgpu.ops.linear import arrange, plan_linear
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import map_into
+from cera_wgpu.planning.long_sums import too_long
 from cera_wgpu.planning.product import Options, multiply
 from cera_wgpu.planning.views import View
 from cera_wgpu.tensor import Operand, Tensor
@@ -29,7 +30,7 @@ def fusable(plan: Builder, gate: View, up: View) -> bool:
 
 
 def plan_swiglu(plan: Builder, x: View, gate: View, up: View, fast: bool) -> View:
-    if fusable(plan, gate, up):
+    if fusable(plan, gate, up) and not too_long(plan, gate):
         out, views = arrange(plan, x, {"gate": gate, "up": up})
         multiply(plan, views, Options("silu", fast))
         return out

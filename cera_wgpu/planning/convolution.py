@@ -36,7 +36,7 @@ def convolve(
     groups: int,
     activation: str | None,
 ) -> None:
-    """All in NCHW order. The pieces share the axes (image, group, output channel, output row, output column)."""
+    """All in NCHW order. The pieces share the output's axes (image, group, channel, row, column)."""
     if not out.size:
         return
     if not images.size:  # every tap is padding, or there is none
@@ -51,31 +51,43 @@ def convolve(
     for name, view in (("x", views["x"]), ("bias", bias)):
         if view:
             views[name] = view.split(0, groups).with_axis(-1).with_axis(-1).broadcast(views["out"].shape)
-    waiting = [(views, contiguous(plan, images).split(1, groups), 0)]
+    waiting = [(views, contiguous(plan, images).split(1, groups), (0, 0))]
     while waiting:
-        piece, image, top = waiting.pop()
-        if cut := _launch_or_cut(plan, piece, image, top, k, geometry, activation):
+        piece, image, corner = waiting.pop()
+        if cut := _launch_or_cut(plan, piece, image, corner, k, geometry, activation):
             axis, at = cut
-            if axis == COLUMN or not at:
+            if not at:
                 raise LimitError(
-                    f"one output row of this convolution exceeds {plan.device.binding_bytes} bytes"
+                    "the window of one output of this convolution, over its group's channels, "
+                    f"exceeds the {plan.device.binding_bytes} bytes of one binding"
                 )
             first, second = halves(piece, axis, at)
             parts = (
                 [half["w"] for half in halves({"w": image}, axis, at)] if axis < CHANNEL else [image, image]
             )
-            waiting += [(second, parts[1], top + at * (axis == ROW)), (first, parts[0], top)]
+            later = corner[0] + at * (axis == ROW), corner[1] + at * (axis == COLUMN)
+            waiting += [(second, parts[1], later), (first, parts[0], corner)]
+
+
+def _cropped(image: View, axis: int, first: int, count: int, geometry: Geometry) -> tuple[View, int]:
+    """The part of the image under `count` outputs from `first` on, and the padding that is left before it."""
+    along, size = axis - ROW, image.shape[axis]
+    edge = first * geometry.stride[along] - geometry.padding[along]
+    start = min(max(edge, 0), size - 1)
+    stop = min(edge + (count - 1) * geometry.stride[along] + geometry.reach(along), size)
+    return image.slice(axis, start, max(stop, start + 1)), start - edge
 
 
 def _launch_or_cut(
-    plan: Builder, piece: Views, image: View, top: int, k: int, geometry: Geometry, activation: str | None
+    plan: Builder, piece: Views, image: View, corner: Pair, k: int, geometry: Geometry, activation: str | None
 ) -> tuple[int, int] | None:
-    """Launches the piece that starts at output row `top`, or says where to cut it first."""
+    """Launches the piece that starts at output pixel `corner`, or says where to cut it first.
+
+    Only a single row is cut into columns, so the pixels of a piece always follow one another in memory.
+    """
     shape = shape_of(piece)
-    first = top * geometry.stride[0] - geometry.padding[0]
-    start = min(max(first, 0), image.shape[ROW] - 1)
-    stop = min(first + (shape[ROW] - 1) * geometry.stride[0] + geometry.reach(0), image.shape[ROW])
-    image = image.slice(ROW, start, max(stop, start + 1))
+    image, pad_y = _cropped(image, ROW, corner[0], shape[ROW], geometry)
+    pad_x = geometry.padding[1] - corner[1] * geometry.stride[1]
     cuts = [cut for view in piece.values() if (cut := view.cut())]
     straddles = image.cut()
     if straddles and straddles[0] < CHANNEL:
@@ -83,8 +95,10 @@ def _launch_or_cut(
     if cuts:
         return min(cuts)
     if straddles:
+        image, pad_x = _cropped(image, COLUMN, corner[1], shape[COLUMN], geometry)
         if image.size * image.format.block_bytes > plan.device.binding_bytes:
-            return ROW, shape[ROW] // 2
+            axis = ROW if shape[ROW] > 1 else COLUMN
+            return axis, shape[axis] // 2
         image = copied(plan, image)
 
     product = (*shape[:ROW], shape[ROW] * shape[COLUMN], k)
@@ -98,12 +112,12 @@ def _launch_or_cut(
         "height": image.shape[ROW],
         "width": image.shape[COLUMN],
         "channel_stride": image.strides[CHANNEL],
-        "pad_y": start - first,
-        "pad_x": geometry.padding[1],
+        "pad_y": pad_y,
+        "pad_x": pad_x,
     }
     for axis, name in enumerate("yx"):
         parameters |= {f"stride_{name}": geometry.stride[axis], f"dilation_{name}": geometry.dilation[axis]}
     if launch(plan, views, Options(activation, window=geometry.window, parameters=parameters)):
         return None
     size, axis = max((size, axis) for axis, size in enumerate(shape[:COLUMN]))
-    return axis, size // 2
+    return (axis, size // 2) if size > 1 else (COLUMN, shape[COLUMN] // 2)

@@ -1,0 +1,32 @@
+"""Products whose rows exceed a binding, such as the dot product of two huge vectors."""
+
+from dataclasses import replace
+
+from cera_wgpu.formats.table import F32
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.product import Options, multiply, spread
+from cera_wgpu.planning.views import View
+
+
+def too_long(plan: Builder, view: View) -> bool:
+    """Whether a sum along the last axis is taken in stretches. Blocks cannot be addressed from mid-row."""
+    return not view.format.quantized and 4 * max(view.shape[-1:], default=0) > plan.device.binding_bytes
+
+
+def product(
+    plan: Builder,
+    out: View,
+    x: View,
+    w: View,
+    options: Options,
+    bias: View | None = None,
+    residual: View | None = None,
+) -> None:
+    """out = act(x @ w.mT + bias) + residual. Each stretch of a long sum is the bias of the next."""
+    stretch = plan.device.binding_bytes // 4
+    while too_long(plan, x) and too_long(plan, w):
+        total, head = plan.tensor(F32, out.shape), [view.slice(-1, 0, stretch) for view in (x, w)]
+        multiply(plan, spread(plan, total, head[0], head[1:], bias=bias), replace(options, activation=None))
+        x, w = (view.slice(-1, stretch, view.shape[-1]) for view in (x, w))
+        bias = total
+    multiply(plan, spread(plan, out, x, [w], bias=bias, residual=residual), options)
