@@ -14,7 +14,8 @@ import numpy as np
 from cera_wgpu.errors import FormatError
 
 MOST_VALUES = 1 << 22  # Gemma's vocabulary with its scores, types and merges has 1.3 million
-RECORD_COST = 16  # a key, a tensor or an inner array takes as long to read as this many values
+RECORD_COST = 16  # a key or a tensor counts as this many values, because it is slower to read
+INNER_ARRAY_COST = 64
 LONGEST_NAME = 65535
 LONGEST_ELEMENT = 1 << 20
 LONGEST_TEXT = 1 << 26  # one value can be a whole tokenizer.json
@@ -154,7 +155,7 @@ class _Cursor:
         if depth > DEEPEST:
             raise FormatError(f"{self.place} has arrays nested more than {DEEPEST} deep")
         kind = self.number("I")
-        count = self.count("array elements", RECORD_COST if kind == _ARRAY else 1)
+        count = self.count("array elements", INNER_ARRAY_COST if kind == _ARRAY else 1)
         if kind == _ARRAY:
             inner = [self._array(depth + 1) for _ in range(count)]
             return lambda: [array() for array in inner]
