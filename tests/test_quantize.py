@@ -1,6 +1,7 @@
 """The quantizers, against ggml's own blocks and on values at the edges of each format."""
 
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,6 +83,20 @@ def test_error_is_near_ggmls_on_other_distributions(kind):
         assert rms(restored(values, dtype) - values) <= 1.1 * error, dtype
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_manuals_table_is_true(dtype):
+    lines = (Path(__file__).parents[1] / "docs/formats.md").read_text("utf-8").splitlines()
+    row = next(line for line in lines if line.startswith(f"| `{dtype}` |"))
+    block, size, bits, made, error = (cell.strip() for cell in row.split("|")[2:7])
+    format = lookup(dtype)
+    assert (int(block), int(size)) == (format.block, format.block_bytes)
+    assert float(bits) == 8 * format.block_bytes / format.block
+    assert (made == "yes") == (dtype in ("f32", "f16", *MADE))
+    if made == "yes":
+        values = sample("normal")
+        assert rms(restored(values, dtype) - values) / rms(values) == pytest.approx(float(error), rel=0.05)
+
+
 def test_a_quantized_weight_multiplies():
     w, x = normal(65, 512), normal(3, 512)
     assert_product(cw.linear(x, cw.quantize(w, "q4_k")), x, restored(w, "q4_k"))
@@ -101,6 +116,14 @@ def test_nan_and_infinity_are_refused_with_their_place(dtype, bad):
     values[299, 7] = bad
     with pytest.raises(cw.FormatError, match=rf"NaN or infinity to {dtype}: found {bad} at index \(299, 7\)"):
         cw.quantize(values, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "q8_0"])
+def test_a_tensor_is_checked_like_an_array(dtype):
+    values = normal(2, 32)
+    assert cw.quantize(cw.array(values), dtype).to_blocks() == cw.quantize(values, dtype).to_blocks()
+    with pytest.raises(cw.FormatError, match="NaN"):
+        cw.quantize(cw.array(values * np.nan), dtype)
 
 
 @pytest.mark.parametrize("dtype", F16_SCALED)
