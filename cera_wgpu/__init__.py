@@ -1,11 +1,12 @@
 """Quantized matrix kernels for any GPU."""
 
-from cera_wgpu import nn
+from cera_wgpu import llm, nn
 from cera_wgpu.errors import DeviceError, Error, FormatError, LimitError, ShapeError
 from cera_wgpu.io.gguf import load_gguf
 from cera_wgpu.ops.compile import compile
 from cera_wgpu.ops.conv2d import conv2d
 from cera_wgpu.ops.explain import explain
+from cera_wgpu.ops.kernel import Kernel
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.matmul import matmul
 from cera_wgpu.ops.profile import profile
@@ -20,6 +21,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "FormatError",
+    "Kernel",
     "LimitError",
     "ShapeError",
     "Tensor",
@@ -31,6 +33,7 @@ __all__ = [
     "explain",
     "from_blocks",
     "linear",
+    "llm",
     "load_gguf",
     "matmul",
     "nn",

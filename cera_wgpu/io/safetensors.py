@@ -1,0 +1,73 @@
+"""safetensors files, as mappings of tensors that are read piece by piece."""
+
+import json
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cera_wgpu.errors import FormatError
+from cera_wgpu.formats.layout import Bytes
+from cera_wgpu.formats.table import BF16, F16, F32
+from cera_wgpu.io.entry import Entry
+
+LONGEST_HEADER = 100_000_000  # the format's own limit
+FLOATS = {"F32": F32, "F16": F16, "BF16": BF16}
+
+
+def open_safetensors(path: Path) -> dict[str, Entry]:
+    """The tensors as they lie in the file. The safetensors package is no use here: NumPy has no bf16."""
+    start = _read(path, 0, 8).tobytes()
+    length = int.from_bytes(start, "little")
+    if start == b"version ":
+        raise FormatError(f"{path}: this is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    if length > LONGEST_HEADER:
+        raise FormatError(f"{path}: not a safetensors file: it starts with {start!r}")
+    header = json_object(_read(path, 8, length).tobytes(), f"{path}: its header")
+    header.pop("__metadata__", None)
+    room = path.stat().st_size - 8 - length
+    return {name: _entry(path, name, record, 8 + length, room) for name, record in header.items()}
+
+
+def json_object(data: bytes, subject: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{subject} is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise FormatError(f"{subject} is not a JSON object")
+    return value
+
+
+def _entry(path: Path, name: str, record: object, base: int, room: int) -> Entry:
+    subject = f"{path}: tensor {name!r:.80}"
+    match record:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(first), int(last)]} if all(
+            type(size) is int and size >= 0 for size in (*shape, first)
+        ):
+            pass
+        case _:
+            raise FormatError(f"{subject} has no valid dtype, shape and offsets: {record!r:.200}")
+    if dtype not in FLOATS:
+        raise FormatError(f"{subject} has dtype {dtype!r:.80}; only {', '.join(FLOATS)} are supported")
+    if last - first != prod(shape) * FLOATS[dtype].block_bytes:
+        raise FormatError(f"{subject} has {last - first} bytes, which is not {dtype} of shape {shape!r:.80}")
+    if last > room:
+        raise FormatError(f"{subject} lies past the end of the file, which is truncated")
+    offset = base + first
+    return Entry(FLOATS[dtype], tuple(shape), lambda start, stop: _read(path, offset + start, stop - start))
+
+
+def _read(path: Path, offset: int, size: int) -> Bytes:
+    """Reads, because mapped pages would count as a second copy of the model."""
+    data = np.empty(size, np.uint8)
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            count = file.readinto(data.data)
+    except OSError as error:
+        raise FormatError(f"{path}: {error.strerror or error}") from error
+    if count < size:
+        raise FormatError(f"{path}: the file is truncated: it ends before byte {offset + size}")
+    return data
