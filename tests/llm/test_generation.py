@@ -1,0 +1,221 @@
+"""Whole generations on a tiny model: the cache, interruptions, memory and the command line."""
+
+import argparse
+import gc
+import io
+import pickle
+import sys
+import tracemalloc
+from itertools import islice
+
+import numpy as np
+import pytest
+from support import normal
+from tiny import CHATML, IDS, VOCABULARY, Tiny, assert_logits
+
+import cera_wgpu as cw
+from cera_wgpu.cli import run
+from cera_wgpu.llm import engine
+
+GREEDY = Tiny().greedy(IDS, 10)
+SAMPLED = {"temperature": 1.0, "top_k": 50, "top_p": 0.95, "seed": 3}
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return Tiny().gguf(tmp_path_factory.mktemp("tiny") / "model.gguf")
+
+
+@pytest.fixture
+def model(path):
+    return cw.llm.load(path, precision="exact")
+
+
+@pytest.fixture
+def fed(model, monkeypatch):
+    """The number of tokens in each piece of a prompt."""
+    sizes, states = [], model._engine._decoder.states
+
+    def counting(ids, cache):
+        sizes.extend([] if isinstance(ids, cw.Tensor) else [len(ids)])
+        return states(ids, cache)
+
+    monkeypatch.setattr(model._engine._decoder, "states", counting)
+    return sizes
+
+
+def test_greedy_ids_and_text(model):
+    assert model.generate(IDS, 10) == model.generate(np.array(IDS), 10, 5.0, min_p=1) == GREEDY
+    assert model.generate(IDS, 0) == []
+    expected = model.detokenize(Tiny().greedy(model.tokenize("hello"), 10))
+    assert model.generate("hello", 10).rstrip("\ufffd") == expected.rstrip("\ufffd")
+
+
+def test_a_seed_repeats_a_sample(model):
+    first = model.generate(IDS, 10, **SAMPLED)
+    assert first == model.generate(IDS, 10, **SAMPLED) != model.generate(IDS, 10, **SAMPLED | {"seed": 4})
+    assert first != GREEDY
+
+
+def test_a_chat_runs_only_its_new_tokens(model, fed):
+    messages = [{"role": "user", "content": "hello"}]
+    messages += [{"role": "assistant", "content": "".join(model.chat(messages, 3))}, messages[0]]
+    second = list(model.chat(messages, 6))
+    model.logits([0])
+    assert list(model.chat(messages, 6)) == second
+    opening, continued, _, whole = fed
+    assert continued <= whole - opening
+
+
+def test_a_long_prompt_runs_in_pieces(model, fed, monkeypatch):
+    monkeypatch.setattr(engine, "PIECE", 12)
+    assert_logits(model.logits(IDS * 3), Tiny().logits(IDS * 3))
+    assert fed == [12, 12, 12]
+
+
+def test_the_context_bounds_prompt_and_reply(path):
+    model = cw.llm.load(path, context=len(IDS) + 3, precision="exact")
+    assert model.generate(IDS, None) == GREEDY[:4]
+    for call in model.logits, model.stream:
+        with pytest.raises(cw.LimitError, match="24 tokens is longer than the context of 15"):
+            call(IDS * 2)
+    with pytest.raises(cw.ShapeError, match="prompt"):
+        model.stream("")
+    assert model.logits([]).shape == (0, VOCABULARY)
+
+
+def test_streams_can_be_abandoned_and_interleaved(model):
+    sampled = model.generate(IDS[::-1], 10, **SAMPLED)
+    assert list(islice(model.stream(IDS, 10), 3)) == GREEDY[:3]
+    pairs = zip(model.stream(IDS, 10), model.stream(IDS[::-1], 10, **SAMPLED))
+    assert list(pairs) == list(zip(GREEDY, sampled))
+
+
+# Python reports and discards an interruption that lands in a finalizer.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("options", [{}, SAMPLED])
+def test_after_ctrl_c_anywhere_the_next_call_is_right(model, options):
+    """The interruption arrives at calls spread over a whole generation."""
+    expected, other = model.generate(IDS, 4, **options), IDS[:2] + IDS[:1:-1]
+
+    def calls_until(interruption):
+        count = 0
+
+        def hook(frame, event, argument):
+            nonlocal count
+            if event == "call" and (count := count + 1) >= interruption:
+                raise KeyboardInterrupt
+
+        model.logits(other)
+        sys.setprofile(hook)
+        try:
+            model.generate(IDS, 4, **options)
+        finally:
+            sys.setprofile(None)
+        return count
+
+    total, interrupted = min(calls_until(np.inf), calls_until(np.inf)), 0
+    for interruption in np.linspace(1, total, 40):
+        try:
+            calls_until(interruption)
+        except KeyboardInterrupt:
+            interrupted += 1
+        assert model.generate(IDS, 4, **options) == expected
+    assert interrupted >= 25
+
+
+def test_memory_is_flat_over_twenty_loads(path, device):
+    def cycle():
+        model = cw.llm.load(path, precision="exact")
+        assert next(model.stream(IDS)) == GREEDY[0]
+        assert device.memory_used > before
+
+    gc.collect()
+    before, host = device.memory_used, []
+    cycle()
+    tracemalloc.start()
+    try:
+        for _ in range(20):
+            cycle()
+            assert device.memory_used == before  # without waiting for the cycle collector
+            device.synchronize()
+            gc.collect()
+            host.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert host[-1] - host[4] < path.stat().st_size / 4
+
+
+@pytest.mark.parametrize("form", ["gguf", "folder"])
+def test_a_model_without_a_vocabulary_works_on_ids(tmp_path, monkeypatch, form):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    changes = {"keys": {"tokenizer.ggml.model": "no_vocab"}, "files": {"tokenizer.json": None}}
+    key = "keys" if form == "gguf" else "files"
+    model = cw.llm.load(getattr(Tiny(), form)(tmp_path / "m", **{key: changes[key]}), precision="exact")
+    assert model.generate(IDS, 10) == GREEDY
+    with pytest.raises(cw.FormatError, match="no tokenizer"):
+        model.generate("hello")
+    with pytest.raises(cw.FormatError, match="stop strings"):
+        model.generate(IDS, stop="a")
+
+
+def test_text_from_a_file_reaches_no_shader(tmp_path, model, device):
+    """A shader is compiled only for a kernel that the device has not seen."""
+    expected, marker = model.generate(IDS, 3), "*/ {{ marker }} $(marker)"
+    misses = device.pipelines.misses
+    keys = {"general.name": marker, f"llama.{marker}": marker, "tokenizer.chat_template": marker + CHATML}
+    marked = cw.llm.load(Tiny().gguf(tmp_path / "$(marker).gguf", keys), precision="exact")
+    assert (marked.generate(IDS, 3), device.pipelines.misses) == (expected, misses)
+    with pytest.raises(cw.FormatError, match=r"\{\{ marker \}\}"):
+        cw.llm.load(Tiny().gguf(tmp_path / "m", tensors={marker: normal(2)}))
+
+
+def test_a_model_does_not_pickle(model):
+    with pytest.raises(cw.Error, match="each process"):
+        pickle.dumps(model)
+
+
+@pytest.fixture
+def command(path, device, capsys, monkeypatch):
+    def command(*arguments, typed="", source=path):
+        parser = argparse.ArgumentParser()
+        run.add_arguments(parser)
+        parser.set_defaults(open_device=lambda: device)
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        status = run.main(parser.parse_args([str(source), "--precision=exact", "-n5", *arguments]))
+        return status, *capsys.readouterr()
+
+    return command
+
+
+def reply(model, *turns):
+    roles = ["user", "assistant"] * len(turns)
+    return "".join(model.chat([{"role": role, "content": text} for role, text in zip(roles, turns)], 5))
+
+
+def test_run_replies_to_a_prompt(command, model):
+    status, out, err = command("-p", "hello")
+    assert (status, out) == (0, reply(model, "hello") + "\n")
+    assert err.count("tokens/s") == 2
+    assert "prompt: 20 tokens" in err
+    sampled = model.generate("hello", 5, 2.0, seed=1)
+    assert command("-p", "hello", "--raw", "--temperature=2", "--seed=1")[1] == sampled + "\n"
+
+
+def test_run_chats_and_keeps_the_conversation_past_a_message_that_is_too_long(command, model):
+    status, out, err = command(typed=f"a\n\n{'x' * 200}\nb\n/clear\nb\n/exit\nc\n")
+    first = reply(model, "a")
+    assert out == f"{first}\n{reply(model, 'a', first, 'b')}\n{reply(model, 'b')}\n"
+    assert status == 1
+    assert "longer than the context" in err
+    assert "cached" in err
+
+
+def test_run_without_a_chat_template(command, model, tmp_path):
+    source = Tiny().gguf(tmp_path / "m", {"tokenizer.chat_template": None})
+    _, out, err = command("-p", "hello", source=source)
+    assert out == model.generate("hello", 5) + "\n"
+    assert "reply: 5 tokens" in err
+    assert "stopped by --max-tokens" in err
+    with pytest.raises(cw.FormatError, match="no chat template"):
+        command(source=source)

@@ -1,0 +1,279 @@
+"""Every kind of file gives the float64 decoder's logits, and what would change them is refused by name."""
+
+import json
+import subprocess
+import sys
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import normal
+from tiny import BASE, HEAD, IDS, WIDTH, Tiny, assert_logits, rounding
+
+import cera_wgpu as cw
+from cera_wgpu.formats.table import lookup
+from cera_wgpu.io.safetensors import open_safetensors
+from cera_wgpu.llm.checkpoint import Checkpoint
+from cera_wgpu.llm.loading import default_context, read
+from cera_wgpu.llm.quantizing import floats, quantized
+from cera_wgpu.llm.sources import locate
+
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def exact(source, **options):
+    return cw.llm.load(source, precision="exact", **options).logits(IDS)
+
+
+def checkpoint(source):
+    return read(locate(source))[0]
+
+
+def llama3_divisors():
+    turns = 64 * BASE ** -(np.arange(0, HEAD, 2) / HEAD) / (2 * np.pi)
+    return 1 / np.interp(turns, [1, 4], [1 / 8, 1])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("form", ["gguf", "folder"])
+def test_logits(tmp_path, architecture, form):
+    tiny = Tiny(architecture, tied=architecture == "qwen2")
+    assert_logits(exact(getattr(tiny, form)(tmp_path / "model")), tiny.logits(IDS))
+
+
+def test_a_quantized_file_in_both_precisions(tmp_path):
+    path, expected = Tiny().gguf(tmp_path / "m.gguf", dtype="Q8_0"), Tiny().logits(IDS, rounding("q8_0"))
+    assert_logits(exact(path), expected)
+    assert_logits(cw.llm.load(path).logits(IDS), expected, 5e-2)
+
+
+def test_split_and_sharded_files(tmp_path):
+    Tiny().gguf(tmp_path / "m.gguf", split_max_tensors=8)
+    for source in tmp_path / "m-00001-of-00003.gguf", tmp_path, Tiny().folder(tmp_path / "hf", shards=3):
+        assert_logits(exact(source), Tiny().logits(IDS))
+
+
+@pytest.mark.parametrize("form", ["gguf", "folder"])
+def test_quantizing_while_loading(tmp_path, form):
+    source = getattr(Tiny(), form)(tmp_path / "model")
+    assert_logits(exact(source, quantize="Q8_0"), Tiny().logits(IDS, rounding("q8_0")))
+
+
+def test_rows_that_are_no_whole_blocks_get_a_finer_format(tmp_path):
+    tensors = {"a": normal(2, 256), "b": normal(2, 96), "c": normal(2, 40), "d": normal(256)}
+    stored = checkpoint(Tiny().folder(tmp_path, tensors=tensors))
+    for dtype, expected in [
+        ("q4_k", "q4_k q5_0 f32 f32"),
+        ("q6_k", "q6_k q8_0 f32 f32"),
+        ("tq2_0", "tq2_0 q4_0 f32 f32"),
+        ("q4_0", "q4_0 q4_0 f32 f32"),
+        ("f16", "f16 f16 f16 f32"),
+    ]:
+        entries = quantized(stored, lookup(dtype)).tensors
+        assert " ".join(entries[name].format.name for name in tensors) == expected
+
+
+def test_quantizing_holds_one_piece_at_a_time(tmp_path):
+    values = normal(16384, 1024).astype(np.float16)
+    entry = checkpoint(Tiny().folder(tmp_path, tensors={"big": values})).tensors["big"]
+    tracemalloc.start()
+    tensor = quantized(Checkpoint(None, {"big": entry}), lookup("q8_0")).tensors["big"].upload(None)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < values.nbytes * 0.6
+    assert tensor.to_blocks() == cw.quantize(values, "q8_0").to_blocks()
+
+
+def test_bf16_is_read_exactly(tmp_path):
+    header = json.dumps({"x": {"dtype": "BF16", "shape": [3], "data_offsets": [0, 6]}}).encode()
+    (tmp_path / "x").write_bytes(len(header).to_bytes(8, "little") + header + bytes.fromhex("803f 49c0 0100"))
+    assert floats(open_safetensors(tmp_path / "x")["x"], 0, 3).tolist() == [1, -3.140625, 2.0**-133]
+
+
+@pytest.mark.parametrize(
+    ("keys", "stored", "divisors"),
+    [
+        ({"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 4.0}, False, 4),
+        ({"llama.rope.scale_linear": 4.0}, False, 4),
+        ({"llama.rope.scaling.type": "none", "llama.rope.scaling.factor": 4.0}, False, 1),
+        ({}, True, llama3_divisors()),
+        ({"llama.rope.scaling.factor": 2.0}, True, 2 * llama3_divisors()),
+    ],
+)
+def test_rope_scaling_in_gguf(tmp_path, keys, stored, divisors):
+    tensors = {"rope_freqs.weight": llama3_divisors().astype(np.float32) if stored else None}
+    assert_logits(exact(Tiny().gguf(tmp_path / "m", keys, tensors)), Tiny(divisors=divisors).logits(IDS))
+
+
+@pytest.mark.parametrize(
+    ("config", "divisors"),
+    [
+        ({"rope_scaling": {"type": "linear", "factor": 4}}, 4),
+        ({"rope_scaling": {"rope_type": "llama3", **LLAMA3}}, llama3_divisors()),
+        ({"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": BASE}}, 1),
+    ],
+)
+def test_rope_scaling_in_config_json(tmp_path, config, divisors):
+    assert_logits(exact(Tiny().folder(tmp_path, config)), Tiny(divisors=divisors).logits(IDS))
+
+
+def test_what_a_checkpoint_stores_without_using_is_left_out(tmp_path):
+    tiny = Tiny("qwen2", tied=True)
+    spare = {
+        "lm_head.weight": tiny.weights["model.embed_tokens.weight"].copy(),
+        "model.layers.0.self_attn.rotary_emb.inv_freq": normal(16),
+    }
+    unused_window = {"sliding_window": 8, "use_sliding_window": False, "max_window_layers": 1}
+    assert len(checkpoint(tiny.folder(tmp_path, unused_window, spare)).tensors) == len(tiny.weights)
+    spare["lm_head.weight"][-1, -1] += 1
+    assert "output.weight" in checkpoint(tiny.folder(tmp_path, (), spare)).tensors
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "named"),
+    [
+        ({"llama.rope.scaling.type": "yarn"}, {}, "yarn"),
+        ({"llama.rope.dimension_count": 16}, {}, "partial RoPE"),
+        ({"llama.rope.scaling.attn_factor": 1.5}, {}, "attn_factor"),
+        ({"llama.expert_count": 8}, {}, "experts"),
+        ({"llama.attention.sliding_window": 16}, {}, "sliding window"),
+        ({"llama.attention.causal": False}, {}, "causal"),
+        ({"llama.attention.value_length": 16}, {}, "value_length"),
+        ({"llama.final_logit_softcapping": 30.0}, {}, "softcapping"),
+        ({"llama.block_count": None}, {}, "llama.block_count is missing"),
+        ({"llama.block_count": 1 << 30}, {}, "blk.2"),
+        ({"llama.attention.head_count": 0}, {}, "head_count must be a positive integer"),
+        ({"llama.attention.head_count": [4, 2]}, {}, "head_count must be a positive integer"),
+        ({"llama.attention.layer_norm_rms_epsilon": float("nan")}, {}, "epsilon"),
+        ({"llama.rope.freq_base": "1.0); evil("}, {}, "freq_base"),
+        ({"tokenizer.ggml.pre": "novel"}, {}, "pre-tokenizer 'novel'"),
+        ({"tokenizer.ggml.pre": None}, {}, "tokenizer.ggml.pre is missing"),
+        ({"tokenizer.ggml.model": "bert"}, {}, "'bert'"),
+        ({"tokenizer.ggml.token_type": [1]}, {}, "token_type"),
+        ({"tokenizer.ggml.tokens": [1]}, {}, "tokens"),
+        ({"tokenizer.ggml.eos_token_id": 9999}, {}, "eos_token_id"),
+        ({}, {"blk.1.ffn_up.weight": None}, "blk.1.ffn_up.weight"),
+        ({}, {"blk.1.ffn_up.weight": normal(3, WIDTH)}, "blk.1.ffn_up.weight"),
+        ({}, {"blk.0.attn_q.bias": normal(128)}, "blk.0.attn_q.bias"),
+        ({}, {"rope_freqs.weight": normal(3)}, "rope_freqs"),
+        ({}, {"rope_freqs.weight": normal(HEAD // 2)}, "rope_freqs"),
+    ],
+)
+def test_a_gguf_is_refused(tmp_path, keys, tensors, named):
+    with pytest.raises(cw.FormatError, match=named):
+        cw.llm.load(Tiny().gguf(tmp_path / "m", keys, tensors))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"config": {"rope_scaling": {"rope_type": "yarn", "factor": 4}}}, "yarn"),
+        ({"config": {"rope_parameters": {"rope_type": "dynamic"}}}, "dynamic"),
+        ({"config": {"rope_scaling": {"factor": 4}}}, "rope_scaling.type is missing"),
+        ({"config": {"rope_scaling": {"type": "llama3", "factor": 4}}}, "original_max"),
+        ({"config": {"rope_parameters": {"partial_rotary_factor": 0.5}}}, "partial RoPE"),
+        ({"config": {"hidden_act": "gelu"}}, "gelu"),
+        ({"config": {"num_experts": 8}}, "experts"),
+        ({"config": {"sliding_window": 16}}, "sliding window"),
+        ({"config": {"layer_types": ["full_attention", "sliding_attention"]}}, "sliding window"),
+        ({"config": {"quantization_config": {"quant_method": "awq"}}}, "awq"),
+        ({"config": {"hidden_size": "64"}}, "hidden_size"),
+        ({"tensors": {"lm_head.weight": None}}, "lm_head.weight"),
+        ({"tensors": {"model.norm.weight": None}}, "output_norm.weight"),
+        ({"tensors": {"model.adapter.weight": normal(2, 2)}}, "model.adapter.weight"),
+        ({"tensors": {"lm_head.weight": np.zeros((2, 2), np.int8)}}, "I8"),
+        ({"files": {"config.json": None}}, "config.json"),
+        ({"files": {"config.json": "<html>"}}, "config.json is not JSON"),
+        ({"files": {"tokenizer.json": {"model": 1}}}, "tokenizer.json"),
+        ({"files": {"generation_config.json": {"eos_token_id": "2"}}}, "eos_token_id"),
+        ({"files": {"model.safetensors": "version https://git-lfs.github.com/spec/v1"}}, "Git LFS"),
+        ({"files": {"model.safetensors": "<!DOCTYPE html>"}}, "not a safetensors file"),
+        ({"files": {"model.safetensors": ""}}, "truncated"),
+        (
+            {"shards": 2, "files": {"model.safetensors.index.json": {"weight_map": {"a": "../x"}}}},
+            "no file '../x'",
+        ),
+    ],
+)
+def test_a_folder_is_refused(tmp_path, changes, named):
+    with pytest.raises(cw.FormatError, match=named):
+        cw.llm.load(Tiny().folder(tmp_path, **changes))
+
+
+@pytest.mark.parametrize("form", ["gguf", "folder"])
+def test_an_unknown_architecture_is_named(tmp_path, form):
+    with pytest.raises(cw.FormatError, match=r"architecture 'mamba'.*llama, qwen2, qwen3"):
+        cw.llm.load(getattr(Tiny("mamba"), form)(tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
+    ("record", "named"),
+    [
+        ({"dtype": "F32", "shape": [4], "data_offsets": [0, 16]}, "truncated"),
+        ({"dtype": "F32", "shape": [1 << 60], "data_offsets": [0, 8]}, "has 8 bytes"),
+        ({"dtype": "F32", "shape": [-1, -2], "data_offsets": [0, 8]}, "no valid"),
+        ({"dtype": "F32", "shape": [2], "data_offsets": [-8, 0]}, "no valid"),
+        (7, "no valid"),
+    ],
+)
+def test_a_damaged_safetensors_header(tmp_path, record, named):
+    header = json.dumps({"x": record}).encode()
+    (tmp_path / "x").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+    with pytest.raises(cw.FormatError, match=f"tensor 'x' .*{named}"):
+        open_safetensors(tmp_path / "x")
+
+
+def test_weights_that_cannot_be_quantized(tmp_path):
+    with pytest.raises(cw.FormatError, match="already q8_0"):
+        cw.llm.load(Tiny().gguf(tmp_path / "m", dtype="Q8_0"), quantize="q4_0")
+    tiny = Tiny()
+    tiny.weights["model.layers.1.mlp.up_proj.weight"][3, 3] = np.nan
+    with pytest.raises(cw.FormatError, match=r"blk.1.ffn_up.weight.*NaN"):
+        cw.llm.load(tiny.folder(tmp_path / "hf"), quantize="q8_0")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ({"quantize": "q9"}, "q9"),
+        ({"quantize": "iq2_s"}, "iq2_s"),
+        ({"quantize": "i32"}, "i32"),
+        ({"context": 0}, "context"),
+        ({"context": 1.5}, "context"),
+        ({"precision": "best"}, "best"),
+        ({"device": "gpu"}, "device"),
+        ({}, "no such file"),
+    ],
+)
+def test_arguments_are_checked_before_the_source(tmp_path, arguments, named):
+    with pytest.raises(cw.Error, match=named):
+        cw.llm.load(tmp_path / "absent", **arguments)
+
+
+def test_the_default_context_bounds_the_cache(tmp_path):
+    path = Tiny().gguf(tmp_path / "m")
+    assert (cw.llm.load(path).context, cw.llm.load(path, context=300).context) == (128, 300)
+    config = replace(checkpoint(path).config, context=131072)
+    assert default_context(config, fast=True) == 8192
+    llama2_7b = replace(config, layers=32, kv_heads=32, head_size=128)
+    assert (default_context(llama2_7b, fast=True), default_context(llama2_7b, fast=False)) == (2048, 1024)
+
+
+def test_importing_needs_no_extra():
+    code = (
+        "import sys, cera_wgpu as cw; cw.llm.load; print({'tokenizers', 'huggingface_hub'} & {*sys.modules})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    for package, source in ("tokenizers", Tiny().gguf(tmp_path / "m")), ("huggingface_hub", "owner/model"):
+        monkeypatch.setitem(sys.modules, package, None)
+        with pytest.raises(cw.Error, match=rf"{package}.*\[llm\]"):
+            cw.llm.load(source)

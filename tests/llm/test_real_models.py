@@ -1,0 +1,96 @@
+"""SmolLM2-135M-Instruct and llama.cpp's vocabularies, which scripts/make-models keeps in the user's cache."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+from support import DATA
+
+import cera_wgpu as cw
+from cera_wgpu.io.gguf import open_gguf
+from cera_wgpu.llm.settings import Settings
+from cera_wgpu.llm.tokenizer_gguf import gguf_tokenizer
+
+pytestmark = pytest.mark.models
+
+ROOT = Path(__file__).parents[2]
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REFERENCE = json.loads((DATA / "smollm2_reference.json").read_text("utf-8"))
+VOCABULARIES = "llama-bpe llama-spm qwen2 command-r deepseek-coder falcon gpt-2 mpt phi-3 refact starcoder"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return Path(subprocess.check_output([ROOT / "scripts/make-models"], text=True).strip())
+
+
+def smollm2(folder, kind, precision):
+    return cw.llm.load(folder / f"SmolLM2-135M-Instruct-{kind}.gguf", context=1024, precision=precision)
+
+
+@pytest.mark.parametrize("kind", REFERENCE["runs"])
+def test_logits_are_llama_cpps(folder, kind):
+    model = smollm2(folder, kind, "exact")
+    for run in REFERENCE["runs"][kind]:
+        prompt, greedy, stepwise = run["prompt_ids"], run["greedy_ids"], []
+        assert model.tokenize(run["prompt"]) == prompt
+        whole = model.logits(prompt + greedy[:-1])[len(prompt) - 1 :]
+
+        def likeliest(logits, seen=stepwise):
+            seen.append(logits)
+            return int(logits.argmax())
+
+        list(model._engine.continuation(prompt, likeliest, len(greedy)))
+        for logits in whole, np.stack(stepwise):
+            assert logits.argmax(axis=1).tolist() == greedy
+            print(f"{kind}: off by at most {np.abs(logits.max(axis=1) - run['greedy_logits']).max():.1e}")
+            np.testing.assert_allclose(logits.max(axis=1), run["greedy_logits"], rtol=0, atol=5e-3)
+        assert model.generate(run["prompt"], 8) == model.detokenize(greedy[:8])
+
+
+@pytest.mark.parametrize("kind", REFERENCE["runs"])
+def test_fast_keeps_the_perplexity(folder, kind):
+    def perplexity(precision):
+        model = smollm2(folder, kind, precision)
+        ids = model.tokenize(" ".join(topics["execmodel"].split()))[:1024]  # from Python's manual
+        assert len(ids) == 1024
+        return np.exp(-log_softmax(model.logits(ids), axis=1)[np.arange(1023), ids[1:]].mean(dtype=float))
+
+    exact, fast = perplexity("exact"), perplexity("fast")
+    print(f"{kind}: exact {exact:.3f}, fast {fast:.3f}, {fast / exact - 1:+.2%}")
+    assert exact < 50
+    assert fast == pytest.approx(exact, rel=0.01)
+
+
+def test_the_gguf_and_the_hub_tokenize_and_chat_alike(folder):
+    replies = []
+    for model in smollm2(folder, "Q8_0", "fast"), cw.llm.load(REPOSITORY, "q8_0", 1024):
+        for case in REFERENCE["tokenizer"]:
+            assert model.tokenize(case["text"]) == case["ids"]
+            assert model.detokenize(case["ids"]) == case["text"].replace("\x04", "")  # which has no token
+        replies.append("".join(model.chat(QUESTION, 24)))
+    assert replies == ["The capital of France is Paris."] * 2
+
+
+@pytest.mark.parametrize("name", VOCABULARIES.split())
+def test_llama_cpps_expected_ids(folder, name):
+    path = folder / f"vocab/ggml-vocab-{name}.gguf"
+    tokenizer = gguf_tokenizer(Settings(open_gguf(path)[0], path))
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = Path(f"{path}.out").read_text().splitlines()
+    assert len(texts) == len(lines) > 40
+    for text, line in zip(texts, lines):
+        ids = [int(id) for id in line.split()]
+        assert tokenizer.encode(text) == ids
+        assert tokenizer.decode(ids) == text
+
+
+def test_the_chat_example():
+    output = subprocess.check_output([sys.executable, ROOT / "examples/llm_chat.py"], text=True)
+    assert "Paris" in output
