@@ -11,7 +11,7 @@ from typing import Any
 from cera_wgpu.errors import DeviceError
 from cera_wgpu.runtime import backend as backends
 
-_BACKENDS = {"Vulkan": "vulkan", "Metal": "metal", "D3D12": "dx12", "OpenGL": "opengl", "OpenGLES": "opengl"}
+BACKENDS = {"Vulkan": "vulkan", "Metal": "metal", "D3D12": "dx12", "OpenGL": "opengl", "OpenGLES": "opengl"}
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "Unknown": "unknown", "CPU": "cpu"}
 _ADVICE = {
     "linux": "Install a Vulkan driver: your GPU vendor's, or Mesa's, which also runs on the CPU "
@@ -47,10 +47,14 @@ def _offered(dawn: bool) -> list[tuple[Adapter, Any]]:
         raise DeviceError(FORKED)
     with _lock:
         _owner[:] = [os.getpid()]
-        return _enumerate(dawn)
+        return _enumerate(dawn) if dawn else _enumerated()  # an adapter of Dawn's opens only one device
 
 
 @cache
+def _enumerated() -> list[tuple[Adapter, Any]]:
+    return _enumerate(dawn=False)
+
+
 def _enumerate(dawn: bool) -> list[tuple[Adapter, Any]]:
     backend = backends.load(dawn)
     logger = logging.getLogger(backend.package.__name__)
@@ -64,23 +68,23 @@ def _enumerate(dawn: bool) -> list[tuple[Adapter, Any]]:
     finally:
         logger.removeFilter(mute)
     found = [
-        (_describe(handle.info), handle) for handle in handles if handle.info["backend_type"] in _BACKENDS
+        (_describe(handle.info), handle) for handle in handles if handle.info["backend_type"] in BACKENDS
     ]
     return sorted(found, key=lambda entry: _rank(entry[0]))
 
 
 def _describe(info: Any) -> Adapter:
     kind = _KINDS.get(info["adapter_type"], "unknown")
-    return Adapter(info["device"], _BACKENDS[info["backend_type"]], kind, info["description"])
+    return Adapter(info["device"], BACKENDS[info["backend_type"]], kind, info["description"])
 
 
 def _rank(adapter: Adapter) -> tuple[int, int]:
-    return list(_KINDS.values()).index(adapter.kind), list(_BACKENDS.values()).index(adapter.backend)
+    return list(_KINDS.values()).index(adapter.kind), list(BACKENDS.values()).index(adapter.backend)
 
 
 def choose(wanted: int | str | None, backend: str | None, dawn: bool) -> tuple[Adapter, Any]:
     """The best adapter that matches, and wgpu's handle of it."""
-    if backend is not None and backend not in _BACKENDS.values():
+    if backend is not None and backend not in BACKENDS.values():
         raise DeviceError(f"unknown back end {backend!r}; the back ends are vulkan, metal, dx12 and opengl")
     offered = _offered(dawn)
     if not offered:

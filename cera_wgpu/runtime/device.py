@@ -10,7 +10,7 @@ from cera_wgpu.errors import CompileError, DeviceError
 from cera_wgpu.runtime import adapters, capabilities, source
 from cera_wgpu.runtime import backend as backends
 from cera_wgpu.runtime.executor import Executor
-from cera_wgpu.runtime.pipelines import Pipelines, choose_route, usable_routes
+from cera_wgpu.runtime.pipelines import Pipelines
 from cera_wgpu.runtime.stream import Stream
 
 
@@ -38,8 +38,6 @@ class Device:
         off = capabilities.disabled(disable)
         self.adapter, handle = adapters.choose(adapter, backend, dawn=route == "dawn")
         runtime = backends.load(route == "dawn")
-        self._routes = usable_routes(runtime, handle)
-        self.route = choose_route(route, self._routes)
         self._route_was_named = route is not None
         lowered = capabilities.lowered(handle.limits, limits or {})
         try:
@@ -49,8 +47,10 @@ class Device:
             )
         except (RuntimeError, runtime.package.GPUError) as error:
             raise DeviceError(f"cannot open {self.adapter.name}: {error}") from None
-        plain = capabilities.within({**device.limits, **lowered}, self.adapter.kind == "cpu")
-        self.pipelines = Pipelines(runtime, device, self.route, self._routes)
+        granted = {**device.limits, **lowered}
+        plain = capabilities.within(granted, self.adapter.kind == "cpu")
+        self.pipelines = Pipelines(runtime, device, granted, route)
+        self.route, self._routes = self.pipelines._route, self.pipelines._routes
         self._stream = Stream(runtime, device, plain.binding_bytes)
         self._capabilities = self._probe(plain, handle, off)
         self._executor = Executor(self._stream, self.pipelines, self._capabilities)
@@ -62,10 +62,9 @@ class Device:
         features = set(self._stream.device.features)
         f16 = "shader-f16" in features
         subgroups = bool(features & {"subgroup", "subgroups"}) and self._passes("lib/probe_subgroups.wgsl")
-        # OpenGL and FXC emulate packed dot products, which is slower than floats. FXC is what lacks subgroups.
-        emulated = self.adapter.backend == "opengl" or (
-            self.adapter.backend == "dx12" and not {"subgroup", "subgroups"} & set(adapter.features)
-        )
+        # Emulated packed dot products are slower than floats. On DX12, FXC is the compiler without subgroups.
+        fxc = self.adapter.backend == "dx12" and not {"subgroup", "subgroups"} & set(adapter.features)
+        emulated = fxc or self.adapter.backend == "opengl" or self.route == "spirv"
         int8_dot = "int8-dot" not in off and not emulated and self._passes("lib/probe_dot.wgsl")
         matrix = None
         if f16 and "chromium-experimental-subgroup-matrix" in features:
@@ -75,7 +74,7 @@ class Device:
     def _passes(self, template: str) -> bool:
         """Whether a probe compiles, and each of its 64 threads writes a 1."""
         stream, answers = self._stream, memoryview(bytearray(256))
-        with stream.guard():
+        with stream.lock, stream.checked():
             try:
                 pipeline, layout = self.pipelines._compile(source.render(template, {}), self.route)
             except CompileError:

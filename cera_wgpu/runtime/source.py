@@ -22,6 +22,7 @@ class Source:
     bindings: tuple[tuple[str, bool], ...]  # (name, writable)
     parameters: tuple[str, ...] = ()  # the uniform's members, 32 bits each
     entry: str = "main"
+    own: bool = False  # a user's, whose needs nothing has checked
 
 
 class Shader(Hashable, Protocol):
@@ -66,8 +67,13 @@ def link(wgsl: str) -> Source:
     parameters = tuple(dict.fromkeys(_PARAMETER.findall(_COMMENT.sub("", wgsl))))
     numbers = iter(range(len(bindings)))
     code = _STORAGE.sub(lambda match: f"@group(0) @binding({next(numbers)}) {match[0]}", wgsl)
-    uniform = templates().get_template("lib/parameters.wgsl").render(names=parameters, binding=len(bindings))
-    return Source(re.sub(r"\n{3,}", "\n\n", code + uniform).lstrip(), bindings, parameters)
+    code += uniform(dict.fromkeys(parameters, "u32"), len(bindings))  # a float travels as its bits
+    return Source(re.sub(r"\n{3,}", "\n\n", code).lstrip(), bindings, parameters)
+
+
+def uniform(types: Mapping[str, str], binding: int) -> str:
+    """The declaration of `p`."""
+    return templates().get_template("lib/parameters.wgsl").render(types=types, binding=binding)
 
 
 def for_tint(wgsl: str) -> str:

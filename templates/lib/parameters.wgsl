@@ -1,6 +1,6 @@
-{# The uniform of a kernel: a u32 for each of `names`. A float travels as its bits. #}
-{% if names %}
+{# The uniform of a kernel. `types` maps its members' names to their types. #}
+{% if types %}
 
-struct Parameters { {{ names | join(": u32, ") }}: u32 }
+struct Parameters { {{ types.items() | map("join", ": ") | join(", ") }} }
 @group(0) @binding({{ binding }}) var<uniform> p: Parameters;
 {% endif %}

@@ -1,0 +1,23 @@
+"""The child's side of `trial`."""
+
+import pickle
+import sys
+
+from cera_wgpu.errors import Error
+from cera_wgpu.runtime import tint
+from cera_wgpu.runtime.device import Device
+
+
+def main() -> None:
+    source, route, arguments = pickle.load(sys.stdin.buffer)
+    try:
+        if route == "spirv":
+            tint.validate(source.code)
+        Device(**arguments).pipelines._build(source, route)
+    except Error as error:
+        print(error)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
