@@ -1,0 +1,44 @@
+# Each target installs what it needs: packages in $(VENV), and drivers and other environments in $(TOOLS).
+export VENV ?= .venv
+export TOOLS ?= $(CURDIR)/.matrix
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint examples test-install test-matrix test-dx12 test-models bench
+
+demo:
+	@scripts/setup
+	$(BIN)/python examples/gguf_layer.py
+
+test:
+	@scripts/setup dev,llm
+	$(BIN)/pytest -n auto
+
+lint:
+	@scripts/setup dev,llm
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+examples:
+	@scripts/setup dev,llm
+	$(BIN)/python scripts/run_examples.py
+
+test-install:
+	scripts/test-install
+
+test-matrix:
+	scripts/test-matrix $(ROWS)
+
+test-dx12:
+	scripts/test-dx12
+
+# transformers holds tokenizers back, so it gets an environment of its own.
+test-models: VENV := $(TOOLS)/models
+test-models:
+	@scripts/setup dev,llm,models
+	$(BIN)/pytest -m models
+	$(BIN)/python scripts/run_examples.py --models
+
+bench:
+	scripts/bench

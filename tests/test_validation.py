@@ -1,0 +1,149 @@
+"""Tint and naga accept every kernel that the planner can choose, also for GPUs that are not here.
+
+Nothing is launched. Tint comes with the dawn route, and is the nearest thing to a check for Metal.
+"""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+from support import DTYPES, PRECISIONS
+
+import cera_wgpu as cw
+from cera_wgpu.formats.storage import lay_out
+from cera_wgpu.formats.table import lookup
+from cera_wgpu.runtime.capabilities import Capabilities, MatrixUnits
+from cera_wgpu.runtime.own_source import workgroup_types
+from cera_wgpu.runtime.source import for_tint, templates
+
+PLAIN = Capabilities()
+FULL = replace(PLAIN, f16=True, int8_dot=True, subgroups=True, threads=1024, workgroup_bytes=48 << 10)
+GPUS = {
+    "no features": PLAIN,
+    "no matrix units": FULL,
+    "16x16x16": replace(FULL, matrix=MatrixUnits(16, 16, 16, 32)),
+    "8x8x8": replace(FULL, workgroup_bytes=32 << 10, matrix=MatrixUnits(8, 8, 8, 32)),
+}
+ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 512)
+# These differ most in what they ask of a kernel: offsets, a code book in workgroup memory, wide scales.
+KINDS = ("f32", "f16", "q4_0", "q2_k", "iq1_s", "mxfp4")
+
+
+@pytest.fixture(scope="module")
+def validate(device):
+    if device.route != "dawn":
+        pytest.skip("needs the dawn route, on an adapter with matrix units")
+    tint, naga = cw.Device()._stream.device, cw.Device(route="naga")._stream.device
+    passed = {}
+
+    def check(shader, gpu):
+        if passed.get(shader, 1 << 30) <= gpu.workgroup_bytes:
+            return
+        source = shader.source()
+        assert len(source.bindings) <= gpu.storage_buffers
+        code = source.code
+        if types := workgroup_types(code):
+            probe = templates().get_template("lib/probe_workgroup.wgsl")
+            code += probe.render(types=types, limit=gpu.workgroup_bytes)
+        tint.create_shader_module(code=for_tint(code))
+        if shader.variant != "matrix":
+            naga.create_shader_module(code=code)
+        passed[shader] = gpu.workgroup_bytes
+
+    return check
+
+
+@pytest.fixture
+def on_every_gpu(validate):
+    """Validates what a function plans on each GPU. The function gets a maker of Tensors without content."""
+
+    def run(operations):
+        for gpu in GPUS.values():
+            device, shaders = cw.Device(), set()
+            executor = device._executor
+            device._capabilities = executor.capabilities = gpu
+
+            def bind(program, bind=executor.bind, shaders=shaders):
+                shaders.update(launch.shader for launch in program.launches)
+                return bind(replace(program, launches=()))
+
+            def blank(dtype, *shape, device=device, gpu=gpu):
+                layout = lay_out(lookup(dtype), shape, gpu.binding_bytes)
+                return cw.Tensor(
+                    device, layout, tuple(device._executor.allocate(16) for _ in layout.bounds[1:])
+                )
+
+            executor.bind = bind
+            operations(blank)
+            assert shaders
+            for shader in shaders:
+                validate(shader, gpu)
+
+    return run
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_format(on_every_gpu, dtype):
+    def operations(blank):
+        w = blank(dtype, 14336, 4096)
+        for m, precision in product(ROWS, PRECISIONS):
+            cw.linear(blank("f32", m, 4096), w, precision=precision)
+        cw.take(w, blank("i32", 7))
+
+    on_every_gpu(operations)
+
+
+@pytest.mark.parametrize("dtype", KINDS)
+def test_fused_products(on_every_gpu, dtype):
+    def operations(blank):
+        for m, n, precision in product((1, 8, 64, 512), (64, 4096), PRECISIONS):
+            x, gains, w = blank("f32", m, 4096), blank("f32", 4096), blank(dtype, n, 4096)
+            cw.linear(
+                x, w, blank("f16", n), activation="gelu", residual=blank("f32", m, n), precision=precision
+            )
+            cw.nn.normed_swiglu(x, gains, w, w, precision=precision)
+            cw.nn.normed_linear(x, gains, w, precision=precision)
+
+    on_every_gpu(operations)
+
+
+def test_dense_products(on_every_gpu):
+    def operations(blank):
+        for (m, n, k), precision in product(
+            [(4, 4, 4), (1, 999, 999), (7, 512, 512), (512, 512, 999)], PRECISIONS
+        ):
+            for a in blank("f32", 3, m, k), blank("f16", k, m).T:
+                for b in blank("f32", 3, k, n), blank("bf16", n, k).T:
+                    cw.matmul(a, b, precision=precision)
+
+    on_every_gpu(operations)
+
+
+def test_convolutions(on_every_gpu):
+    def operations(blank):
+        for size, groups, outputs in product((1, 3, 7), (1, 64), (64, 256)):
+            weight = blank("f32", outputs, 64 // groups, size, size)
+            cw.conv2d(
+                blank("f32", 8, 64, 56, 56), weight, blank("f32", outputs), padding=size // 2, groups=groups
+            )
+
+    on_every_gpu(operations)
+
+
+def test_the_rest_of_a_transformer(on_every_gpu):
+    def operations(blank):
+        for tokens, size, dtype in product((1, 4, 512), (64, 80, 256), ("f16", "f32")):
+            q, k = blank("f32", tokens, 8, size), blank("f32", tokens, 2, size)
+            cache, rope = (
+                cw.nn.KVCache(2, size, 4096, dtype=dtype, device=q.device),
+                cw.nn.Rope(size, device=q.device),
+            )
+            cw.nn.attention(cache, q, k, k, rope=rope, gains=np.ones((2, size)))
+            cache.advance(tokens)
+            rope(q)
+        for length in (64, 150000):
+            x = blank("f32", 3, length)
+            cw.nn.argmax(cw.nn.softmax(cw.nn.rms_norm(x + x, blank("f32", length)) * x))
+
+    on_every_gpu(operations)
