@@ -1,0 +1,56 @@
+"""Quantized matrix kernels for any GPU."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from importlib.metadata import version
+
+from cera_wgpu.cli import bench, info, run, selftest, tune
+from cera_wgpu.errors import Error
+from cera_wgpu.runtime.adapters import BACKENDS, index_or_name
+from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.pipelines import ROUTES
+
+# Each module has `add_arguments(parser)`, and `main(args)`, which gives the exit status or None.
+_COMMANDS = {"info": info, "selftest": selftest, "bench": bench, "tune": tune, "run": run}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="cera-wgpu", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('cera-wgpu')}")
+    parser.set_defaults(adapter=None, backend=None, route=None)
+    _add_device_options(parser)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = str(module.__doc__).partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(command)
+        _add_device_options(command)
+    return parser
+
+
+def _add_device_options(parser: argparse.ArgumentParser) -> None:
+    # Without defaults, so that a subcommand does not undo an option that came before it.
+    add = parser.add_argument_group("device", argument_default=argparse.SUPPRESS).add_argument
+    add("--adapter", type=index_or_name, help="an index from `cera-wgpu info`, or part of a name")
+    add("--backend", choices=list(dict.fromkeys(BACKENDS.values())), help="default: the adapter's best")
+    add("--route", choices=ROUTES, help="how kernels are compiled (default: the first of these that works)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    args.open_device = partial(Device, args.adapter, backend=args.backend, route=args.route)
+    try:
+        status = _COMMANDS[args.command].main(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader has gone, as `head` does, and Python flushes once more at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (Error, OSError) as error:
+        print("cera-wgpu:", *str(error).split(), file=sys.stderr)
+        return 1
+    return status or 0

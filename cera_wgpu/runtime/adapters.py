@@ -42,6 +42,11 @@ def adapters() -> list[Adapter]:
     return [adapter for adapter, _ in _offered(dawn=False)]
 
 
+def index_or_name(text: str) -> int | str:
+    """The adapter that a command line or the environment names. 4090 is a name."""
+    return int(text) if text.isdecimal() and len(text) < 3 else text
+
+
 def _offered(dawn: bool) -> list[tuple[Adapter, Any]]:
     if _owner and _owner != [os.getpid()]:
         raise DeviceError(FORKED)

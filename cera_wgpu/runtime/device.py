@@ -32,7 +32,7 @@ class Device:
         disable: Iterable[str] = (),
     ) -> None:
         if adapter is None and (named := os.environ.get("CERA_WGPU_ADAPTER")):
-            adapter = int(named) if named.isdecimal() and len(named) < 3 else named  # 4090 is a name
+            adapter = adapters.index_or_name(named)
         backend = backend or os.environ.get("CERA_WGPU_BACKEND") or None
         route = route or os.environ.get("CERA_WGPU_ROUTE") or None
         off = capabilities.disabled(disable)
