@@ -189,7 +189,7 @@ def array(a: Operand, dtype: str | None = None, *, device: Device | None = None)
     """Uploads an array. float16 stays "f16", other floats become "f32", and integers "i32"."""
     format = None if dtype is None else lookup(dtype)
     if isinstance(a, Tensor):
-        device = device or a.device
+        device = a.device if device is None else device
         if format in (None, a._layout.format):
             if device is a.device:
                 return a
@@ -202,7 +202,7 @@ def quantize(a: Operand, dtype: str, *, device: Device | None = None) -> Tensor:
     """Floats to a GGML format, along the last axis."""
     format = lookup(dtype)
     if isinstance(a, Tensor):
-        device = device or a.device
+        device = a.device if device is None else device
         if format.quantized and format is a._layout.format and a._layout.contiguous:
             return array(a, device=device)
     return _uploaded(a, format, device, finite=True)

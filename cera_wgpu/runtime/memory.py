@@ -7,11 +7,10 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from cera_wgpu.errors import LimitError
-
 IDLE_BYTES = 256 << 20
 IDLE_BUFFERS = 2048
 _FREED_AT_ONCE = 1 << 20
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
 class Buffer:
@@ -59,6 +58,7 @@ class Pool:
         # no bytecode, which `__del__` would: a Ctrl-C in there is swallowed, and the buffer lost with it.
         self._ended: deque[weakref.ref[Allocation]] = deque()
         weakref.finalize(self, forget).atexit = False
+        _pools.add(self)
 
     def allocate(self, size: int, reusable: bool = True) -> Allocation:
         """`size` bytes of any content. Weights are not `reusable`: they get their exact size."""
@@ -68,26 +68,16 @@ class Pool:
         with self._lock:
             if self._ended:
                 self._settle()
+            buffer = None
             if idle := self._idle.get(rounded):
                 buffer = idle.pop()
                 self._idle_bytes -= rounded
                 self._idle_count -= 1
-            else:
-                buffer = self._create_or_make_room(rounded)
-            allocation = Allocation(buffer, self, size)
-            # Callbacks run newest first, so this one finds the end already noted.
-            prompt = size >= _FREED_AT_ONCE and weakref.ref(allocation, self.settle)
-            self._loans[weakref.ref(allocation, self._ended.append)] = buffer, reusable, prompt
+        allocation = Allocation(buffer or self._create(rounded), self, size)
+        # Callbacks run newest first, so this one finds the end already noted.
+        prompt = size >= _FREED_AT_ONCE and weakref.ref(allocation, self.settle)
+        self._loans[weakref.ref(allocation, self._ended.append)] = allocation.buffer, reusable, prompt
         return allocation
-
-    def _create_or_make_room(self, size: int) -> Buffer:
-        try:
-            return self._create(size)
-        except LimitError:
-            gc.collect()  # Tensors in garbage cycles hold memory that the collector cannot see
-            self._settle()
-            self._trim(0, 0)
-            return self._create(size)
 
     @property
     def used(self) -> int:
@@ -133,3 +123,12 @@ class Pool:
                 self._idle_bytes -= idle.pop().size
                 self._idle_count -= 1
         self._forget()
+
+
+def make_room() -> None:
+    """Frees every buffer that no Tensor needs. Devices can share a GPU, so all their pools take part."""
+    gc.collect()  # a garbage cycle can hold any amount of the GPU's memory without the collector knowing
+    for pool in list(_pools):
+        with pool._lock:
+            pool._settle()
+            pool._trim(0, 0)

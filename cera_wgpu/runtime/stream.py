@@ -13,7 +13,7 @@ from typing import Any
 from cera_wgpu.errors import CompileError, DeviceError, Error, LimitError
 from cera_wgpu.runtime.adapters import FORKED
 from cera_wgpu.runtime.backend import Backend, Command, Signal
-from cera_wgpu.runtime.memory import Buffer
+from cera_wgpu.runtime.memory import Buffer, make_room
 
 # An idle GPU gets a small batch soon. Later ones grow, since a submit costs as much as 40 dispatches.
 FIRST_BATCH, LARGEST_BATCH = 32, 1024
@@ -83,12 +83,19 @@ class Stream:
         if usage == STORAGE and self._created >= NEW_BYTES:
             self.synchronize()
         try:
-            with self.lock, self.checked():
-                handle = self.device.create_buffer(size=size, usage=usage)
-                self._created += size
+            return self._create(size, usage)
+        except LimitError:
+            make_room()
+            self.synchronize()  # which lets go of the buffers that unfinished work held
+        try:
+            return self._create(size, usage)
         except LimitError as error:
-            self.synchronize()  # which lets go of the buffers that finished work held
             raise LimitError(f"cannot allocate {size} bytes: {error}") from None
+
+    def _create(self, size: int, usage: int) -> Buffer:
+        with self.lock, self.checked():
+            handle = self.device.create_buffer(size=size, usage=usage)
+            self._created += size
         return Buffer(handle, self.backend.raw(handle), size)
 
     def uniform(self, data: bytes) -> Buffer:
