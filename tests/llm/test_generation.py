@@ -6,6 +6,7 @@ import io
 import pickle
 import sys
 import tracemalloc
+from collections import Counter
 from itertools import islice
 
 import numpy as np
@@ -99,12 +100,15 @@ def test_after_ctrl_c_anywhere_the_next_call_is_right(model, options):
     expected, other = model.generate(IDS, 4, **options), IDS[:2] + IDS[:1:-1]
 
     def calls_until(interruption):
-        count = 0
+        count, seen = 0, Counter()
 
         def hook(frame, event, argument):
             nonlocal count
-            if event == "call" and (count := count + 1) >= interruption:
-                raise KeyboardInterrupt
+            if event == "call":
+                # Polling repeats its calls for as long as the device takes, so each place counts only thrice.
+                seen[place := (frame.f_code, frame.f_back.f_code, frame.f_back.f_lasti)] += 1
+                if seen[place] <= 3 and (count := count + 1) >= interruption:
+                    raise KeyboardInterrupt
 
         model.logits(other)
         sys.setprofile(hook)
