@@ -38,6 +38,9 @@ class Choice:
     splits: int = 1  # of K, to give a small output more workgroups
     route: str | None = None
 
+    def on(self, form: Form) -> "Choice":
+        return replace(self, kernel=replace(self.kernel, form=form))
+
     def settled(self, problem: Problem) -> tuple[Product, int]:
         """The kernel to launch, and the length of its sums."""
         kernel = self.kernel

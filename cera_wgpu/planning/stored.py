@@ -1,14 +1,117 @@
-"""The table of measured choices, which overrides the defaults."""
+"""The table of measured choices, which overrides the defaults, and its file in the user's cache folder."""
 
+import hashlib
+import json
+import weakref
+from collections.abc import Mapping
+from functools import cache
+from importlib import resources
+from typing import Any
+
+from cera_wgpu.planning import space
 from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.folder import cache_folder, write_atomically
+from cera_wgpu.runtime.pipelines import logger
+
+VERSION = 1
+_BODIES = {body.__name__: body for body in space.SETTINGS}
+_tables: "weakref.WeakKeyDictionary[Device, Table]" = weakref.WeakKeyDictionary()
+
+
+def table(device: Device) -> "Table":
+    if device not in _tables:
+        _tables[device] = Table(device)
+    return _tables[device]
+
+
+def name_of(problem: Problem) -> str:
+    """Problems of one name share a choice. It ignores what is added to the sums, and rounds M up."""
+    form = problem.form
+    words = ["fast" if problem.fast else "exact", *["norm"] * form.norm]
+    for name, operand in {"x": form.x, **form.named_weights}.items():
+        window = "x".join(map(str, operand.window or ()))
+        layout = "" if operand.kind in ("blocks", "aligned") else f"/{operand.kind}{window}"
+        words.append(f"{name}={operand.format}{layout}")
+    words += [f"batch={problem.batch}"] * (problem.batch > 1)
+    return " ".join([*words, f"M<={1 << (problem.m - 1).bit_length()} N={problem.n} K={problem.k}"])
+
+
+@cache
+def _templates_hash() -> str:
+    digest = hashlib.sha256()
+    for folder in sorted(resources.files("cera_wgpu_templates").iterdir(), key=lambda entry: entry.name):
+        for file in sorted(folder.iterdir(), key=lambda entry: entry.name) if folder.is_dir() else ():
+            if file.name.endswith(".wgsl"):
+                digest.update(file.read_bytes())
+    return digest.hexdigest()
 
 
 class Table:
+    """Whatever could change a measurement is part of the file's name, so results never outlive their basis."""
+
+    def __init__(self, device: Device) -> None:
+        self.routes = (device.route,) if device._route_was_named else device._routes
+        runtime, limits = device._stream.backend.package, device._capabilities
+        self._basis = {
+            "version": VERSION,
+            "adapter": device.adapter.name,
+            "backend": device.adapter.backend,
+            "driver": device.adapter.driver,
+            "runtime": f"{runtime.__name__} {runtime.__version__}",
+            "templates": _templates_hash(),
+            "routes": list(self.routes),
+            "features": limits.features,
+            "workgroup": [limits.threads, limits.workgroup_bytes],
+        }
+        digest = hashlib.sha256(json.dumps(self._basis).encode()).hexdigest()
+        self.path = cache_folder() / "tuned" / f"{digest[:24]}.json"
+        self._entries = self._read()
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            content = json.loads(self.path.read_bytes())
+            if any(content[key] != value for key, value in self._basis.items()):
+                raise ValueError("it is of another version, or for another device")
+            return {name: self._checked(entry) for name, entry in content["choices"].items()}
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            logger.warning("ignoring the tuning results in %s: %r", self.path, error)
+            return {}
+
+    def _checked(self, entry: Any) -> dict[str, Any]:
+        """The entry with our own values in place of the file's, since settings end up in WGSL."""
+        allowed = space.SETTINGS[_BODIES[entry["body"]]]
+        settings = {name: values[values.index(entry["settings"][name])] for name, values in allowed.items()}
+        if type(entry["splits"]) is not int or entry["splits"] < 1 or entry["route"] not in self.routes:
+            raise ValueError(f"bad splits or route in {entry}")
+        return {"body": entry["body"], "settings": settings, "splits": entry["splits"], "route": entry["route"]}
+
     def choose(self, problem: Problem, device: Capabilities) -> Choice | None:
-        return None
+        entry = self._entries.get(name_of(problem))
+        if not entry:
+            return None
+        kernel = space.build(_BODIES[entry["body"]], entry["settings"], problem.form, device)
+        return Choice(kernel, entry["splits"], entry["route"]) if problem.allows(kernel, device) else None
 
-
-def table(device: Device) -> Table:
-    return Table()
+    def store(self, choices: Mapping[str, Choice | None]) -> bool:
+        """None restores the default. False if the file cannot be written, when only this process gains."""
+        entries = self._entries | self._read()  # another process may have tuned meanwhile
+        for name, choice in choices.items():
+            entries.pop(name, None)
+            if choice:
+                entries[name] = {
+                    "body": type(choice.kernel).__name__,
+                    "settings": space.settings_of(choice.kernel),
+                    "splits": choice.splits,
+                    "route": choice.route or self.routes[0],
+                }
+        self._entries = entries
+        try:
+            write_atomically(self.path, json.dumps(self._basis | {"choices": entries}, indent=1).encode())
+        except OSError as error:
+            logger.warning("cannot store the tuning results, so they end with this process: %s", error)
+            return False
+        return True

@@ -117,7 +117,7 @@ class Backend:
         return self._api.GPUShaderModule("", handle, device)
 
     def encode(self, device: Any, commands: Sequence[Command], queries: Any = None) -> Any:
-        """A command buffer. With a query set, each dispatch gets its own pass between two timestamps."""
+        """A command buffer. Each pair of `queries` times one dispatch, and the last pair all the rest."""
         lib, null = self._lib, self._ffi.NULL
         set_pipeline, set_group = (
             lib.wgpuComputePassEncoderSetPipeline,
@@ -130,7 +130,7 @@ class Backend:
         timed = 0
         try:
             for pipeline, a, b, c, d, _ in commands:
-                if compute is not None and (pipeline is None or queries):
+                if compute is not None and (pipeline is None or (queries and timed < queries.count)):
                     compute, ended = None, compute
                     self._end(ended)
                 if pipeline is None:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -54,6 +55,7 @@ class Device:
         self._stream = Stream(runtime, device, plain.binding_bytes)
         self._capabilities = self._probe(plain, handle, off)
         self._executor = Executor(self._stream, self.pipelines, self._capabilities)
+        opened.add(self)
 
     def _probe(
         self, plain: capabilities.Capabilities, adapter: Any, off: set[str]
@@ -102,6 +104,7 @@ class Device:
         raise DeviceError("a Device cannot be pickled; each process opens its own")
 
 
+opened: "weakref.WeakSet[Device]" = weakref.WeakSet()
 _default: list[Device] = []
 _default_lock = threading.Lock()
 

@@ -13,8 +13,12 @@ from cera_wgpu.runtime.stream import QUERIES, Stream
 
 
 @contextmanager
-def timed(stream: Stream) -> Iterator[list[tuple[Step, float]]]:
-    """A list that, after the block, holds each step that was launched in it with its seconds."""
+def timed(stream: Stream, each: bool = True) -> Iterator[list[tuple[Step, float]]]:
+    """A list that, after the block, holds each step that was launched in it with its seconds.
+
+    Without `each`, a batch stays one pass, as it is when nothing is timed, and its first step stands for it.
+    The block must then hold no copies, which end a pass.
+    """
     if "timestamp-query" not in stream.device.features:
         raise DeviceError("this adapter has no timestamp queries, so it cannot time kernels")
     if stream.timer:
@@ -24,6 +28,7 @@ def timed(stream: Stream) -> Iterator[list[tuple[Step, float]]]:
 
     def timer(commands: list[Command]) -> Any:
         if steps := [command[-1][0] for command in commands if command[0] is not None]:
+            steps = steps if each else steps[:1]
             batches.append((stream.device.create_query_set(type="timestamp", count=2 * len(steps)), steps))
             return batches[-1][0]
         return None

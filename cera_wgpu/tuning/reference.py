@@ -27,7 +27,7 @@ def dequantize(blocks: NDArray[np.uint8], format: Format) -> NDArray[np.float32]
 
 @cache
 @np.errstate(all="ignore")
-def random_blocks(format: Format) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+def random_blocks(format: Format, rms: float) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
     """Blocks and their values. Quantized ones are random bytes, which reach every code.
 
     Those are kept that resemble trained weights: of like size, and about as often negative as positive.
@@ -35,23 +35,29 @@ def random_blocks(format: Format) -> tuple[NDArray[np.uint8], NDArray[np.float32
     rng = np.random.default_rng(format.ggml_id)
     if not format.quantized:
         values = rng.standard_normal((_BLOCKS, 1), np.float32)
+        values = (values - values.mean()) * (rms / values.std())
         encoded = {F32: values, F16: values.astype(np.float16), BF16: values.view(np.uint16)[:, 1:].copy()}
         return encoded[format].view(np.uint8), dequantize(encoded[format].view(np.uint8), format)
     kept = np.empty((0, format.block_bytes), np.uint8)
-    least = 256 if format.name == "nvfp4" else 0.25  # its four scales are seldom all small
-    while len(kept) < _BLOCKS:
-        blocks = rng.integers(0, 256, (16 * _BLOCKS, format.block_bytes), np.uint8)
+    while len(kept) < _BLOCKS * 3 // 2:
+        blocks = rng.integers(0, 256, (8 * _BLOCKS, format.block_bytes), np.uint8)
+        if format.name == "nvfp4":  # four random scales are seldom alike
+            blocks[:, 1:4] = blocks[:, :1] ^ blocks[:, 1:4] % 4
         values = dequantize(blocks, format)
         size, mean = values.std(axis=1), values.mean(axis=1)
-        kept = np.concatenate([kept, blocks[(size >= least) & (size <= 3 * least) & (abs(mean) < size / 2)]])
-    return kept[:_BLOCKS], dequantize(kept[:_BLOCKS], format)
+        kept = np.concatenate([kept, blocks[(abs(size - rms) <= rms / 2) & (abs(mean) < size / 2)]])
+    powers = np.square(dequantize(kept, format)).mean(axis=1)
+    order = powers.argsort()
+    first = abs(np.convolve(powers[order], np.ones(_BLOCKS) / _BLOCKS, "valid") - rms**2).argmin()
+    kept = kept[order[first : first + _BLOCKS]]
+    return kept, dequantize(kept, format)
 
 
 class RandomWeights:
     """A weight of any size, drawn from a thousand random blocks so that it is quick to make."""
 
-    def __init__(self, format: Format, shape: tuple[int, ...], seed: int = 0) -> None:
-        self._blocks, self._values = random_blocks(format)
+    def __init__(self, format: Format, shape: tuple[int, ...], seed: int = 0, rms: float = 0.5) -> None:
+        self._blocks, self._values = random_blocks(format, rms)
         counts = (*shape[:-1], shape[-1] // format.block)
         self._picks = np.random.default_rng(seed).integers(0, _BLOCKS, counts, np.int16)
         self.format, self.shape = format, shape

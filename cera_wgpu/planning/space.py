@@ -1,0 +1,54 @@
+"""The settings that each body can take: what the tuner tries, and what a stored choice may hold."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cera_wgpu.kernels.few_row import FewRow
+from cera_wgpu.kernels.operands import Form
+from cera_wgpu.kernels.product import Direct, Product, Tiny
+from cera_wgpu.kernels.staged import Matrix, Tiled
+from cera_wgpu.runtime.capabilities import Capabilities
+
+
+def _powers(first: int, last: int) -> tuple[int, ...]:
+    return tuple(1 << i for i in range(first.bit_length() - 1, last.bit_length()))
+
+
+SPLITS = _powers(1, 1024)
+_TILES = {"tile_m": _powers(16, 256), "tile_n": _powers(16, 256), "buffers": (1, 2)}
+SETTINGS: dict[type[Product], dict[str, tuple[Any, ...]]] = {
+    FewRow: {
+        "slices": _powers(1, 256),
+        "columns": _powers(1, 4),
+        "unroll": _powers(1, 4),
+        "ahead": (False, True),
+        "rounding": ("inline", "before", "none"),
+        "rows": _powers(1, 16),
+        "lanes": _powers(1, 64),
+    },
+    Tiled: {
+        **_TILES,
+        "tile_k": _powers(8, 128),
+        "thread_m": _powers(2, 16),
+        "thread_n": _powers(1, 8),
+        "int8": (False, True),
+    },
+    Matrix: {
+        **_TILES,
+        "tile_k": _powers(32, 256),
+        "groups_m": _powers(1, 8),
+        "groups_n": _powers(1, 8),
+        "groups_k": _powers(1, 8),
+    },
+    Direct: {"pixels": _powers(1, 8)},
+    Tiny: {},
+}
+
+
+def settings_of(kernel: Product) -> dict[str, Any]:
+    return {name: getattr(kernel, name) for name in SETTINGS[type(kernel)]}
+
+
+def build(body: type[Product], settings: Mapping[str, Any], form: Form, device: Capabilities) -> Product:
+    more: dict[str, Any] = {"units": device.matrix} if body is Matrix else {}
+    return body(form, False, **settings, **more)

@@ -1,0 +1,61 @@
+"""Timing a choice of kernel by the GPU's own clock."""
+
+import time
+from contextlib import AbstractContextManager
+from statistics import median
+
+from cera_wgpu.errors import CompileError
+from cera_wgpu.ops.launch import forcing
+from cera_wgpu.planning.problem import Choice, Problem
+from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.timestamps import timed
+from cera_wgpu.tuning.workload import Workload
+
+SAMPLE = 0.002  # seconds
+MOST_LAUNCHES = 128
+STEADY = 0.5  # seconds under load without getting faster
+
+
+class Contender:
+    """A choice on a workload. Making one compiles it, and raises CompileError if that fails."""
+
+    def __init__(self, workload: Workload, choice: Choice) -> None:
+        self.workload, self.choice = workload, choice
+        self._launches = 0
+        device, (kernel, _) = workload.device, choice.settled(workload.problem)
+        with device._stream.guard():
+            if device.pipelines._get(kernel, choice.route).route != (choice.route or device.route):
+                raise CompileError(f"the {choice.route} route cannot compile it")
+
+    def _choose(self, problem: Problem, device: Capabilities) -> Choice:
+        return self.choice.on(problem.form)
+
+    def _forced(self) -> AbstractContextManager[None]:
+        return forcing(self._choose)
+
+    def excess(self) -> float:
+        with self._forced():
+            return self.workload.excess()
+
+    def sample(self) -> float:
+        """Seconds a product."""
+        if not self._launches:
+            if self.choice.kernel.arithmetic == "f16":  # which scans each weight on its first use
+                self._time(self.workload.copies)
+            self._launches = int(min(SAMPLE / max(self._time(1), 1e-9) + 1, MOST_LAUNCHES))
+        return self._time(self._launches)
+
+    def seconds(self) -> float:
+        return median(self.sample() for _ in range(3))
+
+    def _time(self, launches: int) -> float:
+        with self._forced(), timed(self.workload.device._stream, each=False) as spans:
+            self.workload.launch(launches)
+        return sum(seconds for _, seconds in spans) / launches
+
+    def settle(self, deadline: float) -> None:
+        """Keeps the GPU busy until it stops getting faster. An idle one runs at a fraction of its clock."""
+        best, improved = self.sample(), time.perf_counter()
+        while time.perf_counter() < min(improved + STEADY, deadline):
+            if (seconds := self._time(4 * self._launches)) < 0.97 * best:
+                best, improved = seconds, time.perf_counter()

@@ -1,0 +1,127 @@
+"""Random operands for a product, with a sample of the right result in float64."""
+
+from itertools import cycle, islice
+from math import isqrt
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.kernels.operands import Operand
+from cera_wgpu.nn.norm import normed_linear, normed_swiglu
+from cera_wgpu.ops.conv2d import conv2d
+from cera_wgpu.ops.linear import linear
+from cera_wgpu.ops.swiglu import swiglu
+from cera_wgpu.planning.problem import Problem
+from cera_wgpu.runtime.device import Device
+from cera_wgpu.tensor import Tensor, array, from_blocks
+from cera_wgpu.tuning.reference import BOUNDS, RandomWeights, row_error
+
+GPU_CACHE, CPU_CACHE = 160 << 20, 32 << 20
+MOST_COPIES = 2048
+Values = NDArray[np.float64]
+
+
+def _sample(size: int, count: int) -> NDArray[np.intp]:
+    """Indices that include both ends, and fall on every place in a tile."""
+    inner = np.random.default_rng(size).choice(size, min(size, count), replace=False)
+    return np.unique([0, size - 1, *inner])
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    device = tensor.device
+    shards = tuple(device._executor.allocate(shard.size, False) for shard in tensor._shards)
+    with device._stream.guard():
+        for source, target in zip(tensor._shards, shards):
+            device._stream.copy(source.buffer, target.buffer, source.size)
+    return Tensor(device, tensor._layout, shards)
+
+
+class Workload:
+    """It takes turns among copies of the weights, more than a cache holds, as the layers of a model do."""
+
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self.problem, self.device, form = problem, device, problem.form
+        self._batches = _sample(problem.batch, 1)
+        self._rows, self._columns = _sample(problem.m, 24), _sample(problem.n, 192)
+        if form.weights[0].window:
+            x, ws, weights = self._convolution(form.weights[0].window)
+        else:
+            self._x, x = self._matrix(form.x, problem.m, self._rows, 0)
+            pairs = [self._matrix(w, problem.n, self._columns, 1 + i) for i, w in enumerate(form.weights)]
+            weights, ws = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        if form.norm:
+            gains = np.linspace(0.5, 1.5, problem.k, dtype=np.float32)
+            self._gains = array(gains, device=device)
+            x = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-5) * gains
+        sums = [x @ w.mT for w in ws]
+        sizes = [np.sqrt(np.mean(w * w) * w.shape[-2]) * np.linalg.norm(x, axis=-1) for w in ws]
+        self._expected, self._floor = sums[0], sizes[0]
+        if form.epilogue.gated:
+            self._expected = sums[0] * np.exp(-np.logaddexp(0, -sums[0])) * sums[1]
+            self._floor = sizes[0] * sizes[1] / np.sqrt(2 * len(self._columns))
+        cache = CPU_CACHE if device._capabilities.cpu else GPU_CACHE
+        self.copies = min(ceil_div(cache, sum(w.nbytes for w in weights)), MOST_COPIES)
+        self._weights = cycle([weights, *([_copy(w) for w in weights] for _ in range(self.copies - 1))])
+        device.synchronize()
+
+    def _random(self, operand: Operand, shape: tuple[int, ...], seed: int) -> tuple[Tensor, RandomWeights]:
+        random = RandomWeights(operand.format, shape, seed)
+        return from_blocks(random.blocks, operand.format.name, shape, device=self.device), random
+
+    def _matrix(self, operand: Operand, count: int, rows: NDArray[np.intp], seed: int) -> tuple[Tensor, Values]:
+        """(batch, count, K) on the device, and the sampled rows."""
+        problem, batch = self.problem, (self.problem.batch,) * (self.problem.batch > 1)
+        if operand.kind == "columns":
+            tensor, random = self._random(operand, (*batch, problem.k, count), seed)
+            return tensor.mT, random.values(self._batches if batch else ...).mT[..., rows, :]
+        tensor, random = self._random(operand, (*batch, count, problem.k), seed)
+        return tensor, random.values(np.ix_(self._batches, rows) if batch else rows)
+
+    def _convolution(self, window: tuple[int, int]) -> tuple[Values, list[Values], list[Tensor]]:
+        """Images as near to square as N allows, with a stride of 1."""
+        problem, form = self.problem, self.problem.form
+        height = max(size for size in range(1, isqrt(problem.n) + 1) if problem.n % size == 0)
+        width, channels = problem.n // height, problem.k // (window[0] * window[1])
+        self._x, filters = self._random(form.x, (problem.m, channels, *window), 0)
+        shape = problem.batch, channels, height + window[0] - 1, width + window[1] - 1
+        images, pixels = self._random(form.weights[0], shape, 1)
+        windows = sliding_window_view(pixels.values(self._batches), window, axis=(2, 3))
+        patches = windows[:, :, self._columns // width, self._columns % width].swapaxes(1, 2)
+        x = filters.values(self._rows).reshape(-1, problem.k)
+        return x, [patches.reshape(*patches.shape[:2], problem.k)], [images]
+
+    def _call(self, weights: list[Tensor]) -> Tensor:
+        form, precision = self.problem.form, "fast" if self.problem.fast else "exact"
+        if form.weights[0].window:
+            return conv2d(weights[0], self._x)
+        if form.epilogue.gated:
+            gate, up = weights
+            if form.norm:
+                return normed_swiglu(self._x, self._gains, gate, up, precision=precision)
+            return swiglu(self._x, gate, up, precision=precision)
+        if form.norm:
+            return normed_linear(self._x, self._gains, weights[0], precision=precision)
+        return linear(self._x, weights[0], precision=precision)
+
+    def launch(self, count: int) -> None:
+        for weights in islice(self._weights, count):
+            self._call(weights)
+
+    def excess(self) -> float:
+        """The error of one product, as a multiple of what the precision promises."""
+        problem = self.problem
+        self._spoil()
+        y = self._call(next(self._weights)).numpy().reshape(problem.batch, problem.m, problem.n)
+        if not np.isfinite(y).all():
+            return np.inf
+        narrow = len(self._columns) < 64
+        bound = BOUNDS["fast" if problem.fast else "exact"] * 3 ** (narrow + problem.form.epilogue.gated)
+        sampled = y[np.ix_(self._batches, self._rows, self._columns)]
+        return row_error(sampled, self._expected, self._floor * narrow) / bound
+
+    def _spoil(self) -> None:
+        """Fills the output's buffer with NaN. The pool hands it out next, and it holds the last right result."""
+        for shard in self._call(next(self._weights))._shards:
+            self.device._stream.write(shard.buffer, 0, memoryview(b"\xff" * shard.size))
