@@ -54,7 +54,8 @@ class Attention(BuiltIn):
     heads: Heads
     rows: int  # a power of two
     keys: int  # a multiple of 32
-    in_flight: int
+    unroll: int
+    staged: bool
     split: bool
 
     template = "nn/attention.wgsl"
@@ -69,8 +70,8 @@ class Attention(BuiltIn):
         return ceil_div(self.rows, self.threads // 32)
 
     @property
-    def vectors_in_flight(self) -> int:
-        return gcd(self.heads.vectors, max(self.in_flight * 32 // self.keys, 1))
+    def vector_unroll(self) -> int:
+        return gcd(self.heads.vectors, max(self.unroll * 32 // self.keys, 1))
 
     @property
     def sharers(self) -> int:
@@ -85,7 +86,7 @@ class Attention(BuiltIn):
 
     @property
     def workgroup_bytes(self) -> int:
-        return 4 * self.rows * (self.heads.padded + self.keys + 5) + 16
+        return 4 * self.rows * (self.heads.padded + self.keys + 5) + 16 * (1 + self.staged * self.keys * self.heads.vectors)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ class FewRow(Product):
     slices: int
     unroll: int
     rounding: Rounding
+    ahead: bool = False
 
     template = "matmul/few_row.wgsl"
     longest_sum = 1 << 17

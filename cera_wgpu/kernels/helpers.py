@@ -23,8 +23,13 @@ class RoundF16(BuiltIn):
     x: Operand
     batch_axes: int
     convert: bool
+    width: int
 
     template = "matmul/round_f16.wgsl"
+
+    @property
+    def threads(self) -> int:
+        return self.width
 
     @property
     def workgroup_bytes(self) -> int:

@@ -67,11 +67,14 @@ class Engine:
             raise LimitError(f"a prompt of {len(values)} tokens is longer than the context of {self.context}")
         return list(values.tolist())
 
+    def _keep(self, count: int) -> None:
+        self._user = None
+        del self.tokens[count:]
+        self._cache.truncate(count)
+
     def _feed(self, ids: list[int], kept: int) -> Iterator[Tensor]:
         """Runs the ids after the first `kept`, which the cache holds, and gives each piece's states."""
-        self._user = None
-        del self.tokens[kept:]
-        self._cache.truncate(kept)
+        self._keep(kept)
         for start in range(kept, len(ids), PIECE):
             states = self._decoder.states(ids[start : start + PIECE], self._cache)
             self.tokens += ids[start : start + PIECE]
@@ -107,14 +110,21 @@ class Engine:
 
     def _last_logits(self, ids: list[int]) -> Tensor:
         kept = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(self.tokens, ids[:-1]))))
+        if kept == len(ids) - 1:
+            self._keep(kept)
+            return self._logits_after(ids[-1])
         (states,) = deque(self._feed(ids, kept), maxlen=1)
         return self._decoder.logits(take(states, [states.shape[0] - 1]))
+
+    def _logits_after(self, token: int) -> Tensor:
+        logits = self._step(array([token], device=self.device), greedy=False)
+        self.tokens.append(token)
+        return logits
 
     def _sampled(self, logits: Tensor, sample: Sampler, count: int) -> Iterator[int]:
         for _ in range(count):
             yield (token := sample(logits.numpy()[0]))
-            logits = self._step(array([token], device=self.device), greedy=False)
-            self.tokens.append(token)
+            logits = self._logits_after(token)
 
     def _greedy(self, logits: Tensor, count: int) -> Iterator[int]:
         """Each token stays on the GPU for the next step, which is submitted before the host waits for it."""

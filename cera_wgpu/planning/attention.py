@@ -1,6 +1,7 @@
 """The plan of attention over a KV cache: tiled for a prompt, and split over the context for a few tokens."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from cera_wgpu.kernels.attention import Attention, Combine, Heads
 from cera_wgpu.kernels.base import ceil_div
@@ -14,11 +15,14 @@ CPU_TILES = 128  # a workgroup, which keeps its loops under Mesa 22's cap of 655
 LONGEST_CONTEXT = 1 << 19  # so that `Combine` has a thread for each of a CPU's parts
 
 
-def _tiles(rows: int, device: Capabilities) -> Iterator[tuple[int, int, int]]:
-    """(rows, keys, loads in flight), the preferred first."""
-    if rows > 16 and not device.cpu:
-        yield from ((32, 64, 4), (16, 64, 4))
-    yield min(1 << (rows - 1).bit_length(), 8), 32, 1 if device.cpu else 16
+def _tiles(rows: int, device: Capabilities) -> Iterator[tuple[int, int, int, bool]]:
+    """(rows, keys, unroll, staged), the preferred first."""
+    few = min(1 << (rows - 1).bit_length(), 8)
+    if not device.cpu:
+        if rows > 16:
+            yield from ((32, 64, 4, True), (32, 32, 4, True), (16, 64, 4, False))
+        yield from ((few, 32, 4, True), (few, 32, 4, False))
+    yield few, 32, 1, False
 
 
 def attend(
@@ -37,7 +41,7 @@ def attend(
     parameters = sizes | {"ratio": ratio, "rows": rows, "splits": splits}
     count = tokens * sizes["heads"]
     if splits > 1:
-        kernel = Attention(heads, kernel.rows, kernel.keys, kernel.in_flight, split=True)
+        kernel = replace(kernel, split=True)
         bindings = bindings | {"partials": plan.scratch(4 * count * splits * (heads.padded + 4))}
     plan.launch(kernel, groups * splits, bindings, parameters, work=2 * count * sizes["context"] * heads.size)
     if splits > 1:

@@ -160,13 +160,15 @@ def _rounded(
     if kernel.x.kind != "halves":
         return {}
     bindings = {"x": plan.scratch(16 * rows * ceil_div(k, 8))}
+    # With few rows, only wide workgroups keep enough loads in flight.
+    width = 64 if plan.device.cpu else min(plan.device.threads, 1024 if rows <= 128 and k > 4096 else 256)
     for name in kernel.operands:
         view = views[name] if name == "x" else views[name].swapped(M, N)
         count = problem.batch * view.shape[M]
         shifts = bindings[f"{name}_shifts"] = plan.scratch(4 * count)
         strides = {"m": view.shape[M], "k": k, "x_row_stride": view.strides[M], "x_k_stride": view.strides[K]}
         plan.launch(
-            RoundF16(view.operand, form.batch_axes, convert=name == "x"),
+            RoundF16(view.operand, form.batch_axes, name == "x", width),
             count,
             {"x": view, "shifts": shifts, "halves": bindings["x"]},
             strides | addressing({"x": view}, form.batch_axes),

@@ -4,7 +4,7 @@
    The workgroup's `slices` such groups interleave along K, with `unroll` loads in flight, and their sums meet
    in workgroup memory. A step along K is a run of a quantized weight, or four elements of a dense one.
 
-   Parameters: rows, lanes, columns, slices, unroll, and rounding:
+   Parameters: rows, lanes, columns, slices, unroll, ahead (load the weights a trip early), and rounding:
      none     f32 throughout
      before   x arrives as int8
      inline   eight lanes round a run of x together, which saves the dispatch that would do it. With
@@ -70,12 +70,21 @@ var<workgroup> slice_squares: array<f32, {{ slices }}>;
     var squares = 0.0;
 {% endif %}
 
+{% for u in range(unroll) if ahead %}{% for w in weights %}{% for c in range(columns) %}
+    var {{ w }}_next{{ u }}_{{ c }} = {{ w }}_fetch({{ w }}_row{{ c }}, k0 / {{ step }}u + {{ u * slices }}u + slice);
+{% endfor %}{% endfor %}{% endfor %}
+
     // Every thread makes the same trips, as subgroup operations require. Weights past K are zero.
     for (var k = k0; k < k1; k += {{ kernel.tile_k }}u) {
 {% for u in range(unroll) %}
         let i{{ u }} = k / {{ step }}u + {{ u * slices }}u + slice;
     {% for w in weights %}{% for c in range(columns) %}
+        {% if ahead %}
+        let {{ w }}_raw{{ u }}_{{ c }} = {{ w }}_next{{ u }}_{{ c }};
+        {{ w }}_next{{ u }}_{{ c }} = {{ w }}_fetch({{ w }}_row{{ c }}, i{{ u }} + {{ unroll * slices }}u);
+        {% else %}
         let {{ w }}_raw{{ u }}_{{ c }} = {{ w }}_fetch({{ w }}_row{{ c }}, i{{ u }});
+        {% endif %}
     {% endfor %}{% endfor %}
     {% if step == 32 %}
         let first_quad{{ u }} = 8u * min(i{{ u }}, p.k / 32u - 1u);

@@ -5,12 +5,31 @@
    In a tile, a thread first scores some keys for some rows, then exponentiates part of a row, and then adds
    up one vector of the values for some rows. What is masked is left out, never multiplied by zero.
 
-   Parameters: heads (their size and type), rows, keys, in_flight (loads a thread), split. #}
+   With `staged`, the keys and then the values of a tile pass through workgroup memory, loaded a tile ahead.
+
+   Parameters: heads (their size and type), rows, keys, unroll, staged, split. #}
 {% extends "lib/kernel.wgsl" %}
 {% set access, quads, pitch = "read", heads.padded // 4, keys + 4 %}
 {% set halves = range(2 if heads.f16 else 1) %}
 {% set scored, summed = kernel.rows_scored, kernel.rows_summed %}
 {% set key_turns = range(0, keys, 32) %}
+
+{% set loads = range(0, keys * heads.vectors, kernel.threads) if staged else () %}
+
+{% macro read(kind, i) %}{{ "tile[%s]" % i if staged else "%s_vector(head, key0, last, %s)" % (kind, i) }}{% endmacro %}
+
+{% macro stash(kind) %}
+{% for i in loads %}
+        if thread < {{ keys * heads.vectors - i }}u { tile[thread + {{ i }}u] = {{ kind }}_ahead{{ i }}; }
+{% endfor %}
+{% if staged %}
+        if key0 + p.splits * {{ keys }}u <= last {
+    {% for i in loads %}
+            {{ kind }}_ahead{{ i }} = {{ kind }}_vector(head, key0 + p.splits * {{ keys }}u, last, thread + {{ i }}u);
+    {% endfor %}
+        }
+{% endif %}
+{% endmacro %}
 
 {% block declarations %}
 {% include "nn/cache.wgsl" %}
@@ -23,6 +42,9 @@ var<storage, read_write> out: array<f32>;
 var<workgroup> query_tile: array<vec4<f32>, {{ rows * quads }}>;
 var<workgroup> scores: array<f32, {{ rows * pitch }}>;
 var<workgroup> peaks: array<f32, {{ rows }}>;
+{% if staged %}
+var<workgroup> tile: array<vec4<u32>, {{ keys * heads.vectors }}>;
+{% endif %}
 
 const MASKED = -3e38;
 
@@ -33,6 +55,15 @@ fn floats(vector: vec4<u32>, half: u32) -> vec4<f32> {
 {% else %}
     return bitcast<vec4<f32>>(vector);
 {% endif %}
+}
+
+// Vector i of the tile that starts at key0, in the cache's order. Positions past `last` repeat it.
+fn key_vector(head: u32, key0: u32, last: u32, i: u32) -> vec4<u32> {
+    return cache[key_place(head, min(key0 + i % {{ keys }}u, last), min(i / {{ keys }}u, {{ heads.vectors - 1 }}u))];
+}
+
+fn value_vector(head: u32, key0: u32, last: u32, i: u32) -> vec4<u32> {
+    return cache[value_place(head, min(key0 + i / {{ heads.vectors }}u, last), i % {{ heads.vectors }}u)];
 }
 
 // The last position that a row sees. Rows past the end repeat the last one.
@@ -49,6 +80,9 @@ fn query_index(head: u32, row: u32) -> u32 { return (row / p.ratio * p.kv_heads 
     let last = limit(row0 + {{ rows - 1 }}u);
     let unmasked = limit(row0);
     if part * {{ keys }}u > last { return; }
+{% for kind in ("key", "value") %}{% for i in loads %}
+    var {{ kind }}_ahead{{ i }} = {{ kind }}_vector(head, part * {{ keys }}u, last, thread + {{ i }}u);
+{% endfor %}{% endfor %}
     for (var i = thread; i < {{ rows * quads }}u; i += {{ kernel.threads }}u) {
         query_tile[i] = queries[query_index(head, min(row0 + i / {{ quads }}u, p.rows - 1u)) * {{ quads }}u + i % {{ quads }}u];
     }
@@ -71,17 +105,21 @@ fn query_index(head: u32, row: u32) -> u32 { return (row / p.ratio * p.kv_heads 
 
     for (var key0 = part * {{ keys }}u; key0 <= last; key0 += p.splits * {{ keys }}u) {
         workgroupBarrier();
+{% if staged %}
+{{ stash("key") }}
+        workgroupBarrier();
+{% endif %}
         if scoring < {{ rows }}u {
 {% for c in key_turns %}
             let at{{ c }} = key0 + thread % 32u + {{ c }}u;
            {% for r in range(scored) %} var score{{ r }}_{{ c }} = 0.0;{% endfor %}
 
 {% endfor %}
-            for (var i = 0u; i < {{ heads.vectors }}u; i += {{ kernel.vectors_in_flight }}u) {
-{% for u in range(kernel.vectors_in_flight) %}{% for c in key_turns %}
-                let raw{{ u }}_{{ c }} = cache[key_place(head, min(at{{ c }}, last), i + {{ u }}u)];
+            for (var i = 0u; i < {{ heads.vectors }}u; i += {{ kernel.vector_unroll }}u) {
+{% for u in range(kernel.vector_unroll) %}{% for c in key_turns %}
+                let raw{{ u }}_{{ c }} = {{ read("key", "(i + %du) * %du + thread %% 32u + %du" % (u, keys, c)) }};
 {% endfor %}{% endfor %}
-{% for u in range(kernel.vectors_in_flight) %}{% for h in halves %}
+{% for u in range(kernel.vector_unroll) %}{% for h in halves %}
                 {
     {% for c in key_turns %}
                     let k{{ c }} = floats(raw{{ u }}_{{ c }}, {{ h }}u);
@@ -100,6 +138,7 @@ fn query_index(head: u32, row: u32) -> u32 { return (row / p.ratio * p.kv_heads 
 {% endfor %}{% endfor %}
         }
         workgroupBarrier();
+{{ stash("value") }}
         if softening < {{ rows }}u {
             for (var i = 0u; i < {{ keys }}u; i++) { peak = max(peak, scores[softening * {{ pitch }}u + i]); }
             if thread % {{ kernel.sharers }}u == 0u { peaks[softening] = peak; }
@@ -121,16 +160,17 @@ fn query_index(head: u32, row: u32) -> u32 { return (row / p.ratio * p.kv_heads 
 {% endfor %}
 {% for edge in (false, true) %}
             {{ "} else {" if edge else "if key0 + %du <= unmasked {" % (keys - 1) }}
-                for (var i = 0u; i < {{ keys }}u{{ " && key0 + i <= last" if edge }}; i += {{ in_flight }}u) {
-    {% for u in range(in_flight) %}
-                    let raw{{ u }} = cache[value_place(head, {{ ("min(key0 + i + %du, last)" if edge else "key0 + i + %du") % u }}, vector)];
+                for (var i = 0u; i < {{ keys }}u{{ " && key0 + i <= last" if edge }}; i += {{ unroll }}u) {
+    {% for u in range(unroll) %}
+                    let raw{{ u }} = {{ read("value", "(i + %du) * %du + vector" % (u, heads.vectors)) }};
     {% endfor %}
-    {% for u in range(in_flight) %}{% for r in range(summed) %}
-                    {{ "if key0 + i + %du <= limit%d " % (u, r) if edge }}{
+    {% for u in range(unroll) %}{% for r in range(summed) %}
+                    {
+                        let seen = {{ "select(vec4(0u), raw%d, key0 + i + %du <= limit%d)" % (u, u, r) if edge else "raw%d" % u }};
                         let weight = scores[(summing + {{ r }}u) * {{ pitch }}u + i + {{ u }}u];
                         total{{ r }} += weight;
         {% for h in halves %}
-                        sum{{ r }}_{{ h }} = fma(vec4(weight), floats(raw{{ u }}, {{ h }}u), sum{{ r }}_{{ h }});
+                        sum{{ r }}_{{ h }} = fma(vec4(weight), floats(seen, {{ h }}u), sum{{ r }}_{{ h }});
         {% endfor %}
                     }
     {% endfor %}{% endfor %}
