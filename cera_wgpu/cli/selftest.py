@@ -1,7 +1,6 @@
 """Check the kernels that this device gets against NumPy, and print a table for a bug report."""
 
 import argparse
-import logging
 import time
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
@@ -11,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from cera_wgpu.cli.info import describe
-from cera_wgpu.cli.selftest_cases import COLUMNS, Case, cases
+from cera_wgpu.cli.selftest_cases import COLUMNS, Case, Inputs, cases
 from cera_wgpu.errors import Error
 from cera_wgpu.ops.explain import explain
 from cera_wgpu.runtime.device import Device
@@ -23,7 +22,7 @@ from cera_wgpu.tuning.reference import row_error
 class _Outcome:
     case: Case
     error: float
-    detail: str  # the kernels, or why they did not run
+    detail: str = ""  # of a failure
 
     @property
     def passed(self) -> bool:
@@ -54,13 +53,9 @@ def main(args: argparse.Namespace) -> int:
     print(_table(outcomes), "\nEach cell is the worst relative error against float64.\n", sep="\n")
     failures = [outcome for outcome in outcomes if not outcome.passed]
     for failure in failures:
-        case = failure.case
-        print(
-            f"FAILED {case.row}, {case.label}: error {failure.error:.1e} over {case.bound:.0e}; {failure.detail}"
-        )
+        print(f"FAILED {failure.case.row}, {failure.case.label}: {failure.detail}")
     for record in fallbacks.buffer:
-        if record.levelno >= logging.WARNING:
-            print("Warning:", record.getMessage())
+        print("Warning:", record.getMessage())
     print(
         f"{len(outcomes) - len(failures)} of {len(outcomes)} checks passed, "
         f"with {device.pipelines.misses} kernels, in {time.monotonic() - start:.0f} s."
@@ -70,13 +65,15 @@ def main(args: argparse.Namespace) -> int:
 
 def _check(case: Case, device: Device) -> _Outcome:
     try:
-        call, expected = case.prepare(device)
+        call, expected = case.prepare(Inputs(device, case.row + case.label))
         result = np.asarray(call())
         error = row_error(result, expected) if result.shape == expected.shape else inf
-        kernels = "" if error <= case.bound else "; ".join(map(str, explain(call)))
+        if error <= case.bound:
+            return _Outcome(case, error)
+        kernels = "; ".join(map(str, explain(call)))
     except Error as failure:
         return _Outcome(case, inf, str(failure))
-    return _Outcome(case, error, kernels)
+    return _Outcome(case, error, f"error {error:.1e}, over {case.bound:.0e}, from {kernels}")
 
 
 def _table(outcomes: list[_Outcome]) -> str:
@@ -86,7 +83,7 @@ def _table(outcomes: list[_Outcome]) -> str:
         found = [outcome for outcome in outcomes if (outcome.case.row, outcome.case.column) == (row, column)]
         if not all(outcome.passed for outcome in found):
             return "FAILED"
-        return f"{max(outcome.error for outcome in found):.0e}" if found else ""
+        return f"{max(outcome.error for outcome in found):.0e}".replace("0e+00", "0") if found else ""
 
     rows = dict.fromkeys(outcome.case.row for outcome in outcomes)
     lines = [["", *COLUMNS], *([row, *(cell(row, column) for column in COLUMNS)] for row in rows)]

@@ -29,13 +29,24 @@ _SIZES = {"1 row": (1,), "few": (3, 2, 7, 13), "many": (150, 27, 50, 100, 300)}
 COLUMNS = (*(f"{size} {precision}" for precision in BOUNDS for size in _SIZES), "other")
 
 
+class Inputs:
+    """Random operands on a device. Each case has its own, so that a stale result cannot pass."""
+
+    def __init__(self, device: Device, seed: str) -> None:
+        self.device, self._rng = device, np.random.default_rng(list(seed.encode()))
+
+    def normal(self, *shape: int, mean: float = 0, spread: float = 1) -> tuple[Tensor, NDArray[np.float64]]:
+        values = self._rng.normal(mean, spread, shape).astype(np.float32)
+        return array(values, device=self.device), values.astype(np.float64)
+
+
 @dataclass(frozen=True)
 class Case:
     row: str
     column: str
     label: str
     bound: float
-    prepare: Callable[[Device], Prepared]
+    prepare: Callable[[Inputs], Prepared]
 
 
 def cases(rows: Sequence[str], full: bool) -> list[Case]:
@@ -73,30 +84,22 @@ def _cases(full: bool) -> Iterator[Case]:
         yield Case(name, "other", "rows of 5000", exact, partial(_along_rows, name))
 
 
-_rng = np.random.default_rng(0)  # no two calls give the same, so a stale result cannot pass
-
-
-def _normal(device: Device, *shape: int) -> tuple[Tensor, NDArray[np.float64]]:
-    values = _rng.standard_normal(shape, np.float32)
-    return array(values, device=device), values.astype(np.float64)
-
-
 @lru_cache(maxsize=2)
 def _weights(device: Device, dtype: str, seed: int = 0) -> tuple[Tensor, NDArray[np.float64]]:
     """On a GPU, large enough to keep many workgroups in flight."""
-    shape = (77, 768) if device.adapter.kind == "cpu" else (2093, 2304)
+    shape = (205, 768) if device.adapter.kind == "cpu" else (2093, 2304)
     w = RandomWeights(FORMATS[dtype], shape, seed)
     return from_blocks(w.blocks, dtype, shape, device=device), w.values()
 
 
-def _linear(dtype: str, m: int, precision: str, device: Device) -> Prepared:
-    w, values = _weights(device, dtype)
-    x, rows = _normal(device, m, w.shape[1])
+def _linear(dtype: str, m: int, precision: str, inputs: Inputs) -> Prepared:
+    w, values = _weights(inputs.device, dtype)
+    x, rows = inputs.normal(m, w.shape[1])
     return partial(linear, x, w, precision=precision), rows @ values.T
 
 
-def _take(dtype: str, device: Device) -> Prepared:
-    w, values = _weights(device, dtype)
+def _take(dtype: str, inputs: Inputs) -> Prepared:
+    w, values = _weights(inputs.device, dtype)
     rows = [len(values) - 1, 0, 9]
     return partial(take, w, rows), values[rows]
 
@@ -109,38 +112,50 @@ def _normed(x: NDArray[Any], gains: NDArray[Any]) -> Any:
     return x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + 1e-5) * gains
 
 
-def _epilogue(m: int, precision: str, device: Device) -> Prepared:
-    w, values = _weights(device, "q4_0")
+def _epilogue(m: int, precision: str, inputs: Inputs) -> Prepared:
+    w, values = _weights(inputs.device, "q4_0")
     n, k = w.shape
-    (x, rows), (bias, b), (residual, r) = _normal(device, m, k), _normal(device, n), _normal(device, m, n)
-    call = partial(linear, x, w, bias, activation="relu", residual=residual, precision=precision)
-    return call, np.maximum(rows @ values.T + b, 0) + r
+    (x, rows), (bias, b), (residual, r) = inputs.normal(m, k), inputs.normal(n), inputs.normal(m, n)
+    call = partial(linear, x, w, bias, activation="gelu", residual=residual, precision=precision)
+    y = rows @ values.T + b
+    return call, y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3))) + r
 
 
-def _swiglu(m: int, precision: str, device: Device) -> Prepared:
-    (gate, gate_values), (up, up_values) = _weights(device, "q4_0"), _weights(device, "q4_0", 1)
-    (x, rows), (gains, g) = _normal(device, m, gate.shape[1]), _normal(device, gate.shape[1])
+def _normed_linear(m: int, precision: str, inputs: Inputs) -> Prepared:
+    w, values = _weights(inputs.device, "q4_0")
+    (x, rows), (gains, g) = inputs.normal(m, w.shape[1]), inputs.normal(w.shape[1], mean=1, spread=0.2)
+    return partial(nn.normed_linear, x, gains, w, precision=precision), _normed(rows, g) @ values.T
+
+
+def _swiglu(m: int, precision: str, inputs: Inputs) -> Prepared:
+    (gate, gate_values), (up, up_values) = _weights(inputs.device, "q4_0"), _weights(inputs.device, "q4_0", 1)
+    (x, rows), (gains, g) = inputs.normal(m, gate.shape[1]), inputs.normal(gate.shape[1], mean=1, spread=0.2)
     rows = _normed(rows, g)
     expected = _silu(rows @ gate_values.T) * (rows @ up_values.T)
     return partial(nn.normed_swiglu, x, gains, gate, up, precision=precision), expected
 
 
-def _batched(m: int, precision: str, device: Device) -> Prepared:
-    (a, a_values), (b, b_values) = _normal(device, 3, m, 301), _normal(device, 3, 301, 133)
+def _batched(m: int, precision: str, inputs: Inputs) -> Prepared:
+    (a, a_values), (b, b_values) = inputs.normal(3, m, 301), inputs.normal(3, 301, 133)
     return partial(matmul, a, b, precision=precision), a_values @ b_values
 
 
-# Each with the factor on the promised bound: an activation can drop half of a row, and SwiGLU has two products.
-_PRODUCTS = (("epilogue", _epilogue, 2), ("swiglu", _swiglu, 3), ("matmul", _batched, 1))
+# Each with a factor on its bound: the promise is for a product, and an activation can drop most of one.
+_PRODUCTS = (
+    ("epilogue", _epilogue, 3),
+    ("normed", _normed_linear, 1),
+    ("swiglu", _swiglu, 3),
+    ("matmul", _batched, 1),
+)
 
 
-def _small_matrices(device: Device) -> Prepared:
-    (a, a_values), (b, b_values) = _normal(device, 50, 4, 4), _normal(device, 50, 4, 4)
+def _small_matrices(inputs: Inputs) -> Prepared:
+    (a, a_values), (b, b_values) = inputs.normal(50, 4, 4), inputs.normal(50, 4, 4)
     return lambda: matmul(a, b).reshape(-1), (a_values @ b_values).reshape(-1)
 
 
-def _convolution(window: int, groups: int, device: Device) -> Prepared:
-    (x, image), (w, taps) = _normal(device, 32, 19, 70), _normal(device, 96, 32 // groups, window, window)
+def _convolution(window: int, groups: int, inputs: Inputs) -> Prepared:
+    (x, image), (w, taps) = inputs.normal(32, 19, 70), inputs.normal(96, 32 // groups, window, window)
     padded = np.pad(image, ((0, 0), (1, 1), (1, 1)))
     patches = sliding_window_view(padded.reshape(groups, -1, *padded.shape[1:]), (window, window), (2, 3))
     expected = np.einsum("gchwij,gocij->gohw", patches, taps.reshape(groups, -1, *taps.shape[1:]))
@@ -154,10 +169,10 @@ def _rotated(x: NDArray[Any]) -> Any:
     return (np.ascontiguousarray(x).view(np.complex128) * turns).view(np.float64)
 
 
-def _attention(dtype: str, tokens: int, device: Device) -> Prepared:
+def _attention(dtype: str, tokens: int, inputs: Inputs) -> Prepared:
     """Four query heads and one KV head, after a prompt."""
-    prompt, size = 130, 64
-    (earlier, first), (later, last) = _normal(device, prompt, 6, size), _normal(device, tokens, 6, size)
+    prompt, size, device = 130, 64, inputs.device
+    (earlier, first), (later, last) = inputs.normal(prompt, 6, size), inputs.normal(tokens, 6, size)
     cache, rope = nn.KVCache(1, size, 512, dtype=dtype, device=device), nn.Rope(size, device=device)
     nn.attention(cache, earlier, rope=rope)
     cache.advance(prompt)
@@ -186,7 +201,7 @@ _ALONG_ROWS: dict[str, tuple[Callable[..., Tensor], Callable[..., Any]]] = {
 }
 
 
-def _along_rows(name: str, device: Device) -> Prepared:
-    (x, values), (row, row_values) = _normal(device, 5, 5000), _normal(device, 5000)
+def _along_rows(name: str, inputs: Inputs) -> Prepared:
+    (x, values), (row, row_values) = inputs.normal(5, 5000), inputs.normal(5000)
     ours, numpys = _ALONG_ROWS[name]
     return partial(ours, x, row), numpys(values, row_values)
