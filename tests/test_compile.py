@@ -5,6 +5,7 @@ import pytest
 from support import assert_product, normal, weights
 
 import cera_wgpu as cw
+from cera_wgpu.ops.compile import SIGNATURES
 
 
 def test_fn_runs_once_for_each_signature_and_results_stay_valid():
@@ -21,6 +22,19 @@ def test_fn_runs_once_for_each_signature_and_results_stay_valid():
     assert len(calls) == 4
     for y, (x, factor) in zip(results, cases):
         assert_product(y, x * factor, values)
+
+
+def test_the_signature_that_was_used_longest_ago_is_forgotten():
+    calls = []
+
+    @cw.compile
+    def scaled(x, factor):
+        calls.append(factor)
+        return x * factor
+
+    for factor in *range(SIGNATURES), 0, SIGNATURES, 0, 1:
+        assert scaled(np.ones(1), factor).numpy() == factor
+    assert calls == [*range(SIGNATURES + 1), 1]
 
 
 def test_a_replay_makes_no_buffer_and_no_bind_group(monkeypatch):

@@ -28,19 +28,21 @@ def compile(fn: Callable[P, R]) -> Callable[P, R]:
     A signature is the shapes and dtypes of the arrays and Tensors among the arguments, also inside tuples,
     lists and dicts, and the values of the other arguments. Everything else that fn reads is a constant.
     """
-    replays: dict[Hashable, _Replay] = {}
+
+    @functools.lru_cache(SIGNATURES)
+    def recorded(signature: Hashable) -> list[_Replay]:
+        """Empty until a call with this signature has been recorded."""
+        return []
 
     @functools.wraps(fn)
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
         if recorder.get():  # inside another compiled function, or `explain`
             return fn(*args, **kwargs)
         arrays: list[Any] = []
-        signature = _signature((args, kwargs), arrays)
-        replay = replays.pop(signature, None) or _record(fn, (args, kwargs), arrays)
-        replays[signature] = replay
-        for stale in list(replays)[:-SIGNATURES]:
-            replays.pop(stale, None)
-        result: R = replay.run(arrays)
+        replays = recorded(_signature((args, kwargs), arrays))
+        if not replays:
+            replays[:] = [_record(fn, (args, kwargs), arrays)]
+        result: R = replays[0].run(arrays)
         return result
 
     return compiled
@@ -66,9 +68,10 @@ def _signature(value: Any, arrays: list[Any]) -> Hashable:
         hash(value)
     except TypeError:
         raise FormatError(f"a compiled function needs arrays or hashable arguments, got {value!r}") from None
-    return type(value), repr(value) if isinstance(
-        value, float | np.floating
-    ) else value  # NaN, and both zeros
+    kind: object = type(value)
+    if isinstance(value, float | np.floating):
+        return kind, repr(value)  # so that NaN equals itself, and the two zeros differ
+    return kind, value
 
 
 def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -95,7 +98,7 @@ def _record(fn: Callable[..., Any], arguments: Any, arrays: list[Any]) -> "_Repl
 
 
 class _Replay:
-    """Arguments are copied into the recording's arena and results out of it, so its bind groups never change."""
+    """Arguments are copied into the recording's arena and results out of it, so no bind group changes."""
 
     def __init__(
         self, fn: Callable[..., Any], arguments: Any, arrays: list[Any], device: Device | None
@@ -115,7 +118,7 @@ class _Replay:
         else:
             layout = lay_out(host.natural_format(value), value.shape, device._capabilities.binding_bytes)
             layout = layout._replace(from_host=True)
-        with device._stream.guard():
+        with device._stream.lock, device._stream.checked():
             arena = self._recording.arena(device._executor)
             return Tensor(device, layout, tuple(map(arena.allocate, layout.shard_bytes())))
 
@@ -133,7 +136,7 @@ class _Replay:
                 stream.copy(source.buffer, target.buffer, source.size)
             return Tensor(value._device, value._layout._replace(from_host=False), shards)
 
-        with stream.guard():
+        with stream.lock, stream.checked():
             for value, stand_in in zip(arrays, self._stand_ins):
                 tensor = value if isinstance(value, Tensor) else array(value, device=stand_in._device)
                 for source, target in zip(tensor._shards, stand_in._shards):

@@ -12,7 +12,7 @@ from cera_wgpu.runtime.stream import BATCH_WORK, FIRST_BATCH
 
 
 class Recording:
-    """Its intermediate results live in an arena of its own, so the bind groups stay right for every replay."""
+    """Its intermediate results live in an arena of its own, so its bind groups suit every replay."""
 
     def __init__(self, memoizes: bool = True) -> None:
         self.memoizes = memoizes
@@ -69,6 +69,6 @@ class Recording:
             stream = self.executor.stream
             for piece, work in zip(self._pieces, self._work):
                 if len(stream.pending) >= stream.batch or stream.work >= BATCH_WORK:
-                    stream.flush()
+                    stream.flush(growth=4)  # a replay fills a batch about four times as fast as eager calls
                 stream.pending += piece
                 stream.work += work

@@ -23,12 +23,8 @@ TRANSFER_BYTES = 32 << 20
 NEW_BYTES = 512 << 20  # of buffers made between two waits: unfinished work keeps even discarded ones alive
 _LOST = ("Parent device is lost", "[Device] is lost")  # as wgpu-native and Dawn put it
 
-STORAGE, UNIFORM, STAGING, QUERIES = (
-    0x8C,
-    0x48,
-    0x09,
-    0x204,
-)  # WebGPU's usage bits, with the copies each needs
+# WebGPU's usage bits, with the copies that each needs
+STORAGE, UNIFORM, STAGING, QUERIES = 0x8C, 0x48, 0x09, 0x204
 
 _streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
 
@@ -104,9 +100,12 @@ class Stream:
         return buffer
 
     def _write(self, buffer: Buffer, offset: int, data: bytes | memoryview) -> None:
-        with self.lock, self.checked():
-            self.device.queue.write_buffer(buffer.handle, offset, data)
-            self._uploaded += len(data) + 4096
+        try:
+            with self.lock, self.checked():
+                self.device.queue.write_buffer(buffer.handle, offset, data)
+                self._uploaded += len(data) + 4096
+        except LimitError as error:  # with no room for its own copy, wgpu gives the device up
+            self._check(f"During an upload, {error}")
         if self._uploaded >= TRANSFER_BYTES:  # wgpu holds a second copy until the write has run
             self.synchronize()
 
@@ -124,8 +123,8 @@ class Stream:
     def copy(self, source: Buffer, target: Buffer, size: int, offset: int = 0) -> None:
         self.pending.append((None, source.raw, target.raw, offset, (size + 3) & -4, (source, target)))
 
-    def flush(self) -> Signal:
-        """Submits what is pending, and signals its end."""
+    def flush(self, growth: int = 2) -> Signal:
+        """Submits what is pending, and signals its end. The next batch is `growth` times as large."""
         with self.lock, self.checked():
             while len(self._in_flight) >= IN_FLIGHT:
                 self.wait(self._in_flight[0])
@@ -137,7 +136,7 @@ class Stream:
             submitted, self.pending, self.work = self.pending, [], 0
             submit()
             del submitted
-            self.batch = min(2 * self.batch, LARGEST_BATCH)
+            self.batch = min(growth * self.batch, LARGEST_BATCH)
             self._in_flight.append(signal := self.backend.when_done(self.device.queue))
             return signal
 
