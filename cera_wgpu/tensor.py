@@ -112,7 +112,8 @@ class Tensor:
             return self._view(layout.reshaped(sizes))
         from cera_wgpu.ops.elementwise import contiguous
 
-        return contiguous(self).reshape(sizes)
+        copy = contiguous(self)
+        return copy._view(copy._layout.reshaped(sizes)._replace(from_host=layout.from_host))
 
     @property
     def T(self) -> "Tensor":

@@ -68,7 +68,7 @@ def device(open_device):
 
 @pytest.fixture(autouse=True)
 def no_kernel_falls_back(caplog):
-    """A kernel that does not compile is replaced with only a warning. A test that expects one clears caplog."""
+    """A kernel that fails to compile is replaced, with a warning. A test that expects one clears caplog."""
     yield
     records = caplog.get_records("call")
     assert not [r.getMessage() for r in records if r.name == "cera_wgpu" and r.levelno >= logging.WARNING]

@@ -47,9 +47,25 @@ def lost_device():
             lambda a=a: a * a,
         ]
         for call in calls[first:] + calls[:first]:
-            with pytest.raises(cw.DeviceError, match="is lost.*new Device"):
+            with pytest.raises(cw.DeviceError, match=r"is lost.*new Device"):
                 call()
         assert_works()
+
+
+def out_of_memory_in_an_upload():
+    """wgpu then gives the device up, and a submit to it would abort."""
+    device = cw.Device()
+    result, handle = cw.array(A, device=device) @ A, device._stream.device
+
+    def fail(*_):
+        handle.destroy()
+        raise device._stream.backend.package.GPUValidationError("Not enough memory left.")
+
+    handle.queue.write_buffer = fail
+    for call in lambda: cw.array(A, device=device), device.synchronize, result.numpy, lambda: result + result:
+        with pytest.raises(cw.DeviceError, match=r"is lost.*new Device"):
+            call()
+    assert_works()
 
 
 def dropped_device():
@@ -68,7 +84,7 @@ def dropped_device():
 
 
 def interrupts():
-    """Ctrl-C at random moments: in planning, uploads, launches, waits and frees."""
+    """Ctrl-C at random moments: in planning, uploads, launches, replays, waits and frees."""
     armed, swallowed = [], []
 
     def interrupt(*_):
@@ -80,15 +96,19 @@ def interrupts():
         if report.exc_type is KeyboardInterrupt:
             swallowed.append(repr(report.object))
 
+    def unchanged(y, times):
+        for _ in range(times):
+            y = y + y * -1 + y
+        return y
+
     def work():
         rows = random.randrange(17, 33)
-        y = cw.linear(A[:rows], a)
-        for _ in range(random.choice([0, 5, 50])):
-            y = y + y * -1 + y
+        y = unchanged(cw.linear(A[:rows], a), random.choice([0, 5, 50]))
+        assert np.array_equal(replayed(A + rows, 20), A + rows)
         assert np.array_equal(y, A[:rows] @ A.T)
 
     random.seed(0)
-    a, caught = cw.array(A), 0
+    a, replayed, caught = cw.array(A), cw.compile(unchanged), 0
     for _ in range(20):
         work()
     used = a.device.memory_used
@@ -98,7 +118,7 @@ def interrupts():
         for _ in range(600):
             try:
                 armed.append(True)
-                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-3))
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-3))
                 while armed:
                     work()
             except KeyboardInterrupt:
@@ -107,7 +127,8 @@ def interrupts():
     gc.collect()
     assert a.device.memory_used == used
     assert caught + len(swallowed) == 600
-    assert not [name for name in swallowed if "GPU" not in name], swallowed
+    # Python ignores what a finalizer raises. wgpu-py has two: its objects', and that of its table of structs.
+    assert not [name for name in swallowed if "GPU" not in name and "WeakKeyDictionary" not in name]
 
 
 def interrupted_wait():
@@ -123,7 +144,7 @@ def interrupted_wait():
 
 
 def threads():
-    """Eight race to open the default device and then share it, and a ninth has its own."""
+    """Eight race to open the default device, and share it and a compiled function. A ninth has its own."""
 
     def work(seed):
         device = cw.Device() if seed == 8 else None
@@ -132,8 +153,10 @@ def threads():
             cycle = [cw.array(np.zeros(1 << 18 if i % 20 == 0 else 1), device=device)]
             cycle.append(cycle)
             assert np.array_equal(cw.linear(x, cw.array(A, device=device)) + x, x @ A.T + x)
+            assert np.array_equal(square(cw.array(A + seed, device=device)), (A + seed) @ (A + seed))
         return cycle[0].device
 
+    square = cw.compile(lambda x: x @ x)
     sys.setswitchinterval(1e-5)
     with ThreadPoolExecutor(9) as pool:
         assert len(set(pool.map(work, range(9)))) == 2
@@ -174,6 +197,11 @@ def spawn():
         assert np.array_equal(pool.submit(cw.matmul, A, a.T).result(), A @ a.T)
         with pytest.raises(cw.ShapeError, match="32"):
             pool.submit(cw.matmul, A[:, :3], a.T).result()
+
+
+def cache_folder_is_a_file():
+    os.environ["CERA_WGPU_CACHE"] = __file__
+    assert_works()
 
 
 def exit_with_work_in_flight():

@@ -108,7 +108,7 @@ def rows_for(variant, *counts):
 
 @contextmanager
 def forced(variant):
-    """Runs products on one variant, and gives its precision. Skips where the device or the format lacks it."""
+    """Runs products on one variant, and gives its precision. Skips where it does not apply."""
     precision, choose = (VARIANTS | SETTINGS)[variant]
 
     def chooser(problem, device):

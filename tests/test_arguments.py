@@ -20,8 +20,9 @@ def read_only(a):
 
 def torch_tensor(dtype, **options):
     def convert(a):
-        torch = pytest.importorskip("torch")
-        return torch.tensor(a.T.copy(), dtype=getattr(torch, dtype), **options).T
+        import torch
+
+        return torch.tensor(a.mT.copy(), dtype=getattr(torch, dtype), **options).mT
 
     return convert
 
@@ -50,11 +51,16 @@ def results(convert):
         a @ q.T,
         cw.swiglu(a, a, a),
         cw.take(a, [5, 0]),
+        cw.conv2d(convert(CLEAN.reshape(2, 3, 32)), convert(CLEAN[:2, :12].reshape(3, 2, 2, 2))),
+        cw.nn.softmax(a),
+        cw.compile(lambda x: x.T.reshape(-1) * 2)(a if hasattr(a, "__array__") else np.array(a)),
         cw.array(CLEAN) * a,
     ]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.models] * kind.startswith("torch")) for kind in KINDS]
+)
 def test_any_array_gives_what_a_clean_one_does(kind):
     for ours, clean in zip(results(KINDS[kind]), results(np.array), strict=True):
         np.testing.assert_array_equal(ours, clean)
@@ -148,6 +154,8 @@ WRONG = {  # each takes a Q4_0 Tensor of shape (3, 32)
         (lambda w: cw.take(w, [True]), "bool"),
         (lambda w: cw.take(w, cw.array([1.0])), "f32"),
         (lambda w: np.asarray(w, copy=False), "copy"),
+        (lambda w: cw.nn.Rope(8, scaling="linear"), "mapping.*'linear'"),
+        (lambda w: cw.nn.Rope(8, scaling={"type": "divisors", "divisors": 3}), "divisors, got 3"),
     ],
     cw.ShapeError: [
         (lambda w: cw.array([[1], [1, 2]]), "inhomogeneous"),
@@ -185,6 +193,14 @@ WRONG = {  # each takes a Q4_0 Tensor of shape (3, 32)
         (lambda w: cw.conv2d(IMAGE, FILTERS, padding="full"), "padding.*'full'"),
         (lambda w: cw.conv2d(IMAGE, FILTERS, padding="same", stride=2), r"\(2, 2\)"),
         (lambda w: cw.conv2d(IMAGE, FILTERS, dilation=3), r"dilation \(3, 3\)"),
+        (lambda w: cw.nn.Rope(8)([[1], [1, 2]]), "inhomogeneous"),
+        (lambda w: cw.nn.attention(cw.nn.KVCache(1, 8, 4), [[1], [1, 2]]), "inhomogeneous"),
+    ],
+    cw.LimitError: [
+        (lambda w: cw.nn.Rope(2**40), "head size up to 16384"),
+        (lambda w: cw.nn.KVCache(np.int32(2**20), 8, np.int32(2**12)), "one binding"),
+        (lambda w: cw.nn.KVCache(1, 257, 4), "head size up to 256"),
+        (lambda w: cw.nn.softmax(np.broadcast_to(1.0, 2**21 + 1)), "2097153 .* 2097152"),
     ],
     cw.DeviceError: [
         (lambda w: cw.array(X, device="cuda"), "'cuda'"),

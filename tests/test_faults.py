@@ -23,12 +23,14 @@ def python(*arguments):
     "scenario",
     [
         "lost_device",
+        "out_of_memory_in_an_upload",
         "dropped_device",
         "interrupted_wait",
         "interrupts",
         "threads",
         "fork",
         "spawn",
+        "cache_folder_is_a_file",
         "exit_with_work_in_flight",
     ],
 )
@@ -94,7 +96,7 @@ def scarce(other, monkeypatch):
 def test_out_of_memory_loses_nothing(scarce):
     column, used = cw.array(np.ones((700, 1)), device=scarce), scarce.memory_used
     results = []
-    with pytest.raises(cw.LimitError, match="cannot allocate .* out of memory"):
+    with pytest.raises(cw.LimitError, match=r"cannot allocate .* out of memory"):
         while True:
             results.append(column * column.T)
     with pytest.raises(cw.LimitError, match="out of memory"):

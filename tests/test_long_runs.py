@@ -144,6 +144,34 @@ def test_convolutions_give_the_same_bits_every_time(groups):
     assert_repeatable(lambda: cw.conv2d(x, w, padding=1, groups=groups))
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("m", [1, 40])
+def test_a_normed_swiglu_gives_the_same_bits_every_time(m, precision):
+    (gate, _), (up, _) = (weights("q4_0", 600, 1024, seed=seed) for seed in range(2))
+    x, gains = cw.array(normal(m, 1024)), cw.array(normal(1024))
+    assert_repeatable(lambda: cw.nn.normed_swiglu(x, gains, gate, up, precision=precision))
+
+
+def test_tiny_matrices_give_the_same_bits_every_time():
+    x = cw.array(normal(999, 4, 4))
+    assert_repeatable(lambda: x @ x)
+
+
+@pytest.mark.parametrize("operation", [cw.nn.softmax, cw.nn.argmax])
+def test_row_operations_give_the_same_bits_every_time(operation):
+    x = cw.array(np.round(normal(9, 50000)))  # with ties
+    assert_repeatable(lambda: operation(x))
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_attention_gives_the_same_bits_every_time(tokens):
+    cache, rope = cw.nn.KVCache(2, 64, 256), cw.nn.Rope(64)
+    cw.nn.attention(cache, normal(150, 8, 64), rope=rope)
+    cache.advance(150)
+    qkv = cw.array(normal(tokens, 8, 64))
+    assert_repeatable(lambda: cw.nn.attention(cache, qkv, rope=rope))
+
+
 def test_threads_that_share_a_word_give_the_same_bits_every_time():
     x = cw.array(normal(301, 203), "f16")
     assert_repeatable(lambda: x.T.reshape(-1))

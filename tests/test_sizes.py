@@ -233,6 +233,9 @@ def test_what_must_fit_one_binding(small):
         weights("q8_0", 1, 512, device=small)
     with pytest.raises(cw.LimitError, match=f"a row of 1100 .* {BINDING}"):
         cw.take(cw.array(integers(2, 1100), device=small), [0])
+    with pytest.raises(cw.LimitError, match=f"a row of 2048 .* {BINDING}"):
+        x = cw.array(integers(1, 2048), "f16", device=small)
+        cw.nn.normed_linear(x, integers(2048), cw.quantize(x, "q1_0"), precision="fast")
     with pytest.raises(cw.LimitError, match=f"one output .* {BINDING}"):
         cw.conv2d(cw.array(integers(1, 40, 40), device=small), integers(1, 1, 2, 2), dilation=39)
 

@@ -3,13 +3,11 @@
 from functools import partial
 from math import prod
 
-import numpy as np
-
 from cera_wgpu.errors import FormatError, ShapeError
 from cera_wgpu.formats.table import F32
 from cera_wgpu.kernels.attention import Append, Heads
 from cera_wgpu.nn.cache import KVCache
-from cera_wgpu.nn.checks import amount, count, in_one_binding
+from cera_wgpu.nn.checks import amount, count, in_one_binding, tokens_in
 from cera_wgpu.nn.rope import Rope
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
@@ -48,7 +46,7 @@ def attention(
         raise ShapeError(
             f"the RoPE is for heads of {rope._head_size}, and the cache for heads of {heads.size}"
         )
-    effect(partial(cache._check_room, sum(np.shape(q)[:1])))
+    effect(partial(cache._check_room, tokens_in(q)))
     operands = q, k, v, gains, rope and rope._turns, cache._layers[layer], cache._position
     numbers = amount("eps", eps), heads.size**-0.5 if scale is None else amount("scale", scale)
     result: Tensor = launch(

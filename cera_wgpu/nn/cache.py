@@ -39,7 +39,8 @@ class KVCache:
         if lookup(dtype) not in (F16, F32):
             raise FormatError(f"a KV cache is 'f16' or 'f32', got {dtype!r}")
         self._heads = Heads(count("head_size", head_size), lookup(dtype) is F16)
-        self._kv_heads, self._context = count("kv_heads", kv_heads), count("context", context)
+        kv_heads, context = count("kv_heads", kv_heads), count("context", context)
+        self._kv_heads, self._context = kv_heads, context
         device = resolve_device(device)
         size, room = 32 * kv_heads * context * self._heads.vectors, device._capabilities.binding_bytes
         if head_size > LARGEST_HEAD or context > LONGEST_CONTEXT:

@@ -3,7 +3,9 @@
 from numbers import Integral, Real
 
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
+from cera_wgpu.formats import host
 from cera_wgpu.planning.views import View
+from cera_wgpu.tensor import Operand, Tensor
 
 
 def count(name: str, value: object, least: int = 1) -> int:
@@ -16,6 +18,11 @@ def amount(name: str, value: object, least: float = 0.0) -> float:
     if not isinstance(value, Real) or not least <= float(value) < 1e38:
         raise FormatError(f"{name} must be a finite number of {least} or more, got {value!r}")
     return float(value)
+
+
+def tokens_in(x: Operand) -> int:
+    """The size of the first axis, or 0 if there is none."""
+    return sum((x if isinstance(x, Tensor) else host.numbers(x)).shape[:1])
 
 
 def in_one_binding(view: View) -> View:

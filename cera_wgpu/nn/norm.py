@@ -47,7 +47,8 @@ def _one_row(x: View, gains: View, w: View | None = None) -> bool:
     checks.floats(x=x, gains=gains)
     if not x.shape or gains.shape != x.shape[-1:]:
         raise ShapeError(f"gains must have the shape of x's last axis, got {gains.shape} and {x.shape}")
-    return w is not None and len(w.shape) == 2 and x.size == gains.size and gains.format is F32
+    plain = gains.format is F32 and len(gains.slots) == 1
+    return w is not None and len(w.shape) == 2 and x.size == gains.size and plain
 
 
 def _plan_norm(plan: Builder, x: View, gains: View, eps: float) -> View:

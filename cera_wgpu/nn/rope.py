@@ -1,6 +1,6 @@
 """Rotary position embeddings."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.formats.table import F32
 from cera_wgpu.kernels.attention import Rotate
-from cera_wgpu.nn.checks import amount, count, in_one_binding
+from cera_wgpu.nn.checks import amount, count, in_one_binding, tokens_in
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
@@ -19,6 +19,7 @@ from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Operand, Tensor, array
 
 POSITIONS = 1 << 24
+LARGEST_HEAD = 1 << 14
 
 
 class Rope:
@@ -40,6 +41,8 @@ class Rope:
     ) -> None:
         if count("head_size", head_size, 2) % 2:
             raise ShapeError(f"RoPE needs an even head size, got {head_size}")
+        if head_size > LARGEST_HEAD:
+            raise LimitError(f"RoPE takes a head size up to {LARGEST_HEAD}, got {head_size}")
         if pairing not in ("adjacent", "halves"):
             raise FormatError(f"unknown RoPE pairing {pairing!r}; it is 'adjacent' or 'halves'")
         frequencies = amount("base", base, 1e-30) ** (-np.arange(0, head_size, 2) / head_size)
@@ -51,7 +54,7 @@ class Rope:
 
     def __call__(self, x: Operand, position: int = 0) -> Tensor:
         """x of shape (tokens, heads, head_size), rotated. Its first token is at `position`."""
-        if count("position", position, 0) + sum(np.shape(x)[:1]) > POSITIONS:
+        if count("position", position, 0) + tokens_in(x) > POSITIONS:
             raise LimitError(f"RoPE takes positions below {POSITIONS}, got {position}")
         first = array([position], device=self._turns.device)
         result: Tensor = launch(_plan, (x, self._turns, first), self._head_size, self._pairing)
@@ -62,19 +65,23 @@ def _scaled(frequencies: NDArray[Any], scaling: Mapping[str, Any]) -> NDArray[An
     def field(name: str) -> float:
         return amount(f"the RoPE scaling's {name}", scaling.get(name), 1e-30)
 
+    if not isinstance(scaling, Mapping):
+        raise FormatError(f"a RoPE scaling is a mapping with a 'type', got {scaling!r}")
     kind = scaling.get("type")
     if kind == "linear":
-        return frequencies / field("factor")
+        return np.asarray(frequencies / field("factor"))
     if kind == "llama3":
         low, high = field("low_freq_factor"), field("high_freq_factor")
         turns = field("original_max_position_embeddings") * frequencies / (2 * np.pi)
         kept = np.interp(turns, [low, high], [0, 1])
         return np.asarray(frequencies * (kept + (1 - kept) / field("factor")))
     if kind == "divisors":
-        divisors = [amount("a RoPE divisor", divisor, 1e-30) for divisor in scaling.get("divisors", ())]
+        if not isinstance(given := scaling.get("divisors"), Iterable):
+            raise FormatError(f"RoPE needs a list of divisors, got {given!r}")
+        divisors = [amount("a RoPE divisor", divisor, 1e-30) for divisor in given]
         if len(divisors) != len(frequencies):
             raise ShapeError(f"RoPE needs {len(frequencies)} divisors, got {len(divisors)}")
-        return frequencies / divisors
+        return np.asarray(frequencies / divisors)
     raise FormatError(f"unknown RoPE scaling {kind!r}; the scalings are linear, llama3 and divisors")
 
 

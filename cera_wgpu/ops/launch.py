@@ -51,7 +51,7 @@ def device_of(operands: Sequence[object]) -> Device:
 
 
 def launch(planner: Planner, operands: Sequence[Any], *options: Hashable) -> Any:
-    """The resulting Tensor, if the planner gives one. Operands are Tensors, arrays, or None where optional."""
+    """The resulting Tensor, if the planner gives one. An operand is a Tensor, an array or None."""
     device = device_of(operands)
     layouts: list[Layout | None] = []
     arrays = {}

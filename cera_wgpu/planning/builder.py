@@ -62,8 +62,9 @@ class Builder:
     ) -> None:
         if not kernel.fits(self.device):
             raise LimitError(
-                f"the {kernel.variant} kernel needs {kernel.threads} threads and {kernel.workgroup_bytes} bytes "
-                f"a workgroup; the device allows {self.device.threads} and {self.device.workgroup_bytes}"
+                f"the {kernel.variant} kernel needs {kernel.threads} threads and {kernel.workgroup_bytes} "
+                f"bytes a workgroup; the device allows {self.device.threads} and "
+                f"{self.device.workgroup_bytes}"
             )
         slots = {name: bound.slot if isinstance(bound, View) else bound for name, bound in bindings.items()}
         if groups:

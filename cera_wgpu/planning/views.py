@@ -101,7 +101,9 @@ class View:
         if self.strides[-1] != 1:
             return Operand("columns", self.format)
         steps = [stride for size, stride in zip(self.shape[:-1], self.strides) if size > 1]
-        aligned = self.format.name != "i32" and all(value % 4 == 0 for value in (self.base, self.shape[-1], *steps))
+        aligned = self.format.name != "i32" and all(
+            value % 4 == 0 for value in (self.base, self.shape[-1], *steps)
+        )
         return Operand("aligned" if aligned else "rows", self.format)
 
 

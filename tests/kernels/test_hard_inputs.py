@@ -85,16 +85,8 @@ def test_batches_broadcast(precision):
 def test_batches_broadcast_in_every_body(variant):
     a, b = np.arange(1, 17).reshape(2, 2, 2, 2), np.arange(1, 5).reshape(2, 2, 1)
     with forced(variant) as precision:
-        assert cw.matmul(a, b, precision=precision).numpy().ravel().tolist() == [
-            5,
-            11,
-            39,
-            53,
-            29,
-            35,
-            95,
-            109,
-        ]
+        y = cw.matmul(a, b, precision=precision)
+    assert y.numpy().ravel().tolist() == [5, 11, 39, 53, 29, 35, 95, 109]
 
 
 @every_variant
