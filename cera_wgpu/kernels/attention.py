@@ -86,7 +86,9 @@ class Attention(BuiltIn):
 
     @property
     def workgroup_bytes(self) -> int:
-        return 4 * self.rows * (self.heads.padded + self.keys + 5) + 16 * (1 + self.staged * self.keys * self.heads.vectors)
+        return 4 * self.rows * (self.heads.padded + self.keys + 5) + 16 * (
+            1 + self.staged * self.keys * self.heads.vectors
+        )
 
 
 @dataclass(frozen=True)

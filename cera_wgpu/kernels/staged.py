@@ -1,6 +1,7 @@
 """The bodies that stage their operands in workgroup memory: register tiles, and matrix units."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.operands import HALVES, INT8, Operand
@@ -39,6 +40,8 @@ class Staged(Product):
     tile_k: int
     buffers: int
 
+    pins_loads: ClassVar[bool] = False
+
     @property
     def tile(self) -> tuple[int, ...]:
         return self.tile_m, self.tile_n, self.tile_k
@@ -58,6 +61,10 @@ class Staged(Product):
 
     def fits(self, device: Capabilities) -> bool:
         return all(self.tile_k % stage.piece == 0 for stage in self.stages) and super().fits(device)
+
+
+def _in_runs(tile: int, count: int, run: int) -> list[int]:
+    return [first + i for first in range(0, tile, tile * run // count) for i in range(run)]
 
 
 @dataclass(frozen=True)
@@ -81,13 +88,33 @@ class Tiled(Staged):
         return self.tile_m // self.thread_m * (self.tile_n // self.thread_n)
 
     @property
-    def vectors(self) -> int:
-        """In a row of a tile."""
-        return self.tile_k // (16 if self.int8 else 4)
+    def run_m(self) -> int:
+        """How many of a thread's rows are neighbours."""
+        return 1 if self.int8 else min(self.thread_m, 4)
+
+    @property
+    def run_n(self) -> int:
+        return 1 if self.int8 else min(self.thread_n, 4)
+
+    @property
+    def own_rows(self) -> list[int]:
+        """Counted from a thread's first."""
+        return _in_runs(self.tile_m, self.thread_m, self.run_m)
+
+    @property
+    def own_columns(self) -> list[int]:
+        return _in_runs(self.tile_n, self.thread_n, self.run_n)
+
+    @property
+    def depth(self) -> int:
+        """The elements of a tile along K."""
+        return self.tile_k // 16 if self.int8 else self.tile_k
 
     def pitch(self, stage: Stage) -> int:
-        """Padded so that eight threads that store along K use different banks."""
-        return stage.rows + (max(8 // self.vectors, 1) if stage.along_k and stage.pieces > 1 else 0)
+        """Padded so that threads that store along K spread over the banks."""
+        if not self.int8:
+            return stage.rows + 4
+        return stage.rows + (max(8 // self.depth, 1) if stage.along_k and stage.pieces > 1 else 0)
 
     def factors(self, stage: Stage) -> list[str]:
         """The members of a run, other than its bytes, that the int8 product reads."""
@@ -101,10 +128,13 @@ class Tiled(Staged):
 
     @property
     def workgroup_bytes(self) -> int:
-        total = sum(16 * self.vectors * self.pitch(stage) for stage in self.stages)
+        total = sum((16 if self.int8 else 4) * self.depth * self.pitch(stage) for stage in self.stages)
         if self.int8:
             total += sum(4 * len(self.factors(stage)) * stage.pieces * stage.rows for stage in self.stages)
         return super().workgroup_bytes + self.buffers * total
+
+    def fits(self, device: Capabilities) -> bool:
+        return self.thread_m <= self.tile_m and self.thread_n <= self.tile_n and super().fits(device)
 
 
 @dataclass(frozen=True)
@@ -115,6 +145,7 @@ class Matrix(Staged):
     units: MatrixUnits
 
     template = "matmul/matrix.wgsl"
+    pins_loads = True  # its steps are too short, and its workgroups too few, to hide a load otherwise
 
     @property
     def arithmetic(self) -> str:

@@ -10,7 +10,7 @@ from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.capabilities import Capabilities
 
 BUSY = 512  # workgroups that fill a large GPU
-MOST_SPLITS = 64
+MOST_SPLITS = 32
 CPU_TILES = 128  # a workgroup, which keeps its loops under Mesa 22's cap of 65535 trips
 LONGEST_CONTEXT = 1 << 19  # so that `Combine` has a thread for each of a CPU's parts
 

@@ -10,20 +10,23 @@ from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.runtime.capabilities import Capabilities
 
 FEW_ROWS = 16
-SHORTEST_INT8 = 256  # over fewer blocks, rounding errors do not even out enough to keep the promised bound
-BUSY = 256  # workgroups that fill a large GPU
+BUSY = 256  # workgroups that give each core of a large GPU two
+READERS = 1 << 17  # threads that keep its memory busy
 
 
 def choose(problem: Problem, device: Capabilities) -> Choice | None:
     """The first of the preferred kernels that the device can run."""
+    return next(choices(problem, device), None)
+
+
+def choices(problem: Problem, device: Capabilities) -> Iterator[Choice]:
     for kernel in _preferred(problem, device):
-        if problem.allows(kernel, device) and (kernel.arithmetic != "int8" or problem.k >= SHORTEST_INT8):
-            return Choice(kernel, _splits(problem, kernel, device))
-    return None
+        if problem.suits(kernel, device):
+            yield Choice(kernel, _splits(problem, kernel, device))
 
 
-def row_class(m: int) -> int:
-    return min(1 << (m - 1).bit_length(), FEW_ROWS)
+def _rounded_up(value: int) -> int:
+    return 1 << (value - 1).bit_length()
 
 
 def _preferred(problem: Problem, device: Capabilities) -> Iterator[Product]:
@@ -41,40 +44,69 @@ def _preferred(problem: Problem, device: Capabilities) -> Iterator[Product]:
 
 
 def _few_rows(problem: Problem, device: Capabilities) -> Iterator[Product]:
-    form, rows = problem.form, row_class(problem.m)
+    form, rows = problem.form, _rounded_up(problem.m)
     roundings: tuple[Rounding, ...] = ("inline", "before", "none")
     for rounding in roundings:
         if device.cpu:
             yield FewRow(form, False, rows, 8, 1, 4, 1, rounding)
-        elif not form.quantized:
-            lanes = 2 if form.weights[0].along_k else 32
-            yield FewRow(form, False, rows, lanes, 2, 128 // lanes, 2, rounding)
-        elif rows == 1:
-            yield FewRow(form, False, 1, 8, 1, 32, 2, rounding)
+        elif form.quantized:
+            yield _few_quantized_rows(problem, device, rounding)
+        elif form.weights[0].along_k:
+            slices = min(_rounded_up(ceil_div(problem.k, 16)), 128 // min(rows, 4))
+            yield FewRow(form, False, rows, 128 // slices, 2, slices, 4 if rows <= 2 else 1, rounding)
         else:
-            yield FewRow(form, False, rows, 8, 2, 16, 1, rounding)
+            yield FewRow(form, False, rows, 32, 1, 8, 2 if rows <= 2 else 1, rounding)
     yield FewRow(form, False, rows, 8, 1, 4, 1, "none")
+
+
+def _few_quantized_rows(problem: Problem, device: Capabilities, rounding: Rounding) -> FewRow:
+    """The fewer rows the weight has, the more threads share each."""
+    form, rows, runs = problem.form, _rounded_up(problem.m), problem.k // 32
+    outputs = problem.batch * problem.n
+    columns = 2 if outputs >= 4096 and not form.epilogue.gated else 1
+    slices = _rounded_up(READERS * columns // outputs + 1) // 2
+    slices = max(slices, 32 if rows == FEW_ROWS or rounding == "none" else 16)
+    slices = min(slices, 32 if rows == FEW_ROWS else 64, _rounded_up(runs), device.threads // 8)
+    unroll = 2 if rows in (1, FEW_ROWS) and slices < 64 and runs % (2 * slices) == 0 else 1
+    ahead = rows <= 4 and unroll == 1 and runs > slices
+    return FewRow(form, False, rows, 8, columns, max(slices, 1), unroll, rounding, ahead)
 
 
 def _matrix(problem: Problem, device: Capabilities) -> Iterator[Product]:
     assert device.matrix
-    form = problem.form
+    form, gated = problem.form, len(problem.form.weights)
     if not device.cpu:
-        yield Matrix(form, False, 128, 128 // len(form.weights), 64, 1, 2, 4, 1, device.matrix)
+        if problem.m > 64:
+            yield Matrix(form, False, 128, 128 // gated, 32, 1, 2, 2, 1, device.matrix)
+        yield Matrix(form, False, 64, 64 // gated, 64, 1, 2, 2, 1, device.matrix)
     yield Matrix(form, False, 32, 32, 32, 1, 2, 2, 1, device.matrix)
 
 
 def _tiles(problem: Problem, device: Capabilities) -> Iterator[Product]:
-    form, gated = problem.form, len(problem.form.weights)
-    for int8, tile_k in ((True, 32), (False, 16)):
-        if not device.cpu:
-            if problem.m > 64:
-                yield Tiled(form, False, 128, 128 // gated, tile_k, 1, 8, 8 // gated, int8)
-            yield Tiled(form, False, 64, 64, tile_k, 1, 4, 4, int8)
-        yield Tiled(form, False, 32, 32 // gated, tile_k, 1, 4, 4 // gated, int8)
+    form, m, gated = problem.form, problem.m, len(problem.form.weights)
+
+    def tiled(tile_m: int, tile_n: int, tile_k: int, thread_m: int, thread_n: int, int8: bool) -> Tiled:
+        return Tiled(form, False, tile_m, tile_n // gated, tile_k, 1, thread_m, thread_n // gated, int8)
+
+    if not device.cpu:
+        yield tiled(32, 64, 128, 4, 4, True) if m <= 32 else tiled(64, 64, 64, 8, 4, True)
+    yield tiled(32, 32, 32, 4, 4, True)
+    if not device.cpu:
+        if m <= 32:
+            yield tiled(32, 64, 32, 4, 4, False)
+        for large in tiled(128, 128, 16, 8, 8, False), tiled(64, 128, 16, 8, 8, False):
+            if (
+                m >= large.tile_m
+                and problem.tiles(large) >= BUSY
+                and not (form.quantized and large.tile_m > 64)
+            ):
+                yield large
+        yield tiled(64, 64, 16, 8, 4, False)
+    yield tiled(32, 32, 16, 4, 4, False)
 
 
 def _splits(problem: Problem, kernel: Product, device: Capabilities) -> int:
     if device.cpu or not kernel.tile:
         return 1
-    return max(min(BUSY // problem.tiles(kernel), ceil_div(problem.k, 8 * kernel.tile[2])), 1)
+    busy = 2 * BUSY if isinstance(kernel, Tiled) else BUSY
+    return max(min(busy // problem.tiles(kernel), ceil_div(problem.k, 8 * kernel.tile[2])), 1)

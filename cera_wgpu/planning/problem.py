@@ -8,6 +8,8 @@ from cera_wgpu.kernels.operands import Form
 from cera_wgpu.kernels.product import Product
 from cera_wgpu.runtime.capabilities import Capabilities
 
+SHORTEST_INT8 = 256
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -22,7 +24,7 @@ class Problem:
         return self.batch * ceil_div(self.m, kernel.tile[0]) * ceil_div(self.n, kernel.tile[1])
 
     def allows(self, kernel: Product, device: Capabilities) -> bool:
-        """Whether the kernel computes this, to the promised precision, on this device."""
+        """Whether the kernel computes this, in arithmetic that the precision permits, on this device."""
         if isinstance(kernel, FewRow) and kernel.rows == 1 and self.m > 1:
             return False
         if self.form.norm and not (isinstance(kernel, FewRow) and kernel.rounding == "inline"):
@@ -30,6 +32,10 @@ class Problem:
         if self.k > kernel.longest_sum and (self.form.norm or not kernel.tile):
             return False
         return (self.fast or kernel.arithmetic == "f32") and kernel.fits(device)
+
+    def suits(self, kernel: Product, device: Capabilities) -> bool:
+        """Whether it may be chosen. Over too few blocks, int8's errors do not even out enough for the bound."""
+        return self.allows(kernel, device) and (kernel.arithmetic != "int8" or self.k >= SHORTEST_INT8)
 
 
 @dataclass(frozen=True)

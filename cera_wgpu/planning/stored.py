@@ -87,14 +87,19 @@ class Table:
         settings = {name: values[values.index(entry["settings"][name])] for name, values in allowed.items()}
         if type(entry["splits"]) is not int or entry["splits"] < 1 or entry["route"] not in self.routes:
             raise ValueError(f"bad splits or route in {entry}")
-        return {"body": entry["body"], "settings": settings, "splits": entry["splits"], "route": entry["route"]}
+        return {
+            "body": entry["body"],
+            "settings": settings,
+            "splits": entry["splits"],
+            "route": entry["route"],
+        }
 
     def choose(self, problem: Problem, device: Capabilities) -> Choice | None:
         entry = self._entries.get(name_of(problem))
         if not entry:
             return None
         kernel = space.build(_BODIES[entry["body"]], entry["settings"], problem.form, device)
-        return Choice(kernel, entry["splits"], entry["route"]) if problem.allows(kernel, device) else None
+        return Choice(kernel, entry["splits"], entry["route"]) if problem.suits(kernel, device) else None
 
     def store(self, choices: Mapping[str, Choice | None]) -> bool:
         """None restores the default. False if the file cannot be written, when only this process gains."""

@@ -70,7 +70,9 @@ class Workload:
         random = RandomWeights(operand.format, shape, seed)
         return from_blocks(random.blocks, operand.format.name, shape, device=self.device), random
 
-    def _matrix(self, operand: Operand, count: int, rows: NDArray[np.intp], seed: int) -> tuple[Tensor, Values]:
+    def _matrix(
+        self, operand: Operand, count: int, rows: NDArray[np.intp], seed: int
+    ) -> tuple[Tensor, Values]:
         """(batch, count, K) on the device, and the sampled rows."""
         problem, batch = self.problem, (self.problem.batch,) * (self.problem.batch > 1)
         if operand.kind == "columns":

@@ -1,18 +1,19 @@
 {# Register tiles over workgroup memory. A thread keeps thread_m by thread_n sums, each its own variable.
-   Its rows and columns are strided, so that neighbouring threads read neighbouring vectors and store
-   neighbouring outputs. A tile is laid out (vector along K, row); a vector is 4 floats or 16 bytes.
+
+   An f32 tile is laid out (k, row), and a thread's rows come in runs of four, which a compiler reads as one
+   vector. An int8 tile is laid out (16 bytes along K, row), and a thread's rows are strided. Either way,
+   neighbouring threads read neighbouring vectors.
 
    Parameters: tile_m, tile_n, tile_k, thread_m, thread_n, buffers, int8. #}
 {% extends "matmul/staged.wgsl" %}
 {% import "matmul/int8.wgsl" as bytes %}
 {% set weights = form.named_weights %}
 {% set down, across = tile_m // thread_m, tile_n // thread_n %}
-{% set vectors = tile_k // (16 if int8 else 4) %}
 
 {% block helpers %}
 {% for stage in kernel.stages %}
 {% set name, format, pitch = stage.name, stage.operand.format, kernel.pitch(stage) %}
-var<workgroup> {{ name }}_tile: array<vec4<{{ "u32" if int8 else "f32" }}>, {{ buffers * vectors * pitch }}>;
+var<workgroup> {{ name }}_tile: array<{{ "vec4<u32>" if int8 else "f32" }}, {{ buffers * kernel.depth * pitch }}>;
 {% if int8 %}
 {% set factors = kernel.factors(stage) %}
 {% for factor in factors %}
@@ -50,26 +51,41 @@ fn {{ name }}_read(slot: u32, row: u32) -> {{ "Rounded" if name == "x" else "Run
 {% endif %}
 {% else %}
 
+fn {{ name }}_put(k: u32, row: u32, quad: vec4<f32>) {
+    {% for c in "xyzw" %}
+    {{ name }}_tile[(k + {{ loop.index0 }}u) * {{ pitch }}u + row] = quad.{{ c }};
+    {% endfor %}
+}
+
 fn {{ name }}_stash(raw: {{ name }}_Raw, row: {{ stage.operand.row_type }}, at: vec2<u32>, piece: u32, buffer: u32) {
+    let k = buffer * {{ tile_k }}u + at.y * {{ stage.piece }}u;
     {% if format.quantized %}
     let run = {{ name }}_unpack(raw, row, piece / 2u);
     {% for j in range(4) %}
-    {{ name }}_tile[(buffer * {{ vectors }}u + 4u * at.y + {{ j }}u) * {{ pitch }}u + at.x] = {{ name }}_floats(run, piece % 2u == 1u, {{ j }}u);
+    {{ name }}_put(k + {{ 4 * j }}u, at.x, {{ name }}_floats(run, piece % 2u == 1u, {{ j }}u));
     {% endfor %}
     {% else %}
-    {{ name }}_tile[(buffer * {{ vectors }}u + at.y) * {{ pitch }}u + at.x] = {{ name }}_floats(raw);
+    {{ name }}_put(k, at.x, {{ name }}_floats(raw));
     {% endif %}
 }
 
-fn {{ name }}_read(slot: u32, row: u32) -> vec4<f32> { return {{ name }}_tile[slot * {{ pitch }}u + row]; }
+fn {{ name }}_read(k: u32, row: u32) -> f32 { return {{ name }}_tile[k * {{ pitch }}u + row]; }
+
+fn {{ name }}_product(w: f32, x: f32, sum: f32) -> f32 { return fma(x, w, sum); }
 
 {% endif %}
 {% endfor %}
 {% endblock %}
 
 {% block accumulators %}
-    let ty = thread / {{ across }}u;
-    let tx = thread % {{ across }}u;
+{% if across % 8 == 0 and down % 4 == 0 %}
+    // 32 threads cover 4 by 8, with neighbours sharing a column, which takes the fewest reads of the tiles.
+    let ty = {{ kernel.run_m }}u * (thread / {{ 4 * across }}u * 4u + thread / 16u % 2u * 2u + thread % 2u);
+    let tx = {{ kernel.run_n }}u * (thread / 32u % {{ across // 8 }}u * 8u + thread / 2u % 8u);
+{% else %}
+    let ty = {{ kernel.run_m }}u * (thread / {{ across }}u);
+    let tx = {{ kernel.run_n }}u * (thread % {{ across }}u);
+{% endif %}
 {% for w in weights %}{% for i in range(thread_m) %}
    {% for j in range(thread_n) %} var {{ w }}_sum{{ i }}_{{ j }} = 0.0;{% endfor %}
 
@@ -77,31 +93,29 @@ fn {{ name }}_read(slot: u32, row: u32) -> vec4<f32> { return {{ name }}_tile[sl
 {% endblock %}
 
 {% block multiply %}
-{% set slots = tile_k // (32 if int8 else 4) %}
+{% set slots = tile_k // (32 if int8 else 1) %}
 {% for slot in range(slots) %}
         {
             let slot = buffer * {{ slots }}u + {{ slot }}u;
-    {% for w in weights %}{% for j in range(thread_n) %}
-            let {{ w }}{{ j }} = {{ w }}_read(slot, tx + {{ j * across }}u);
+    {% for w in weights %}{% for column in kernel.own_columns %}
+            let {{ w }}{{ loop.index0 }} = {{ w }}_read(slot, tx + {{ column }}u);
     {% endfor %}{% endfor %}
-    {% for i in range(thread_m) %}
-            let x{{ i }} = x_read(slot, ty + {{ i * down }}u);
-        {% if int8 %}{% for w in weights %}{% for j in range(thread_n) %}
+    {% for row in kernel.own_rows %}{% set i = loop.index0 %}
+            let x{{ i }} = x_read(slot, ty + {{ row }}u);
+        {% for w in weights %}{% for j in range(thread_n) %}
             {{ w }}_sum{{ i }}_{{ j }} = {{ w }}_product({{ w }}{{ j }}, x{{ i }}, {{ w }}_sum{{ i }}_{{ j }});
-        {% endfor %}{% endfor %}{% else %}{% for c in "xyzw" %}{% for w in weights %}{% for j in range(thread_n) %}
-            {{ w }}_sum{{ i }}_{{ j }} = fma(x{{ i }}.{{ c }}, {{ w }}{{ j }}.{{ c }}, {{ w }}_sum{{ i }}_{{ j }});
-        {% endfor %}{% endfor %}{% endfor %}{% endif %}
+        {% endfor %}{% endfor %}
     {% endfor %}
         }
 {% endfor %}
 {% endblock %}
 
 {% block store %}
-{% for i in range(thread_m) %}
-    if m0 + ty + {{ i * down }}u < p.m {
-        let m = m0 + ty + {{ i * down }}u;
-    {% for j in range(thread_n) %}
-        if n0 + tx + {{ j * across }}u < p.n { finish(starts, m, n0 + tx + {{ j * across }}u{% for w in weights %}, {{ w }}_sum{{ i }}_{{ j }}{% endfor %}); }
+{% for row in kernel.own_rows %}{% set i = loop.index0 %}
+    if m0 + ty + {{ row }}u < p.m {
+        let m = m0 + ty + {{ row }}u;
+    {% for column in kernel.own_columns %}{% set j = loop.index0 %}
+        if n0 + tx + {{ column }}u < p.n { finish(starts, m, n0 + tx + {{ column }}u{% for w in weights %}, {{ w }}_sum{{ i }}_{{ j }}{% endfor %}); }
     {% endfor %}
     }
 {% endfor %}
