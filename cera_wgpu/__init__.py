@@ -15,6 +15,7 @@ from cera_wgpu.ops.take import take
 from cera_wgpu.runtime.adapters import adapters
 from cera_wgpu.runtime.device import Device, default_device
 from cera_wgpu.tensor import Tensor, array, from_blocks, quantize
+from cera_wgpu.tuning.search import tune
 
 __all__ = [
     "Device",
@@ -41,4 +42,5 @@ __all__ = [
     "quantize",
     "swiglu",
     "take",
+    "tune",
 ]

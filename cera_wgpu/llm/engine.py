@@ -22,7 +22,8 @@ from cera_wgpu.ops.compile import compile
 from cera_wgpu.ops.take import take
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor, array, resolve_device
-from cera_wgpu.tuning.search import Report, tune
+from cera_wgpu.tuning.report import Report
+from cera_wgpu.tuning.search import tune
 
 PIECE = 512  # tokens of a prompt at a time, which bounds both memory and the length of a dispatch
 Sampler = Callable[[NDArray[np.float32]], int]

@@ -16,7 +16,7 @@ from cera_wgpu.llm.engine import Engine
 from cera_wgpu.llm.sampling import Sample, sampler, whole_number
 from cera_wgpu.llm.tokenizer import Tokenizer
 from cera_wgpu.runtime.device import Device
-from cera_wgpu.tuning.search import Report
+from cera_wgpu.tuning.report import Report
 
 Ids: TypeAlias = list[int] | tuple[int, ...] | range | NDArray[np.integer[Any]]
 Stop: TypeAlias = str | Iterable[str] | None

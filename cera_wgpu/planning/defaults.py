@@ -1,6 +1,7 @@
 """The kernel that a product gets when nothing was measured on the device."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.few_row import FewRow, Rounding
@@ -36,14 +37,14 @@ def _preferred(problem: Problem, device: Capabilities) -> Iterator[Product]:
             yield Direct(form, False, 4)
     elif not form.quantized and (k <= 8 or (m * n <= 256 and k <= 64)):
         yield Tiny(form, False)
-    elif m <= FEW_ROWS:
-        yield from _few_rows(problem, device)
+    elif m <= (FEW_ROWS if form.quantized or device.cpu or n < 64 else FEW_ROWS // 2):
+        yield from few_rows(problem, device)
     if device.matrix:
         yield from _matrix(problem, device)
     yield from _tiles(problem, device)
 
 
-def _few_rows(problem: Problem, device: Capabilities) -> Iterator[Product]:
+def few_rows(problem: Problem, device: Capabilities) -> Iterator[Product]:
     form, rows = problem.form, _rounded_up(problem.m)
     roundings: tuple[Rounding, ...] = ("inline", "before", "none")
     for rounding in roundings:
@@ -52,8 +53,9 @@ def _few_rows(problem: Problem, device: Capabilities) -> Iterator[Product]:
         elif form.quantized:
             yield _few_quantized_rows(problem, device, rounding)
         elif form.weights[0].along_k:
-            slices = min(_rounded_up(ceil_div(problem.k, 16)), 128 // min(rows, 4))
-            yield FewRow(form, False, rows, 128 // slices, 2, slices, 4 if rows <= 2 else 1, rounding)
+            slices = min(_rounded_up(ceil_div(problem.k, 16)), 128 if rows == 1 else 64)
+            columns, unroll = (2, 4) if rows <= 2 else (4, 2 if rows == 4 else 1)
+            yield FewRow(form, False, rows, 128 // slices, columns, slices, unroll, rounding)
         else:
             yield FewRow(form, False, rows, 32, 1, 8, 2 if rows <= 2 else 1, rounding)
     yield FewRow(form, False, rows, 8, 1, 4, 1, "none")
@@ -76,9 +78,14 @@ def _matrix(problem: Problem, device: Capabilities) -> Iterator[Product]:
     assert device.matrix
     form, gated = problem.form, len(problem.form.weights)
     if not device.cpu:
-        if problem.m > 64:
-            yield Matrix(form, False, 128, 128 // gated, 32, 1, 2, 2, 1, device.matrix)
-        yield Matrix(form, False, 64, 64 // gated, 64, 1, 2, 2, 1, device.matrix)
+        # A step has to give every thread a run of each weight to decode.
+        large = Matrix(form, False, 128, 128 // gated, 32 * gated, 1, 2, 2, 1, device.matrix)
+        steps = problem.tiles(large) * problem.k // 32
+        if problem.m > 64 and problem.k >= 2048 and steps >= BUSY * 48:
+            if steps < BUSY * 128 and gated == 1:  # too few workgroups for two a core, so each is doubled
+                yield replace(large, tile_k=64, groups_k=2)
+            yield large
+        yield Matrix(form, False, 64, 64 // gated, 64 * gated, 1, 2, 2, 1, device.matrix)
     yield Matrix(form, False, 32, 32, 32, 1, 2, 2, 1, device.matrix)
 
 
@@ -89,18 +96,17 @@ def _tiles(problem: Problem, device: Capabilities) -> Iterator[Product]:
         return Tiled(form, False, tile_m, tile_n // gated, tile_k, 1, thread_m, thread_n // gated, int8)
 
     if not device.cpu:
-        yield tiled(32, 64, 128, 4, 4, True) if m <= 32 else tiled(64, 64, 64, 8, 4, True)
+        square = tiled(64, 64, 64, 8, 4, True)
+        if m > 32 and problem.tiles(square) >= (BUSY if m > 64 else BUSY // 8):
+            yield square
+        yield tiled(32, 64, 128, 4, 4, True)
     yield tiled(32, 32, 32, 4, 4, True)
     if not device.cpu:
         if m <= 32:
             yield tiled(32, 64, 32, 4, 4, False)
-        for large in tiled(128, 128, 16, 8, 8, False), tiled(64, 128, 16, 8, 8, False):
-            if (
-                m >= large.tile_m
-                and problem.tiles(large) >= BUSY
-                and not (form.quantized and large.tile_m > 64)
-            ):
-                yield large
+        large = tiled(64 if form.quantized else 128, 128, 16, 8, 8, False)
+        if m >= large.tile_m and problem.tiles(large) >= BUSY and problem.k >= 1024:
+            yield large
         yield tiled(64, 64, 16, 8, 4, False)
     yield tiled(32, 32, 16, 4, 4, False)
 
@@ -108,5 +114,9 @@ def _tiles(problem: Problem, device: Capabilities) -> Iterator[Product]:
 def _splits(problem: Problem, kernel: Product, device: Capabilities) -> int:
     if device.cpu or not kernel.tile:
         return 1
-    busy = 2 * BUSY if isinstance(kernel, Tiled) else BUSY
-    return max(min(busy // problem.tiles(kernel), ceil_div(problem.k, 8 * kernel.tile[2])), 1)
+    busy = BUSY
+    if isinstance(kernel, Tiled):
+        busy *= 4 if problem.m <= 64 else 2
+    elif isinstance(kernel, Matrix):
+        busy = BUSY * 9 // 8 // kernel.groups_k
+    return max(min(busy // problem.tiles(kernel), problem.k // 512), 1)

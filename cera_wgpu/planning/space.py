@@ -14,7 +14,6 @@ def _powers(first: int, last: int) -> tuple[int, ...]:
     return tuple(1 << i for i in range(first.bit_length() - 1, last.bit_length()))
 
 
-SPLITS = _powers(1, 1024)
 _TILES = {"tile_m": _powers(16, 256), "tile_n": _powers(16, 256), "buffers": (1, 2)}
 SETTINGS: dict[type[Product], dict[str, tuple[Any, ...]]] = {
     FewRow: {

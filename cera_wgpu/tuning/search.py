@@ -1,12 +1,71 @@
-"""The search for a device's best kernels."""
+"""Finding the products of a call, and sharing a time budget among their searches."""
 
+import time
 from collections.abc import Callable
+from math import inf
+from numbers import Real
 from typing import Any
 
+from tqdm import tqdm
 
-class Report:
-    pass
+from cera_wgpu.errors import DeviceError, FormatError
+from cera_wgpu.ops.launch import forcing
+from cera_wgpu.planning import defaults, stored
+from cera_wgpu.planning.problem import Problem
+from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.device import Device, opened
+from cera_wgpu.runtime.executor import recorder
+from cera_wgpu.runtime.recording import Recording
+from cera_wgpu.tuning.climb import Climb
+from cera_wgpu.tuning.report import Report, Result
 
 
-def tune(op: Callable[..., object], /, *args: Any, **kwargs: Any) -> Report:
-    raise NotImplementedError
+def tune(
+    op: Callable[..., object], /, *args: Any, seconds: float = 30.0, progress: bool = True, **kwargs: Any
+) -> Report:
+    """Searches for the fastest kernels for the products of `op(*args, **kwargs)`, and stores them.
+
+    The call is traced, not run. Candidates work on random operands of the same shapes and formats.
+    """
+    if not isinstance(seconds, Real) or not 0 < seconds < inf:
+        raise FormatError(f"seconds must be a positive, finite number, got {seconds!r}")
+    if recorder.get():
+        raise DeviceError("tune cannot be used inside compile, explain or tune")
+    start, report = time.perf_counter(), Report()
+    device, problems = _products(lambda: op(*args, **kwargs))
+    if not device:
+        return report
+    with tqdm(total=seconds, disable=not progress, bar_format="{l_bar}{bar}| {n:.0f}/{total:.0f} s") as bar:
+
+        def tick() -> None:
+            bar.update(min(time.perf_counter() - start, seconds) - bar.n)
+
+        for done, (name, problem) in enumerate(problems.items()):
+            now = time.perf_counter()
+            if done and now > start + seconds:
+                report.append(Result(name))
+                continue
+            bar.set_description(f"tuning {done + 1}/{len(problems)}")
+            climb = Climb(problem, device, now + (start + seconds - now) / (len(problems) - done), tick)
+            winner = climb.run()
+            report.append(climb.result)
+            del climb  # and its weights, before the next are made
+            with device._stream.lock:
+                stored.table(device).store({name: winner})
+                device._executor.programs.clear()
+        bar.update(seconds - bar.n)
+    return report
+
+
+def _products(call: Callable[[], object]) -> tuple[Device | None, dict[str, Problem]]:
+    problems: dict[str, Problem] = {}
+
+    def note(problem: Problem, device: Capabilities) -> None:
+        if problem.k and defaults.choose(problem, device):
+            problems.setdefault(stored.name_of(problem), problem)
+
+    recording = Recording(memoizes=False)
+    with recording.active(), forcing(note):
+        call()
+    devices = (device for device in opened if problems and device._executor is recording.executor)
+    return next(devices, None), problems

@@ -13,6 +13,7 @@ from cera_wgpu.tuning.workload import Workload
 
 SAMPLE = 0.002  # seconds
 MOST_LAUNCHES = 128
+MARGIN = 0.02
 STEADY = 0.5  # seconds under load without getting faster
 
 
@@ -59,3 +60,13 @@ class Contender:
         while time.perf_counter() < min(improved + STEADY, deadline):
             if (seconds := self._time(4 * self._launches)) < 0.97 * best:
                 best, improved = seconds, time.perf_counter()
+
+
+def duel(first: Contender, second: Contender, pairs: int) -> list[tuple[float, float]]:
+    """Samples in turns, so that both meet the same clocks."""
+    return [(first.sample(), second.sample()) for _ in range(pairs)]
+
+
+def beats(pairs: list[tuple[float, float]], spare: int = 0) -> bool:
+    """Whether the first is faster by the margin in all but `spare` pairs, which noise seldom brings about."""
+    return sum(first >= (1 - MARGIN) * second for first, second in pairs) <= spare
