@@ -97,6 +97,23 @@ def test_matmul_in_shards(small, batches, sizes, first, second):
     np.testing.assert_array_equal(stored(a, first, small) @ stored(b, second, small), a @ b)
 
 
+@pytest.mark.parametrize(
+    ("first", "second"), [((2, 300), (300, 12)), ((300,), (300, 12)), ((9, 5, 20), (9, 20, 12))]
+)
+def test_a_transposed_matrix_in_shards_is_not_copied(small, first, second):
+    a, b = integers(*first), integers(*second)
+    x, w = cw.array(a, device=small), cw.array(b, device=small)
+    assert len(w._shards) > 2
+    assert "copy" not in [dispatch.variant for dispatch in cw.explain(cw.matmul, x, w)]
+    np.testing.assert_array_equal(x @ w, a @ b)
+
+
+def test_the_epilogue_comes_once_in_a_sum_through_shards(small):
+    x, w, bias = integers(2, 300), integers(12, 300), integers(12)
+    y = cw.linear(x, stored(w, "transposed", small), bias, activation="relu", residual=-bias)
+    np.testing.assert_array_equal(y, np.maximum(x @ w.T + bias, 0) - bias)
+
+
 @pytest.mark.parametrize("storage", ["f32", "f16", "transposed"])
 def test_sums_longer_than_a_binding(small, storage):
     x, w, bias = integers(3, 2500), integers(2, 2500), integers(2)

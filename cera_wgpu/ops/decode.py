@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cera_wgpu.formats import host
+from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.transfer import check_readable
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.ops.take import take
@@ -23,8 +24,13 @@ def decoded(tensor: Tensor) -> NDArray[np.float32]:
         floats: Tensor = launch(as_f32, (tensor,))
         return floats.numpy()
     rows, k = prod(tensor.shape[:-1]), tensor.shape[-1]
-    values, matrix = np.empty((rows, k), np.float32), tensor.reshape(rows, k)
-    step = max(PIECE // max(k, 1), 1)
-    for start in range(0, rows if k else 0, step):
-        values[start : start + step] = take(matrix, np.arange(start, min(start + step, rows))).numpy()
+    values, step = np.empty((rows, k), np.float32), max(PIECE // max(k, 1), 1)
+    device, layout = tensor.device, tensor._layout
+    # Shard by shard, since `take` looks for each row in every shard.
+    for shard, part in zip(tensor._shards, np.split(values, layout.bounds[1:-1])):
+        matrix = Tensor(
+            device, lay_out(layout.format, part.shape, device._capabilities.binding_bytes), (shard,)
+        )
+        for start in range(0, len(part) if k else 0, step):
+            part[start : start + step] = take(matrix, np.arange(start, min(start + step, len(part)))).numpy()
     return values

@@ -44,5 +44,8 @@ def whole_rows(plan: Builder, view: View) -> View:
         raise LimitError(
             f"a row of {k} {view.format} values exceeds the {plan.device.binding_bytes} bytes of one binding"
         )
-    starts = (view.offset, *view.strides[:-1], *view.layout.bounds)
-    return view if view.strides[-1] == 1 and all(start % k == 0 for start in starts) else copied(plan, view)
+    # Each row lies within a stretch of `span` elements, and no shard ends inside such a stretch.
+    span = k * view.strides[-1] or 1
+    reach = sum((size - 1) * stride for size, stride in zip(view.shape, view.strides) if stride % span)
+    whole = view.offset % span + reach < span and not any(bound % span for bound in view.layout.bounds)
+    return view if whole else copied(plan, view)

@@ -1,4 +1,4 @@
-"""Products whose rows exceed a binding, such as the dot product of two huge vectors."""
+"""Products whose sums run through several shards, such as the dot product of two huge vectors."""
 
 from dataclasses import replace
 
@@ -13,6 +13,19 @@ def too_long(plan: Builder, view: View) -> bool:
     return not view.format.quantized and 4 * max(view.shape[-1:], default=0) > plan.device.binding_bytes
 
 
+def _stretch(plan: Builder, out: View, x: View, w: View) -> int | None:
+    """The length of the first stretch of the sum, or None to take it whole."""
+    if too_long(plan, x) and too_long(plan, w):
+        return plan.device.binding_bytes // 4
+    if x.format.quantized or w.format.quantized or out.cut():
+        return None
+    for view, other in (x, w), (w, x):  # a transposed matrix in shards, which would otherwise be copied
+        cut = view.cut()
+        if cut and cut[0] == len(view.shape) - 1 and not other.cut():
+            return cut[1]
+    return None
+
+
 def product(
     plan: Builder,
     out: View,
@@ -23,8 +36,7 @@ def product(
     residual: View | None = None,
 ) -> None:
     """out = act(x @ w.mT + bias) + residual. Each stretch of a long sum is the bias of the next."""
-    stretch = plan.device.binding_bytes // 4
-    while too_long(plan, x) and too_long(plan, w):
+    while stretch := _stretch(plan, out, x, w):
         total, head = plan.tensor(F32, out.shape), [view.slice(-1, 0, stretch) for view in (x, w)]
         multiply(plan, spread(plan, total, head[0], head[1:], bias=bias), replace(options, activation=None))
         x, w = (view.slice(-1, stretch, view.shape[-1]) for view in (x, w))
