@@ -68,7 +68,9 @@ class RandomWeights:
 
     def values(self, rows: Any = ...) -> NDArray[np.float64]:
         picks = self._picks[rows]
-        return self._values.astype(np.float64)[picks].reshape(*picks.shape[:-1], self.shape[-1])
+        return np.take(self._values.astype(np.float64), picks, axis=0).reshape(
+            *picks.shape[:-1], self.shape[-1]
+        )
 
 
 def row_error(y: NDArray[Any], reference: NDArray[Any], floor: NDArray[Any] | float = 0.0) -> float:

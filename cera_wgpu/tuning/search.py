@@ -27,8 +27,7 @@ def tune(
 
     The call is traced, not run. Candidates work on random operands of the same shapes and formats.
     """
-    if not isinstance(seconds, Real) or not 0 < seconds < inf:
-        raise FormatError(f"seconds must be a positive, finite number, got {seconds!r}")
+    check_seconds(seconds)
     if recorder.get():
         raise DeviceError("tune cannot be used inside compile, explain or tune")
     start, report = time.perf_counter(), Report()
@@ -55,6 +54,11 @@ def tune(
                 device._executor.programs.clear()
         bar.update(seconds - bar.n)
     return report
+
+
+def check_seconds(seconds: object) -> None:
+    if not isinstance(seconds, Real) or not 0 < float(seconds) < inf:
+        raise FormatError(f"seconds must be a positive, finite number, got {seconds!r}")
 
 
 def _products(call: Callable[[], object]) -> tuple[Device | None, dict[str, Problem]]:

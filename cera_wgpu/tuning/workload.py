@@ -23,7 +23,7 @@ MOST_COPIES = 2048
 Values = NDArray[np.float64]
 
 
-def _sample(size: int, count: int) -> NDArray[np.intp]:
+def sample(size: int, count: int) -> NDArray[np.intp]:
     """Indices that include both ends, and fall on every place in a tile."""
     inner = np.random.default_rng(size).choice(size, min(size, count), replace=False)
     return np.unique([0, size - 1, *inner])
@@ -43,8 +43,8 @@ class Workload:
 
     def __init__(self, problem: Problem, device: Device) -> None:
         self.problem, self.device, form = problem, device, problem.form
-        self._batches = _sample(problem.batch, 1)
-        self._rows, self._columns = _sample(problem.m, 24), _sample(problem.n, 192)
+        self._batches = sample(problem.batch, 1)
+        self._rows, self._columns = sample(problem.m, 24), sample(problem.n, 192)
         if form.weights[0].window:
             x, ws, weights = self._convolution(form.weights[0].window)
         else:
@@ -121,7 +121,7 @@ class Workload:
         narrow = len(self._columns) < 64
         bound = BOUNDS["fast" if problem.fast else "exact"] * 3 ** (narrow + problem.form.epilogue.gated)
         sampled = y[np.ix_(self._batches, self._rows, self._columns)]
-        return row_error(sampled, self._expected, self._floor * narrow) / bound
+        return float(row_error(sampled, self._expected, self._floor * narrow) / bound)
 
     def _spoil(self) -> None:
         """Fills the output's buffer with NaN. The pool hands it out next, and it holds the last right result."""

@@ -1,0 +1,146 @@
+"""Our side of each case, on the default device, which CERA_WGPU_ROUTE chooses."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from dense import Convolution, Matmul, repeats
+from workers import Job
+
+import cera_wgpu as cw
+from cera_wgpu.kernels.staged import Matrix, Tiled
+from cera_wgpu.llm.speed import decode_rate, prompt_rate
+from cera_wgpu.ops.launch import forcing
+from cera_wgpu.planning.problem import Choice, Problem
+from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.tuning.chain import Chain
+from cera_wgpu.tuning.reference import BOUNDS, RandomWeights, row_error
+from cera_wgpu.tuning.workload import sample
+
+device = cw.default_device()
+
+
+def version() -> str:
+    runtime = device._stream.backend.package
+    return f"{device.route} route, {runtime.__name__} {runtime.__version__}"
+
+
+def adapter() -> dict[str, str]:
+    return {name: getattr(device.adapter, name) for name in ("name", "backend", "driver")}
+
+
+def _job(launch: Callable[[], Any], count: int, error: Callable[[Any], float], bound: float) -> Job:
+    last = [None]
+
+    def run() -> None:
+        last[0] = None
+        last[0] = launch()
+        device.synchronize()
+
+    return Job(run, count, lambda: error(last[0]), bound)
+
+
+def _classic_tile(problem: Problem, limits: Capabilities) -> Choice:
+    return Choice(Tiled(problem.form, False, 64, 64, 16, 1, 4, 4, False))
+
+
+def _few_row_matrix(problem: Problem, limits: Capabilities) -> Choice:
+    assert limits.matrix
+    kernel = Matrix(problem.form, False, 16, 64, 64, 1, 1, 2, 2, limits.matrix)
+    return Choice(kernel, max(512 // problem.tiles(kernel), 1))
+
+
+def products(chain: Chain, precision: str, kernel: str | None = None) -> Job:
+    launch = chain.on(device, precision)
+    with forcing({"classic": _classic_tile, "matrix": _few_row_matrix}[kernel]) if kernel else nullcontext():
+        launch()
+    return _job(launch, chain.length, lambda last: chain.error([y.numpy() for y in last]), BOUNDS[precision])
+
+
+def gated(chain: Chain, fused: bool) -> Job:
+    """One operation is silu(x @ gate.T) * (x @ up.T)."""
+    first = chain.weights[0]
+    pair = [first, RandomWeights(first.format, first.shape, 2, chain.width**-0.5)]
+    copies = [[cw.from_blocks(w.blocks, chain.dtype, w.shape) for w in pair] for _ in range(chain.copies)]
+
+    @cw.compile
+    def launch(x: cw.Tensor) -> cw.Tensor:
+        for gate, up in islice(cycle(copies), chain.length // 2):
+            if fused:
+                y = cw.swiglu(x, gate, up, precision="fast")
+            else:
+                y = cw.linear(x, gate, activation="silu", precision="fast") * cw.linear(
+                    x, up, precision="fast"
+                )
+        return y
+
+    def error(y: cw.Tensor) -> float:
+        rows, columns = sample(chain.m, 8), sample(chain.hidden, 256)
+        gate, up = (chain.x[rows] @ w.values(columns).T for w in pair)
+        return row_error(y.numpy()[np.ix_(rows, columns)], gate / (1 + np.exp(-gate)) * up)
+
+    return _job(partial(launch, cw.array(chain.x)), chain.length // 2, error, 3 * BOUNDS["fast"])
+
+
+def _repeated(op: Callable[[], cw.Tensor], count: int) -> Callable[[], cw.Tensor]:
+    @cw.compile
+    def launch() -> cw.Tensor:
+        for _ in range(count - 1):
+            op()
+        return op()
+
+    return launch
+
+
+def dense(case: Matmul | Convolution) -> Job:
+    op = cw.matmul if isinstance(case, Matmul) else partial(cw.conv2d, padding=1, groups=case.groups)
+    launch = _repeated(partial(op, *map(cw.array, case.operands())), repeats(case))
+    return _job(launch, repeats(case), lambda y: case.error(y.numpy()), BOUNDS["exact"])
+
+
+def copy(size: int) -> Job:
+    threads, source = 512, (Path(__file__).parent / "templates/copy.wgsl").read_text("utf-8")
+    kernel = cw.Kernel(source, constants={"threads": threads}, checked=False)
+    values = np.random.default_rng(0).random(size // 4, np.float32)
+    once = partial(kernel, cw.array(values), shape=values.shape, grid=size // 16 // threads)
+    return _job(_repeated(once, 64), 64, lambda y: float((y.numpy() != values).any()), 0)
+
+
+def host_costs() -> dict[str, float]:
+    """Microseconds of the calling thread a dispatch, on a product too small to keep the GPU busy."""
+    x, w = cw.array(np.ones((1, 256), np.float32)), cw.quantize(np.eye(256), "q4_0")
+
+    def chain(x: cw.Tensor) -> cw.Tensor:
+        for _ in range(500):
+            x = cw.linear(x, w)
+        return x
+
+    costs = {}
+    for name, launch in {"eager": chain, "replay": cw.compile(chain)}.items():
+        times = []
+        for _ in range(40):
+            start = time.perf_counter()
+            y = launch(x)
+            with device._stream.guard():
+                device._stream.flush()
+            times.append(time.perf_counter() - start)
+            assert np.allclose(y.numpy(), 1)
+        costs[name] = round(float(np.median(times)) / len(cw.explain(chain, x)) * 1e6, 2)
+    return costs
+
+
+def model_rates(path: str, tests: list[tuple[int, int, int]], repetitions: int) -> list[float]:
+    """For each (prompt, new tokens, depth), the best of the repetitions."""
+    model = cw.llm.load(path, context=max(map(sum, tests)))
+    best = []
+    for prompt, new, depth in tests:
+        test = partial(prompt_rate, model, prompt) if prompt else partial(decode_rate, model, new, depth)
+        best.append(max(test() for _ in range(repetitions * (3 if prompt else 1))))
+    if not np.isfinite(model.logits([1, 2, 3])).all():
+        raise RuntimeError("the model's logits are not finite")
+    return best
