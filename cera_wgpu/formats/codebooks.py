@@ -27,14 +27,14 @@ def _grid(name: str) -> NDArray[np.uint32]:
 def iq1() -> NDArray[np.uint32]:
     """Coordinates plus one: the first four in a word's low nibbles, the others in its high ones."""
     words = (_points("IQ1_S") + 1).view(np.uint32)
-    return words[:, :1] | words[:, 1:] << 4
+    return (words[:, :1] | words[:, 1:] << 4).astype(np.uint32)
 
 
 @cache
 def _pairs(name: str) -> NDArray[np.uint32]:
     """For each byte, the values of its two nibbles, which halves the look-ups."""
     values = np.array(getattr(quants, name).kvalues, np.int8).view(np.uint8).astype(np.uint32)
-    return (values[None, :] | values[:, None] << 8).reshape(256, 1)
+    return (values[None, :] | values[:, None] << 8).astype(np.uint32).reshape(256, 1)
 
 
 iq2_xxs = partial(_grid, "IQ2_XXS")

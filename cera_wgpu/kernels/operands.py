@@ -11,7 +11,7 @@ ACTIVATIONS = ("relu", "gelu", "silu")
 
 @dataclass(frozen=True)
 class Operand:
-    """The kinds: quantized `blocks`; `aligned`, `rows` and `columns`, which are dense and lie in vectors along K,
+    """The kinds: quantized `blocks`; `aligned`, `rows` and `columns`, which lie in dense vectors along K,
     in single elements along K, or otherwise; the `patches` of an image; x rounded to `int8` or to `halves`.
     """
 
@@ -29,7 +29,7 @@ class Operand:
 
     @property
     def along_k(self) -> bool:
-        """Whether neighbouring threads should take neighbouring pieces of a row, and not neighbouring rows."""
+        """Whether neighbouring threads should take neighbouring pieces of a row, not of a column."""
         return self.kind not in ("blocks", "columns", "patches")
 
     @property

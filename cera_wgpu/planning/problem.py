@@ -34,7 +34,7 @@ class Problem:
         return (self.fast or kernel.arithmetic == "f32") and kernel.fits(device)
 
     def suits(self, kernel: Product, device: Capabilities) -> bool:
-        """Whether it may be chosen. Over too few blocks, int8's errors do not even out enough for the bound."""
+        """Whether it may be chosen. Over too few blocks, int8's errors can exceed the bound."""
         return self.allows(kernel, device) and (kernel.arithmetic != "int8" or self.k >= SHORTEST_INT8)
 
 

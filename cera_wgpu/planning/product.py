@@ -103,7 +103,8 @@ def launch(plan: Builder, views: Views, options: Options) -> bool:
     choice = choice_for(plan, problem)
     if choice is None:
         raise LimitError(
-            f"no matmul kernel fits {plan.device.threads} threads and {plan.device.workgroup_bytes} bytes a workgroup"
+            f"no matmul kernel fits {plan.device.threads} threads "
+            f"and {plan.device.workgroup_bytes} bytes a workgroup"
         )
     form, m, n, k, batch = problem.form, problem.m, problem.n, problem.k, problem.batch
     kernel, length = choice.settled(problem)

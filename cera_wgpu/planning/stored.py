@@ -49,7 +49,7 @@ def _templates_hash() -> str:
 
 
 class Table:
-    """Whatever could change a measurement is part of the file's name, so results never outlive their basis."""
+    """Whatever could change a measurement is in the file's name, so stale results are never read."""
 
     def __init__(self, device: Device) -> None:
         self.routes = (device.route,) if device._route_was_named else device._routes

@@ -25,6 +25,19 @@ def dequantize(blocks: NDArray[np.uint8], format: Format) -> NDArray[np.float32]
     return values
 
 
+def _centre(blocks: NDArray[np.uint8], format: Format, rms: float, rng: np.random.Generator) -> None:
+    """Sets each block's scale and offset, since random ones almost never balance."""
+    at = next(plane.offset for plane in format.planes if plane.name in ("dm", "header"))
+    pair = blocks[:, at : at + 4].view(np.float16)
+    pair[:] = 1, 0
+    scaled = dequantize(blocks, format)
+    pair[:] = 0, 1
+    shifted = dequantize(blocks, format)
+    ratio = -scaled.mean(axis=1) / shifted.mean(axis=1) * rng.uniform(0.85, 1.15, len(blocks))
+    d = rng.uniform(-1.5, 1.5, len(blocks)) * rms / (scaled + ratio[:, None] * shifted).std(axis=1)
+    pair[:] = np.stack([d, d * ratio], axis=1)
+
+
 @cache
 @np.errstate(all="ignore")
 def random_blocks(format: Format, rms: float) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
@@ -43,13 +56,16 @@ def random_blocks(format: Format, rms: float) -> tuple[NDArray[np.uint8], NDArra
         blocks = rng.integers(0, 256, (8 * _BLOCKS, format.block_bytes), np.uint8)
         if format.name == "nvfp4":  # four random scales are seldom alike
             blocks[:, 1:4] = blocks[:, :1] ^ blocks[:, 1:4] % 4
+        if format.offsets:
+            _centre(blocks, format, rms, rng)
         values = dequantize(blocks, format)
         size, mean = values.std(axis=1), values.mean(axis=1)
         kept = np.concatenate([kept, blocks[(abs(size - rms) <= rms / 2) & (abs(mean) < size / 2)]])
-    powers = np.square(dequantize(kept, format)).mean(axis=1)
-    order = powers.argsort()
-    first = abs(np.convolve(powers[order], np.ones(_BLOCKS) / _BLOCKS, "valid") - rms**2).argmin()
-    kept = kept[order[first : first + _BLOCKS]]
+    # Of the runs of blocks by size, take one that neither grows values nor shifts them along a chain.
+    kept = kept[np.square(dequantize(kept, format)).mean(axis=1).argsort()]
+    values, window = dequantize(kept, format) / rms, np.ones(_BLOCKS) / _BLOCKS
+    power, mean = (np.convolve(v.mean(axis=1), window, "valid") for v in (values**2, values))
+    kept = kept[(abs(power - 1) + 20 * abs(mean)).argmin() :][:_BLOCKS]
     return kept, dequantize(kept, format)
 
 
@@ -68,9 +84,8 @@ class RandomWeights:
 
     def values(self, rows: Any = ...) -> NDArray[np.float64]:
         picks = self._picks[rows]
-        return np.take(self._values.astype(np.float64), picks, axis=0).reshape(
-            *picks.shape[:-1], self.shape[-1]
-        )
+        values: NDArray[np.float64] = np.take(self._values.astype(np.float64), picks, axis=0)
+        return values.reshape(*picks.shape[:-1], self.shape[-1])
 
 
 def row_error(y: NDArray[Any], reference: NDArray[Any], floor: NDArray[Any] | float = 0.0) -> float:

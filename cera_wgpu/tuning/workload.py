@@ -124,6 +124,6 @@ class Workload:
         return float(row_error(sampled, self._expected, self._floor * narrow) / bound)
 
     def _spoil(self) -> None:
-        """Fills the output's buffer with NaN. The pool hands it out next, and it holds the last right result."""
+        """Fills the output's buffer with NaN. The pool hands it out next, with a right result in it."""
         for shard in self._call(next(self._weights))._shards:
             self.device._stream.write(shard.buffer, 0, memoryview(b"\xff" * shard.size))
