@@ -11,8 +11,9 @@ ACTIVATIONS = ("relu", "gelu", "silu")
 
 @dataclass(frozen=True)
 class Operand:
-    """The kinds: quantized `blocks`; `aligned`, `rows` and `columns`, which lie in dense vectors along K,
-    in single elements along K, or otherwise; the `patches` of an image; x rounded to `int8` or to `halves`.
+    """The kinds: quantized `blocks`; `aligned`, `rows` and `columns`, which are dense and lie in vectors
+    along K, in single elements along K, or otherwise; the `patches` of an image; x rounded to `int8` or to
+    `halves`.
     """
 
     kind: Literal["blocks", "aligned", "rows", "columns", "patches", "int8", "halves"]
