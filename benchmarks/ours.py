@@ -34,6 +34,10 @@ def adapter() -> dict[str, str]:
     return {name: getattr(device.adapter, name) for name in ("name", "backend", "driver")}
 
 
+def binding_bytes() -> int:
+    return device._capabilities.binding_bytes
+
+
 def _job(launch: Callable[[], Any], count: int, error: Callable[[Any], float], bound: float) -> Job:
     last = [None]
 

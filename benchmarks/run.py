@@ -70,7 +70,7 @@ def _beside_ggml(chain: Chain, *more: str) -> dict[str, Any]:
 
 
 def ceilings() -> Rows:
-    size = 256 << 20
+    size = min(256 << 20, worker("ours").ask("call", "binding_bytes", ()))
     yield {"bytes": 2 * size} | race({"copy": Entry(worker("ours"), "copy", (size,))})
     yield worker("ours").ask("call", "host_costs", ())
 

@@ -54,7 +54,8 @@ def random_blocks(format: Format, rms: float) -> tuple[NDArray[np.uint8], NDArra
     kept = np.empty((0, format.block_bytes), np.uint8)
     while len(kept) < _BLOCKS * 3 // 2:
         blocks = rng.integers(0, 256, (8 * _BLOCKS, format.block_bytes), np.uint8)
-        if format.name == "nvfp4":  # four random scales are seldom alike
+        if format.name == "nvfp4":  # four random scales are seldom alike, and they have no sign
+            blocks[:, 0] %= 128
             blocks[:, 1:4] = blocks[:, :1] ^ blocks[:, 1:4] % 4
         if format.offsets:
             _centre(blocks, format, rms, rng)
