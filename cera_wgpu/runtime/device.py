@@ -52,7 +52,7 @@ class Device:
         plain = capabilities.within(granted, self.adapter.kind == "cpu")
         self.pipelines = Pipelines(runtime, device, granted, route)
         self.route, self._routes = self.pipelines._route, self.pipelines._routes
-        self._stream = Stream(runtime, device, plain.binding_bytes)
+        self._stream = Stream(runtime, device, plain.binding_bytes, plain.cpu)
         self._capabilities = self._probe(plain, handle, off)
         self._executor = Executor(self._stream, self.pipelines, self._capabilities)
         opened.add(self)

@@ -32,8 +32,10 @@ _streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
 class Stream:
     """Callers look at `fault`, and hold `lock`, while they append to `pending`."""
 
-    def __init__(self, backend: Backend, device: Any, largest: int) -> None:
+    def __init__(self, backend: Backend, device: Any, largest: int, cpu: bool) -> None:
         self.backend, self.device = backend, device
+        # A sleep can overrun by a millisecond, so short waits spin. A CPU adapter needs the core itself.
+        self._spin_seconds = 0.002 if cpu else 0.05
         self.lock = threading.RLock()
         self.fault: str | None = None
         self.pending: list[Command] = []
@@ -152,7 +154,7 @@ class Stream:
                     self.batch = FIRST_BATCH
             if signal.statuses:
                 return
-            if (waited := time.perf_counter() - start) > 0.002:
+            if (waited := time.perf_counter() - start) > self._spin_seconds:
                 time.sleep(min(waited / 100, 0.002))
 
     def synchronize(self) -> None:
