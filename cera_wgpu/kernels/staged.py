@@ -106,6 +106,16 @@ class Tiled(Staged):
         return _in_runs(self.tile_n, self.thread_n, self.run_n)
 
     @property
+    def interleaves(self) -> bool:
+        """Whether a thread's run of four in the tile stands for columns eight apart.
+
+        Neighbouring threads then store neighbouring outputs. For a weight that is staged along K, it would
+        cost bank conflicts.
+        """
+        across = self.tile_n // self.thread_n
+        return self.run_n == 4 and across % 8 == 0 and not self.form.weights[0].along_k
+
+    @property
     def depth(self) -> int:
         """The elements of a tile along K."""
         return self.tile_k // 16 if self.int8 else self.tile_k

@@ -52,8 +52,9 @@ fn {{ name }}_read(slot: u32, row: u32) -> {{ "Rounded" if name == "x" else "Run
 {% else %}
 
 fn {{ name }}_put(k: u32, row: u32, quad: vec4<f32>) {
+    let place = {{ "row / 32u * 32u + row % 8u * 4u + row / 8u % 4u" if kernel.interleaves and name != "x" else "row" }};
     {% for c in "xyzw" %}
-    {{ name }}_tile[(k + {{ loop.index0 }}u) * {{ pitch }}u + row] = quad.{{ c }};
+    {{ name }}_tile[(k + {{ loop.index0 }}u) * {{ pitch }}u + place] = quad.{{ c }};
     {% endfor %}
 }
 
@@ -111,11 +112,13 @@ fn {{ name }}_product(w: f32, x: f32, sum: f32) -> f32 { return fma(x, w, sum); 
 {% endblock %}
 
 {% block store %}
+    let n = n0 + {{ "tx / 32u * 32u + tx / 4u % 8u" if kernel.interleaves else "tx" }};
 {% for row in kernel.own_rows %}{% set i = loop.index0 %}
     if m0 + ty + {{ row }}u < p.m {
         let m = m0 + ty + {{ row }}u;
     {% for column in kernel.own_columns %}{% set j = loop.index0 %}
-        if n0 + tx + {{ column }}u < p.n { finish(starts, m, n0 + tx + {{ column }}u{% for w in weights %}, {{ w }}_sum{{ i }}_{{ j }}{% endfor %}); }
+        {% set offset = column + 7 * (j % 4) * kernel.interleaves %}
+        if n + {{ offset }}u < p.n { finish(starts, m, n + {{ offset }}u{% for w in weights %}, {{ w }}_sum{{ i }}_{{ j }}{% endfor %}); }
     {% endfor %}
     }
 {% endfor %}
