@@ -80,11 +80,10 @@ class Stream:
     def buffer(self, size: int, usage: int = STORAGE) -> Buffer:
         if usage == STORAGE and self._created >= NEW_BYTES:
             self.synchronize()
-        try:
+        with suppress(LimitError):
             return self._create(size, usage)
-        except LimitError:
-            make_room()
-            self.synchronize()  # which lets go of the buffers that unfinished work held
+        make_room()  # outside a handler, so that it collects the error too, whose traceback holds Tensors
+        self.synchronize()  # which lets go of the buffers that unfinished work held
         try:
             return self._create(size, usage)
         except LimitError as error:
