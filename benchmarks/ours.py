@@ -16,6 +16,7 @@ import cera_wgpu as cw
 from cera_wgpu.kernels.staged import Matrix, Tiled
 from cera_wgpu.llm.speed import decode_rate, prompt_rate
 from cera_wgpu.ops.launch import forcing
+from cera_wgpu.planning.defaults import few_rows
 from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.tuning.chain import Chain
@@ -53,6 +54,10 @@ def _classic_tile(problem: Problem, limits: Capabilities) -> Choice:
     return Choice(Tiled(problem.form, False, 64, 64, 16, 1, 4, 4, False))
 
 
+def _few_row(problem: Problem, limits: Capabilities) -> Choice:
+    return Choice(next(kernel for kernel in few_rows(problem, limits) if problem.suits(kernel, limits)))
+
+
 def _few_row_matrix(problem: Problem, limits: Capabilities) -> Choice:
     assert limits.matrix
     kernel = Matrix(problem.form, False, 16, 64, 64, 1, 1, 2, 2, limits.matrix)
@@ -61,7 +66,8 @@ def _few_row_matrix(problem: Problem, limits: Capabilities) -> Choice:
 
 def products(chain: Chain, precision: str, kernel: str | None = None) -> Job:
     launch = chain.on(device, precision)
-    with forcing({"classic": _classic_tile, "matrix": _few_row_matrix}[kernel]) if kernel else nullcontext():
+    choosers = {"classic": _classic_tile, "few_row": _few_row, "matrix": _few_row_matrix}
+    with forcing(choosers[kernel]) if kernel else nullcontext():
         launch()
     return _job(launch, chain.length, lambda last: chain.error([y.numpy() for y in last]), BOUNDS[precision])
 

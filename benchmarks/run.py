@@ -132,10 +132,8 @@ def routes() -> Rows:
 
 def few_rows() -> Rows:
     for m in 2, 4, 8, 16:
-        chain, bodies = Chain("q4_0", m), {"few_row": None, "matrix": "matrix"}
-        yield _row(
-            chain, {k: Entry(worker("dawn"), "products", (chain, "fast", v)) for k, v in bodies.items()}
-        )
+        chain, bodies = Chain("q4_0", m), ("few_row", "matrix")
+        yield _row(chain, {body: Entry(worker("dawn"), "products", (chain, "fast", body)) for body in bodies})
 
 
 def whole_models() -> Rows:

@@ -13,6 +13,7 @@ from cera_wgpu.runtime.capabilities import Capabilities
 FEW_ROWS = 16
 BUSY = 256  # workgroups that give each core of a large GPU two
 READERS = 1 << 17  # threads that keep its memory busy
+LARGE_WEIGHT = 1 << 22  # elements, beyond which a split tile repays its extra launch
 
 
 def choose(problem: Problem, device: Capabilities) -> Choice | None:
@@ -38,6 +39,9 @@ def _preferred(problem: Problem, device: Capabilities) -> Iterator[Product]:
     elif not form.quantized and (k <= 8 or (m * n <= 256 and k <= 64)):
         yield Tiny(form, False)
     elif m <= (FEW_ROWS if form.quantized or device.cpu or n < 64 else FEW_ROWS // 2):
+        if m > FEW_ROWS // 2 and n * k > LARGE_WEIGHT and not device.cpu:
+            gated = len(form.weights)
+            yield Tiled(form, False, FEW_ROWS, 64 // gated, 128, 1, 2, 4 // gated, True)
         yield from few_rows(problem, device)
     if device.matrix:
         yield from _matrix(problem, device)

@@ -17,6 +17,7 @@ from support import (
 
 import cera_wgpu as cw
 from cera_wgpu.formats.table import lookup
+from cera_wgpu.tuning.reference import row_error
 
 
 @pytest.mark.parametrize("variant", SETTINGS)
@@ -49,6 +50,17 @@ def test_the_kernels_that_a_gpu_gets(m, precision):
     x = normal(m, 1056)
     with as_on_a_gpu():
         assert_product(cw.linear(x, w, precision=precision), x, values, precision)
+
+
+@pytest.mark.parametrize("dtype", ["q4_0", "q8_0", "q4_k", "iq2_s"])
+def test_a_dozen_rows_on_a_large_weight_as_on_a_gpu(dtype):
+    w, values = weights(dtype, 2093, 2304)
+    x = normal(13, 2304)
+    product = x @ values.T
+    with as_on_a_gpu():
+        assert_product(cw.linear(x, w, precision="fast"), x, values, "fast")
+        gated = cw.swiglu(x, w, w, precision="fast").numpy()
+    assert row_error(gated, ACTIVATIONS["silu"](product) * product) <= 3e-2
 
 
 @settings(max_examples=40)
