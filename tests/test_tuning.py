@@ -11,9 +11,11 @@ from support import assert_product, normal, weights
 
 import cera_wgpu as cw
 from cera_wgpu.cli import main
+from cera_wgpu.formats.table import lookup
 from cera_wgpu.kernels.few_row import FewRow
 from cera_wgpu.planning import defaults, stored
 from cera_wgpu.tuning import candidates, timing
+from cera_wgpu.tuning.reference import random_blocks
 from cera_wgpu.tuning.search import _products
 from cera_wgpu.tuning.workload import Workload
 
@@ -245,3 +247,11 @@ def test_the_bench_command(command):
 )
 def test_bad_options(command, arguments, message):
     assert message in command(*arguments.split(), fails=True)
+
+
+@pytest.mark.parametrize("dtype", ["q4_0", "q6_k"])
+@pytest.mark.parametrize("rms", [0.0219, 0.008])
+def test_random_weights_keep_the_size_of_values_along_a_chain(dtype, rms):
+    values = random_blocks(lookup(dtype), rms)[1] / rms
+    assert (values**2).mean() == pytest.approx(1, abs=0.003)
+    assert abs(values.mean()) < 0.001

@@ -94,7 +94,7 @@ def _products(args: argparse.Namespace) -> None:
 
 def _model(args: argparse.Namespace) -> None:
     model = load_model(args, max(args.prompt_tokens, args.new_tokens))
-    device = model._engine.device
+    device = model.device
     print(f"{device.adapter.name}, route {device.route}, precision {args.precision}")
     for name, test, tokens in ("pp", prompt_rate, args.prompt_tokens), ("tg", decode_rate, args.new_tokens):
         rates = _warm_samples(partial(test, model, tokens), args.repetitions)

@@ -19,7 +19,7 @@ def main(args: argparse.Namespace) -> None:
     check_seconds(args.seconds)
     if args.model:
         model = load_model(args)
-        device, report = model._engine.device, model.tune(seconds=args.seconds)
+        device, report = model.device, model.tune(seconds=args.seconds)
     else:
         device = args.open_device()
         cases = chains(args, device)

@@ -38,6 +38,15 @@ def _centre(blocks: NDArray[np.uint8], format: Format, rms: float, rng: np.rando
     pair[:] = np.stack([d, d * ratio], axis=1)
 
 
+def _steadiest(values: NDArray[np.float32]) -> NDArray[np.intp]:
+    """The blocks whose mean is nearest 0 and whose power nearest 1, so that a long chain keeps its size."""
+    flaws = np.stack([np.square(values).mean(axis=1) - 1, 4 * values.mean(axis=1)], axis=1)
+    left = np.arange(len(values))
+    while len(left) > _BLOCKS:
+        left = np.delete(left, abs(flaws[left].sum(axis=0) - flaws[left]).sum(axis=1).argmin())
+    return left
+
+
 @cache
 @np.errstate(all="ignore")
 def random_blocks(format: Format, rms: float) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
@@ -62,11 +71,7 @@ def random_blocks(format: Format, rms: float) -> tuple[NDArray[np.uint8], NDArra
         values = dequantize(blocks, format)
         size, mean = values.std(axis=1), values.mean(axis=1)
         kept = np.concatenate([kept, blocks[(abs(size - rms) <= rms / 2) & (abs(mean) < size / 2)]])
-    # Of the runs of blocks by size, take one that neither grows values nor shifts them along a chain.
-    kept = kept[np.square(dequantize(kept, format)).mean(axis=1).argsort()]
-    values, window = dequantize(kept, format) / rms, np.ones(_BLOCKS) / _BLOCKS
-    power, mean = (np.convolve(v.mean(axis=1), window, "valid") for v in (values**2, values))
-    kept = kept[(abs(power - 1) + 20 * abs(mean)).argmin() :][:_BLOCKS]
+    kept = kept[_steadiest(dequantize(kept, format) / rms)]
     return kept, dequantize(kept, format)
 
 
