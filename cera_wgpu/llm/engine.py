@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cera_wgpu import nn
-from cera_wgpu.errors import FormatError, LimitError, RowIndexError, ShapeError
-from cera_wgpu.formats import host
+from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.llm.architectures import ARCHITECTURES
 from cera_wgpu.llm.checkpoint import Checkpoint
 from cera_wgpu.llm.decoder import Decoder
@@ -56,17 +55,9 @@ class Engine:
         self._lock = threading.RLock()
         self._user: object = None  # whose tokens are in flight
 
-    def _checked(self, ids: Sequence[int]) -> list[int]:
-        values = host.numbers(ids)
-        if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
-            raise ShapeError(
-                f"token ids are a sequence of integers, got {values.dtype} of shape {values.shape}"
-            )
-        if (outside := values[(values < 0) | (values >= self.vocabulary)]).size:
-            raise RowIndexError(f"token id {outside[0]} is outside the vocabulary of {self.vocabulary}")
-        if len(values) > self.context:
-            raise LimitError(f"a prompt of {len(values)} tokens is longer than the context of {self.context}")
-        return list(values.tolist())
+    def _check_room(self, ids: list[int]) -> None:
+        if len(ids) > self.context:
+            raise LimitError(f"a prompt of {len(ids)} tokens is longer than the context of {self.context}")
 
     def _keep(self, count: int) -> None:
         self._user = None
@@ -81,21 +72,21 @@ class Engine:
             self.tokens += ids[start : start + PIECE]
             yield states
 
-    def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
+    def logits(self, ids: list[int]) -> NDArray[np.float32]:
         """After each of the ids, from an empty context."""
-        ids = self._checked(ids)
+        self._check_room(ids)
         result = np.empty((len(ids), self.vocabulary), np.float32)
         with self._lock:
             for i, states in enumerate(self._feed(ids, 0)):
                 result[i * PIECE : (i + 1) * PIECE] = self._decoder.logits(states).numpy()
         return result
 
-    def continuation(self, ids: Sequence[int], sample: Sampler | None, count: int) -> Iterator[int]:
+    def continuation(self, ids: list[int], sample: Sampler | None, count: int) -> Iterator[int]:
         """Up to `count` new ids, fewer if the context fills. Without `sample`, the likeliest are taken."""
-        ids = self._checked(ids)
+        self._check_room(ids)
         if not ids:
             raise ShapeError("generation needs a prompt of one token or more")
-        return self._continue(ids, sample, min(len(ids) + count, self.context + 1))
+        return self._continue(ids.copy(), sample, min(len(ids) + count, self.context + 1))
 
     def _continue(self, ids: list[int], sample: Sampler | None, end: int) -> Iterator[int]:
         tokens: Iterator[int] = iter(())
