@@ -132,6 +132,7 @@ def interrupts():
 
 
 def interrupted_wait():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts ignoring it
     stream = cw.default_device()._stream
     poll = stream.backend.poll
     for wait in cw.Tensor.numpy, lambda result: result.device.synchronize():
