@@ -37,7 +37,7 @@ test-dx12:
 test-models: VENV := $(TOOLS)/models
 test-models:
 	@scripts/setup dev,llm,models
-	$(BIN)/pytest -m models
+	$(BIN)/pytest -m models $(ARGS)
 	$(BIN)/python scripts/run_examples.py --models
 
 bench:

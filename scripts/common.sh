@@ -64,3 +64,10 @@ vulkan_driver() {
     debian libvulkan1
   fi
 }
+
+# Makes lavapipe from Mesa 26 the only Vulkan driver.
+mesa_26() {
+  conda_forge mesa-26 mesa-lavapipe=26
+  VK_ICD_FILENAMES=$(echo "$TOOLS"/mesa-26/share/vulkan/icd.d/lvp_icd.*.json)
+  export VK_ICD_FILENAMES
+}
