@@ -43,7 +43,8 @@ var<storage, read> {{ name }}: array<{{ name }}_Raw>;
 fn {{ name }}_load(row: u32, quad: u32) -> {{ name }}_Raw { return {{ name }}[row + quad]; }
 
 fn {{ name }}_fetch(row: u32, quad: u32) -> {{ name }}_Raw {
-    var raw = {{ name }}_Raw();
+    {# With no argument, naga's HLSL would define this zero once for each alias of the type, and fail. #}
+    var raw = {{ name }}_Raw(0);
     if quad < p.k / 4u { raw = {{ name }}_load(row, quad); }
     return raw;
 }

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -152,3 +154,12 @@ def test_explain_names_the_body(device, m, variant):
     assert len(dispatch.tile) == len(dispatch.grid) == 3
     assert "@compute" in dispatch.wgsl
     assert variant in str(dispatch)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "q4_0"])
+@pytest.mark.parametrize("m", [1, 40])
+def test_no_alias_of_a_vector_is_built_without_arguments(dtype, m):
+    """naga's HLSL for that does not compile, which would show only on DX12."""
+    (dispatch,) = cw.explain(cw.linear, normal(m, 64), weights(dtype, 64, 64)[0])
+    aliases = re.findall(r"alias (\w+) = vec", dispatch.wgsl)
+    assert aliases and not [name for name in aliases if f"{name}()" in dispatch.wgsl]

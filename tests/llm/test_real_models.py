@@ -36,7 +36,11 @@ def smollm2(folder, kind, precision):
 
 @pytest.mark.parametrize("kind", REFERENCE["runs"])
 def test_logits_are_llama_cpps(folder, kind):
+    before = cw.default_device().memory_used
     model = smollm2(folder, kind, "exact")
+    cache = 30 * 2 * 3 * 64 * 1024 * 4  # layers, keys and values, heads, head size, context, f32
+    size = (folder / f"SmolLM2-135M-Instruct-{kind}.gguf").stat().st_size
+    assert model.device.memory_used - before <= 1.15 * size + cache
     for run in REFERENCE["runs"][kind]:
         prompt, greedy, stepwise = run["prompt_ids"], run["greedy_ids"], []
         assert model.tokenize(run["prompt"]) == prompt
