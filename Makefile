@@ -11,7 +11,7 @@ demo:
 
 test:
 	@scripts/setup dev,llm
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 lint:
 	@scripts/setup dev,llm

@@ -28,7 +28,7 @@ def assert_works(device=None):
 
 def busy(device=None):
     """Launches work that outlasts the call."""
-    a = cw.array(np.ones((512, 512)), device=device)
+    a = cw.array(np.ones((256, 256)), device=device)
     results = [a @ a for _ in range(3)]
     a.device._stream.flush()
     return results[-1]
@@ -141,7 +141,7 @@ def interrupted_wait():
         with pytest.raises(KeyboardInterrupt):
             wait(result)
         stream.backend.poll = poll
-        assert (result.numpy() == 512).all()
+        assert (result.numpy() == 256).all()
 
 
 def threads():
@@ -179,7 +179,7 @@ def fork():
     if child := os.fork():
         forked.set()
         assert os.waitpid(child, 0)[1] == 0
-        assert (result.numpy() == 512).all()
+        assert (result.numpy() == 256).all()
         return
     signal.alarm(30)
     for call in result.numpy, result.device.synchronize, assert_works, cw.Device, lambda: result @ result:

@@ -203,6 +203,8 @@ def test_the_tuners_candidates_are_right(fresh, call, precision):
     """The tuner would exclude a wrong one, but it would be our fault all the same."""
     op, *args = CALLS[call](lambda dtype, *shape: weights(dtype, *shape, device=fresh)[0])
     options = {"precision": precision} if op in (cw.linear, cw.swiglu) else {}
+    if precision == "fast" and not options:
+        pytest.skip("it has the candidates of the exact case")
     (problem,) = _products(lambda: op(*args, **options))[1].values()
     workload, limits, rng = Workload(problem, fresh), fresh._capabilities, random.Random(precision)
     seeds = list(candidates.seeds(problem, limits))

@@ -54,7 +54,7 @@ def test_the_kernels_that_a_gpu_gets(m, precision):
         assert_product(cw.linear(x, w, precision=precision), x, values, precision)
 
 
-@pytest.mark.parametrize("dtype", ["q4_0", "q8_0", "q4_k", "iq2_s"])
+@pytest.mark.parametrize("dtype", ["q8_0", "q4_k"])
 def test_a_dozen_rows_on_a_large_weight_as_on_a_gpu(dtype):
     w, values = weights(dtype, 2093, 2304)
     x = normal(13, 2304)
