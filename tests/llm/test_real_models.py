@@ -78,7 +78,7 @@ def test_the_gguf_and_the_hub_tokenize_and_chat_alike(folder):
         for case in REFERENCE["tokenizer"]:
             assert model.tokenize(case["text"]) == case["ids"]
             assert model.detokenize(case["ids"]) == case["text"].replace("\x04", "")  # which has no token
-        replies.append("".join(model.chat(QUESTION, 24)))
+        replies.append("".join(model.chat(QUESTION, 7)))  # three tokens tie for eighth place
     assert replies == ["The capital of France is Paris."] * 2
 
 
