@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.few_row import FewRow, Rounding
+from cera_wgpu.kernels.operands import Form
 from cera_wgpu.kernels.product import Direct, Product, Tiny
 from cera_wgpu.kernels.staged import Matrix, Tiled
 from cera_wgpu.planning.problem import Choice, Problem
@@ -40,8 +42,7 @@ def _preferred(problem: Problem, device: Capabilities) -> Iterator[Product]:
         yield Tiny(form, False)
     elif m <= (FEW_ROWS if form.quantized or device.cpu or n < 64 else FEW_ROWS // 2):
         if m > FEW_ROWS // 2 and n * k > LARGE_WEIGHT and not device.cpu:
-            gated = len(form.weights)
-            yield Tiled(form, False, FEW_ROWS, 64 // gated, 128, 1, 2, 4 // gated, True)
+            yield _tiled(form, FEW_ROWS, 64, 128, 2, 4, True)
         yield from few_rows(problem, device)
     if device.matrix:
         yield from _matrix(problem, device)
@@ -93,12 +94,15 @@ def _matrix(problem: Problem, device: Capabilities) -> Iterator[Product]:
     yield Matrix(form, False, 32, 32, 32, 1, 2, 2, 1, device.matrix)
 
 
+def _tiled(form: Form, m: int, n: int, k: int, thread_m: int, thread_n: int, int8: bool) -> Tiled:
+    """The two weights of a gated product share the tile's columns."""
+    gated = len(form.weights)
+    return Tiled(form, False, m, n // gated, k, 1, thread_m, thread_n // gated, int8)
+
+
 def _tiles(problem: Problem, device: Capabilities) -> Iterator[Product]:
-    form, m, gated = problem.form, problem.m, len(problem.form.weights)
-
-    def tiled(tile_m: int, tile_n: int, tile_k: int, thread_m: int, thread_n: int, int8: bool) -> Tiled:
-        return Tiled(form, False, tile_m, tile_n // gated, tile_k, 1, thread_m, thread_n // gated, int8)
-
+    form, m = problem.form, problem.m
+    tiled = partial(_tiled, form)
     if not device.cpu:
         square = tiled(64, 64, 64, 8, 4, True)
         if m > 32 and problem.tiles(square) >= (BUSY if m > 64 else BUSY // 8):
