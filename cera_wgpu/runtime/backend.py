@@ -1,5 +1,6 @@
 """Every use of wgpu-py's private names. `wgpudawn` mirrors them, so one class serves both runtimes."""
 
+import ctypes
 import importlib
 import os
 import threading
@@ -12,7 +13,7 @@ from cera_wgpu.errors import DeviceError
 Command = tuple[Any, Any, Any, int, int, Any]
 """(pipeline, bind group, x, y, z, owners), or for a copy (None, source, target, offset, size, owners).
 
-The handles are raw, and `owners` keeps their wrappers alive.
+The handles are from `Backend.argument`, or for a copy `Backend.raw`. `owners` keeps their wrappers alive.
 """
 
 _DAWN_TOGGLES = (
@@ -54,6 +55,11 @@ class Backend:
         self._ffi, self._lib, self._checked = self._api.ffi, self._api.lib, self._api.libf
         self._signals: set[Signal] = set()  # the runtime holds only a pointer to each callback
         self._thread = threading.local()
+        # These are called for every dispatch. ctypes without argument types takes 60% of cffi's time.
+        self._pass_calls = [
+            ctypes.PYFUNCTYPE(None)(self._address(getattr(self._lib, f"wgpuComputePassEncoder{name}")))
+            for name in ("SetPipeline", "SetBindGroup", "DispatchWorkgroups")
+        ]
         self._watch_for_losses()
         if dawn:
             self._extras.set_instance_extras(
@@ -93,6 +99,13 @@ class Backend:
     def raw(wrapper: Any) -> Any:
         return wrapper._internal
 
+    def _address(self, pointer: Any) -> int:
+        return int(self._ffi.cast("uintptr_t", pointer))
+
+    def argument(self, wrapper: Any) -> Any:
+        """The handle of a pipeline or a bind group, as `encode` passes it on."""
+        return ctypes.c_void_p.from_param(self._address(wrapper._internal))
+
     @property
     def has_unchecked(self) -> bool:
         return not self.dawn and hasattr(self._lib, "wgpuDeviceCreateShaderModuleTrusted")
@@ -118,35 +131,36 @@ class Backend:
 
     def encode(self, device: Any, commands: Sequence[Command], queries: Any = None) -> Any:
         """A command buffer. Each pair of `queries` times one dispatch, and the last pair all the rest."""
-        lib, null = self._lib, self._ffi.NULL
-        set_pipeline, set_group = (
-            lib.wgpuComputePassEncoderSetPipeline,
-            lib.wgpuComputePassEncoderSetBindGroup,
+        set_pipeline, set_group, dispatch = self._pass_calls
+        lib, owned, null = self._lib, self._ffi.gc, self._ffi.NULL
+        encoder = owned(
+            self._checked.wgpuDeviceCreateCommandEncoder(device._internal, null),
+            lib.wgpuCommandEncoderRelease,
         )
-        dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
-        wrapper = device.create_command_encoder()
-        encoder = wrapper._internal
-        compute = current = None
-        timed = 0
+        compute = inside = None
+        current = null  # the pipeline that the next dispatch need not set
+        timed, stamps = 0, queries.count if queries else 0
         try:
             for pipeline, a, b, c, d, _ in commands:
-                if compute is not None and (pipeline is None or (queries and timed < queries.count)):
-                    compute, ended = None, compute
-                    self._end(ended)
-                if pipeline is None:
-                    lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, a, c, b, 0, d)
-                    continue
-                if compute is None:
-                    compute, current = self._begin(encoder, queries, timed), None
-                    timed += 2
                 if pipeline is not current:
-                    set_pipeline(compute, current := pipeline)
-                set_group(compute, 0, a, 0, null)
-                dispatch(compute, b, c, d)
+                    if compute is not None and (pipeline is None or timed < stamps):
+                        compute, ended, current = None, compute, null
+                        self._end(ended)
+                    if pipeline is None:
+                        lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, a, c, b, 0, d)
+                        continue
+                    if compute is None:
+                        compute = self._begin(encoder, queries, timed)
+                        inside = ctypes.c_void_p.from_param(self._address(compute))
+                        timed += 2
+                    set_pipeline(inside, pipeline)
+                    current = pipeline if timed >= stamps else null
+                set_group(inside, 0, a, None, None)  # no dynamic offsets; the first None is a size_t of 0
+                dispatch(inside, b, c, d)
         finally:
             if compute is not None:
                 self._end(compute)
-        return wrapper.finish()
+        return owned(self._checked.wgpuCommandEncoderFinish(encoder, null), lib.wgpuCommandBufferRelease)
 
     def _begin(self, encoder: Any, queries: Any, first: int) -> Any:
         descriptor = self._ffi.new("WGPUComputePassDescriptor *")
@@ -163,7 +177,7 @@ class Backend:
 
     def submitter(self, queue: Any, commands: Any) -> Callable[[], None]:
         """The call that submits a command buffer, which the caller keeps alive. It runs no bytecode."""
-        handles = self._ffi.new("WGPUCommandBuffer[]", [commands._internal])
+        handles = self._ffi.new("WGPUCommandBuffer[]", [commands])
         return partial(self._lib.wgpuQueueSubmit, queue._internal, 1, handles)
 
     def nanoseconds_a_tick(self, queue: Any) -> float:

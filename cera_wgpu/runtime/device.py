@@ -78,13 +78,13 @@ class Device:
         stream, answers = self._stream, memoryview(bytearray(256))
         with stream.lock, stream.checked():
             try:
-                pipeline, layout = self.pipelines._compile(source.render(template, {}), self.route)
+                handle, layout, pipeline = self.pipelines._compile(source.render(template, {}), self.route)
             except CompileError:
                 return False
             out = stream.buffer(len(answers))
             entry = {"binding": 0, "resource": {"buffer": out.handle, "offset": 0, "size": out.size}}
             group = stream.device.create_bind_group(layout=layout, entries=[entry])
-            stream.pending.append((stream.backend.raw(pipeline), stream.backend.raw(group), 1, 1, 1, None))
+            stream.pending.append((pipeline, stream.backend.argument(group), 1, 1, 1, (handle, group)))
             stream.read(out, answers)
         return set(answers.cast("I")) == {1}
 

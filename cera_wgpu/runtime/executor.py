@@ -200,8 +200,8 @@ class Executor:
             group = self.stream.device.create_bind_group(layout=step.pipeline.layout, entries=entries)
         if len(self._commands) >= BIND_GROUPS:
             self._commands.clear()
-        raw, (x, y, z) = self.stream.backend.raw, step.grid
-        command = self._commands[key] = (raw(step.pipeline.handle), raw(group), x, y, z, (step, group))
+        argument, (x, y, z) = self.stream.backend.argument(group), step.grid
+        command = self._commands[key] = (step.pipeline.argument, argument, x, y, z, (step, group))
         return command
 
 

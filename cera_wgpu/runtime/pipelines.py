@@ -26,6 +26,7 @@ class Pipeline:
     route: str
     handle: Any
     layout: Any  # of its bind group
+    argument: Any  # the handle in a Command
 
 
 def _usable_routes(backend: Backend, adapter: Any) -> tuple[str, ...]:
@@ -116,8 +117,8 @@ class Pipelines:
             return pipeline
         return failure
 
-    def _compile(self, source: Source, route: str) -> tuple[Any, Any]:
-        """A pipeline, and the layout of its bind group."""
+    def _compile(self, source: Source, route: str) -> tuple[Any, Any, Any]:
+        """The handle, layout and argument of a Pipeline."""
         if isinstance(source.code, bytes):
             self._check_spirv(source.code, route)
             info = self._device.adapter.info
@@ -128,10 +129,11 @@ class Pipelines:
             )
         return self._build(source, route)
 
-    def _build(self, source: Source, route: str) -> tuple[Any, Any]:
-        # With no least size, a buffer that is too small for its variable would be found only at submit.
+    def _build(self, source: Source, route: str) -> tuple[Any, Any, Any]:
+        # With no least size, a buffer that is too small for its variable would be found only at submit,
+        # and wgpu would check the sizes at every dispatch.
         buffers = [
-            {"type": "storage" if writable else "read-only-storage", "min_binding_size": 16 * source.own}
+            {"type": "storage" if writable else "read-only-storage", "min_binding_size": 16}
             for _, writable in source.bindings
         ]
         if source.parameters:
@@ -151,7 +153,7 @@ class Pipelines:
             if re.search("min_?binding_?size", message, re.IGNORECASE):
                 message += "\nA buffer is an array of no fixed length, with elements of at most 16 bytes."
             raise CompileError(message + _excerpt(_as_compiled(source.code, route), message)) from None
-        return handle, layout
+        return handle, layout, self._backend.argument(handle)
 
     def _module(self, source: Source, route: str) -> tuple[Any, str]:
         device, code, entry = self._device, source.code, source.entry
