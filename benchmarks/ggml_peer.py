@@ -78,7 +78,7 @@ def products(chain: Chain) -> Job | None:
     graph, buffer = ggml.ggml_new_graph(context), ggml.ggml_backend_alloc_ctx_tensors(context, backend)
     ggml.ggml_build_forward_expand(graph, values[-1])
     _write(values[0], chain.x)
-    for w, blocks in zip(weights, cycle([w.blocks for w in chain.weights])):
+    for w, blocks in zip(weights, chain.blocks()):
         _write(w, blocks)
 
     def run() -> None:

@@ -1,6 +1,6 @@
 """The benchmarks' workload: products that each wait for the last, over more weights than a cache holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import cycle, islice
@@ -28,8 +28,8 @@ def _pair(dtype: str, width: int, hidden: int) -> list[RandomWeights]:
 
 @lru_cache(1)
 def _uploaded(chain: "Chain", device: Device) -> list[Tensor]:
-    pair = [(w.blocks, w.shape) for w in chain.weights]
-    return [from_blocks(blocks, chain.dtype, shape, device=device) for blocks, shape in pair * chain.copies]
+    pairs = zip(chain.blocks(), cycle(chain.weights))
+    return [from_blocks(blocks, chain.dtype, w.shape, device=device) for blocks, w in pairs]
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,16 @@ class Chain:
     @property
     def weights(self) -> list[RandomWeights]:
         return _pair(self.dtype, self.width, self.hidden)
+
+    def blocks(self) -> Iterator[NDArray[np.uint8]]:
+        """The bytes of every copy, in the order of their use. The last two are `weights` as they are.
+
+        The others have their rows rotated, since the powers of one matrix would grow beyond f16.
+        """
+        up, down = (w.blocks for w in self.weights)
+        for shift in reversed(range(self.copies)):
+            yield np.roll(up, shift * (len(up) // self.hidden))
+            yield down
 
     @property
     def x(self) -> NDArray[np.float32]:
