@@ -82,16 +82,17 @@ def _matrix(tile, groups, buffers=1):
 # name: (precision, the choice). The tiles are small, because a CPU adapter compiles large ones slowly.
 VARIANTS = {
     "gemv": ("exact", _few_row(1, "none")),
-    "gemv-int8": ("fast", _few_row(1, "before")),
     "gemv-inline": ("fast", _few_row(1, "inline")),
     "few_row": ("exact", _few_row(2, "none")),
     "few_row-int8": ("fast", _few_row(4, "before")),
+    "few_row-inline": ("fast", _few_row(2, "inline")),
     "tiled": ("exact", _tiled(False)),
     "tiled-int8": ("fast", _tiled(True)),
     "matrix": ("fast", _matrix((32, 32, 32), (2, 2, 1))),
     "matrix-few_row": ("fast", _matrix((16, 16, 64), (1, 1, 4))),
 }
 SETTINGS = {
+    "gemv-int8": ("fast", _few_row(1, "before")),
     "gemv-split": ("exact", _few_row(1, "none", splits=3)),
     "few_row-split": ("fast", _few_row(4, "before", splits=2)),
     "tiled-split-double": ("exact", _tiled(False, buffers=2, splits=3)),
@@ -121,9 +122,9 @@ def forced(variant):
         yield precision
 
 
-def as_on_a_gpu():
+def as_on_a_gpu(**limits):
     """Gives a CPU adapter the kernels that a GPU gets."""
-    return forcing(lambda problem, device: defaults.choose(problem, replace(device, cpu=False)))
+    return forcing(lambda problem, device: defaults.choose(problem, replace(device, cpu=False, **limits)))
 
 
 def convolved(x, w, bias=None, stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1):

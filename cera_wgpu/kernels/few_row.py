@@ -68,7 +68,8 @@ class FewRow(Product):
     @property
     def rows_a_round(self) -> int:
         """The rows whose sums meet in workgroup memory at one time."""
-        return max(min(_SUM_SLOTS // (self.slices * len(self.form.weights) * self.tile_n), self.rows), 1)
+        slots = _SUM_SLOTS * (3 if self.threads > 256 else 1)  # or in 32 KiB, for a large workgroup
+        return max(min(slots // (self.slices * len(self.form.weights) * self.tile_n), self.rows), 1)
 
     @property
     def sum_pitch(self) -> int:
@@ -85,6 +86,8 @@ class FewRow(Product):
         return super().workgroup_bytes + 4 * (self.sum_slots + self.slices * self.form.norm)
 
     def fits(self, device: Capabilities) -> bool:
-        if self.rounding == "inline" and not (device.subgroups and self.rows == 1 and self.lanes == 8):
+        if self.rounding == "inline" and not (device.subgroups and self.lanes == 8):
+            return False
+        if self.form.norm and self.rows > 1:
             return False
         return super().fits(device) and self.form.weights[0].kind != "patches"

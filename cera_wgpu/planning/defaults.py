@@ -16,6 +16,7 @@ FEW_ROWS = 16
 BUSY = 256  # workgroups that give each core of a large GPU two
 READERS = 1 << 17  # threads that keep its memory busy
 LARGE_WEIGHT = 1 << 22  # elements, beyond which a split tile repays its extra launch
+BRIEF = 1 << 27  # multiplications, which take a large GPU as long as a few launches
 
 
 def choose(problem: Problem, device: Capabilities) -> Choice | None:
@@ -35,6 +36,8 @@ def _rounded_up(value: int) -> int:
 
 def _preferred(problem: Problem, device: Capabilities) -> Iterator[Product]:
     form, m, n, k = problem.form, problem.m, problem.n, problem.k
+    if form.quantized and not device.cpu and _is_brief(problem):
+        yield _few_quantized_rows(problem, device, 4, "inline")
     if form.weights[0].kind == "patches":
         if m < 8 or k < 16:
             yield Direct(form, False, 4)
@@ -49,14 +52,22 @@ def _preferred(problem: Problem, device: Capabilities) -> Iterator[Product]:
     yield from _tiles(problem, device)
 
 
+def _is_brief(problem: Problem) -> bool:
+    """Whether a launch that rounds x costs more than it saves, so that few_row takes 4 rows at a time."""
+    work = problem.batch * problem.m * problem.n * problem.k * len(problem.form.weights)
+    return 2 < problem.m <= 4 * FEW_ROWS and work <= (2 * BRIEF if problem.m <= FEW_ROWS else BRIEF)
+
+
 def few_rows(problem: Problem, device: Capabilities) -> Iterator[Product]:
     form, rows = problem.form, _rounded_up(problem.m)
     roundings: tuple[Rounding, ...] = ("inline", "before", "none")
     for rounding in roundings:
+        if rounding == "inline" and rows > (1 if device.cpu else 4):  # every workgroup rounds all of x
+            continue
         if device.cpu:
             yield FewRow(form, False, rows, 8, 1, 4, 1, rounding)
         elif form.quantized:
-            yield _few_quantized_rows(problem, device, rounding)
+            yield _few_quantized_rows(problem, device, rows, rounding)
         elif form.weights[0].along_k:
             slices = min(_rounded_up(ceil_div(problem.k, 16)), 128 if rows == 1 else 64)
             columns, unroll = (2, 4) if rows <= 2 else (4, 2 if rows == 4 else 1)
@@ -66,16 +77,19 @@ def few_rows(problem: Problem, device: Capabilities) -> Iterator[Product]:
     yield FewRow(form, False, rows, 8, 1, 4, 1, "none")
 
 
-def _few_quantized_rows(problem: Problem, device: Capabilities, rounding: Rounding) -> FewRow:
+def _few_quantized_rows(problem: Problem, device: Capabilities, rows: int, rounding: Rounding) -> FewRow:
     """The fewer rows the weight has, the more threads share each."""
-    form, rows, runs = problem.form, _rounded_up(problem.m), problem.k // 32
-    outputs = problem.batch * problem.n
+    form, runs, outputs = problem.form, problem.k // 32, problem.batch * problem.n
     columns = 2 if outputs >= 4096 and not form.epilogue.gated else 1
     slices = _rounded_up(READERS * columns // outputs + 1) // 2
     slices = max(slices, 32 if rows == FEW_ROWS or rounding == "none" else 16)
-    slices = min(slices, 32 if rows == FEW_ROWS else 64, _rounded_up(runs), device.threads // 8)
-    unroll = 2 if rows in (1, FEW_ROWS) and slices < 64 and runs % (2 * slices) == 0 else 1
-    ahead = rows <= 4 and unroll == 1 and runs > slices
+    most = 32 if rows == FEW_ROWS or device.workgroup_bytes < 32 << 10 else 64
+    slices = min(slices, most, _rounded_up(runs), device.threads // 8)
+    if wide := (rows, rounding) in ((4, "inline"), (8, "before")):  # a run of x costs more than a weight's
+        columns = 4 // len(form.weights)
+    paired = rows == FEW_ROWS or (rows == 1 and rounding != "inline")
+    unroll = 2 if paired and slices < 64 and runs % (2 * slices) == 0 else 1
+    ahead = (rows <= 4 or wide) and unroll == 1 and runs > slices
     return FewRow(form, False, rows, 8, columns, max(slices, 1), unroll, rounding, ahead)
 
 
@@ -87,8 +101,8 @@ def _matrix(problem: Problem, device: Capabilities) -> Iterator[Product]:
         large = Matrix(form, False, 128, 128 // gated, 32 * gated, 1, 2, 2, 1, device.matrix)
         steps = problem.tiles(large) * problem.k // 32
         if problem.m > 64 and problem.k >= 2048 and steps >= BUSY * 48:
-            if steps < BUSY * 128 and gated == 1:  # too few workgroups for two a core, so each is doubled
-                yield replace(large, tile_k=64, groups_k=2)
+            if steps < BUSY * 128 and problem.tiles(large) < BUSY * 3 // 4 and gated == 1:
+                yield replace(large, tile_k=64, groups_k=2)  # too few for two a core, so each is doubled
             yield large
         yield Matrix(form, False, 64, 64 // gated, 64 * gated, 1, 2, 2, 1, device.matrix)
     yield Matrix(form, False, 32, 32, 32, 1, 2, 2, 1, device.matrix)
@@ -125,6 +139,6 @@ def _splits(problem: Problem, kernel: Product, device: Capabilities) -> int:
     busy = BUSY
     if isinstance(kernel, Tiled):
         busy *= 4 if problem.m <= 64 else 2
-    elif isinstance(kernel, Matrix):
-        busy = BUSY * 9 // 8 // kernel.groups_k
+    elif isinstance(kernel, Matrix):  # a core holds two large tiles, and a second wave doubles the time
+        busy = (BUSY * 9 // 8 if kernel.tile_m <= 64 else BUSY) // kernel.groups_k
     return max(min(busy // problem.tiles(kernel), problem.k // 512), 1)

@@ -7,16 +7,24 @@
    Parameters: rows, lanes, columns, slices, unroll, ahead (load the weights a trip early), and rounding:
      none     f32 throughout
      before   x arrives as int8
-     inline   eight lanes round a run of x together, which saves the dispatch that would do it. With
-              form.norm they apply an RMS norm too: its gains before rounding, its divisor to the sums. #}
+     inline   eight lanes round a run of x together, which saves the dispatch that would do it. With one row
+              and form.norm they apply an RMS norm too: its gains before rounding, its divisor to the sums. #}
 {% extends "matmul/product.wgsl" %}
 {% import "lib/dense.wgsl" as dense %}
 {% import "matmul/int8.wgsl" as bytes %}
 {% set weights = form.named_weights %}
 {% set step = kernel.step %}
 
+{# The sum of `count` terms. The workgroup waits for it, and a tree is done sooner than a chain. #}
+{% macro pairwise(term, first, count, stride) -%}
+{% set half = count // 2 -%}
+{{ "(%s + %s)" % (pairwise(term, first, half, stride), pairwise(term, first + half * stride, count - half, stride)) if half else term % first }}
+{%- endmacro %}
+
 {% block helpers %}
 var<workgroup> sums: array<f32, {{ kernel.sum_slots }}>;
+
+fn sum_of_slices(i: u32) -> f32 { return {{ pairwise("sums[%du + i]", 0, slices, kernel.sum_pitch) }}; }
 
 {% if rounding == "none" %}
 fn dot4(a: vec4<f32>, b: vec4<f32>, sum: f32) -> f32 {
@@ -90,10 +98,12 @@ var<workgroup> slice_squares: array<f32, {{ slices }}>;
         let first_quad{{ u }} = 8u * min(i{{ u }}, p.k / 32u - 1u);
     {% endif %}
     {% if rounding == "inline" %}
-        var quad{{ u }} = x_floats(x_load(x_row0, first_quad{{ u }} + lane));
+        {% for m in range(rows) %}
+        var quad{{ u }}_{{ m }} = x_floats(x_load(x_row{{ m }}, first_quad{{ u }} + lane));
+        {% endfor %}
         {% if form.norm %}
-        squares += select(0.0, dot(quad{{ u }}, quad{{ u }}), i{{ u }} < p.k / 32u);
-        quad{{ u }} *= gains[first_quad{{ u }} + lane];
+        squares += select(0.0, dot(quad{{ u }}_0, quad{{ u }}_0), i{{ u }} < p.k / 32u);
+        quad{{ u }}_0 *= gains[first_quad{{ u }} + lane];
         {% endif %}
     {% endif %}
 {% endfor %}
@@ -109,7 +119,7 @@ var<workgroup> slice_squares: array<f32, {{ slices }}>;
     {% if rounding != "none" or step == 4 %}
         {% for m in range(rows) %}
             {% if rounding == "inline" %}
-            let x{{ m }} = round_together(quad{{ u }}, subgroup_lane);
+            let x{{ m }} = round_together(quad{{ u }}_{{ m }}, subgroup_lane);
             {% elif rounding == "before" %}
             let x{{ m }} = x_fetch(x_row{{ m }}, i{{ u }});
             {% else %}
@@ -166,17 +176,9 @@ var<workgroup> slice_squares: array<f32, {{ slices }}>;
     {% endfor %}{% endfor %}{% endfor %}
     workgroupBarrier();
     for (var i = thread; i < {{ round | length * kernel.tile_n }}u; i += {{ kernel.threads }}u) {
-        var total = vec3(0.0);
-        for (var s = 0u; s < {{ slices }}u; s++) {
-    {% for w in weights %}
-            total[{{ loop.index0 }}] += sums[s * {{ pitch }}u + {{ loop.index0 * outputs }}u + i];
-    {% endfor %}
+        var total = vec2(sum_of_slices(i){{ ", sum_of_slices(%du + i)" % outputs if form.epilogue.gated }});
     {% if form.norm %}
-            total.z += slice_squares[s];
-    {% endif %}
-        }
-    {% if form.norm %}
-        total *= inverseSqrt(total.z / f32(p.k) + bitcast<f32>(p.eps));
+        total *= inverseSqrt({{ pairwise("slice_squares[%du]", 0, slices, 1) }} / f32(p.k) + bitcast<f32>(p.eps));
     {% endif %}
         let m = m0 + {{ round[0] }}u + i / {{ kernel.tile_n }}u;
         let n = n0 + i % {{ kernel.tile_n }}u;

@@ -54,12 +54,16 @@ def test_the_kernels_that_a_gpu_gets(m, precision):
         assert_product(cw.linear(x, w, precision=precision), x, values, precision)
 
 
-@pytest.mark.parametrize("dtype", ["q8_0", "q4_k"])
-def test_a_dozen_rows_on_a_large_weight_as_on_a_gpu(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "m", "limits"),
+    [("q4_k", 13, {}), ("q4_k", 13, {"subgroups": False}), ("q8_0", 7, {"subgroups": False})],
+    ids=["4 rows at a time", "the 16-row tile", "8 rows at a time"],
+)
+def test_several_rows_on_a_large_weight_as_on_a_gpu(dtype, m, limits):
     w, values = weights(dtype, 2093, 2304)
-    x = normal(13, 2304)
+    x = normal(m, 2304)
     product = x @ values.T
-    with as_on_a_gpu():
+    with as_on_a_gpu(**limits):
         assert_product(cw.linear(x, w, precision="fast"), x, values, "fast")
         gated = cw.swiglu(x, w, w, precision="fast").numpy()
     assert row_error(gated, ACTIVATIONS["silu"](product) * product) <= 3e-2
