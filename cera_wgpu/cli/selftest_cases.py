@@ -95,7 +95,12 @@ def _weights(device: Device, dtype: str, seed: int = 0) -> tuple[Tensor, NDArray
 def _linear(dtype: str, m: int, precision: str, inputs: Inputs) -> Prepared:
     w, values = _weights(inputs.device, dtype)
     x, rows = inputs.normal(m, w.shape[1])
-    return partial(linear, x, w, precision=precision), rows @ values.T
+    repeats = 1
+    if inputs.device.adapter.kind != "cpu" and precision == "fast" and 4 < m <= 32:
+        repeats = 8  # these counts have kernels of their own only with a larger weight
+        shape = (repeats * w.shape[0], w.shape[1])
+        w = from_blocks(w.to_blocks() * repeats, dtype, shape, device=inputs.device)
+    return partial(linear, x, w, precision=precision), np.tile(rows @ values.T, repeats)
 
 
 def _take(dtype: str, inputs: Inputs) -> Prepared:
