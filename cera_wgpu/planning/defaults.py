@@ -87,7 +87,7 @@ def _few_quantized_rows(problem: Problem, device: Capabilities, rows: int, round
     slices = min(slices, most, _rounded_up(runs), device.threads // 8)
     if wide := (rows, rounding) in ((4, "inline"), (8, "before")):  # a run of x costs more than a weight's
         columns = 4 // len(form.weights)
-    paired = rows == FEW_ROWS or (rows == 1 and rounding != "inline")
+    paired = rows == FEW_ROWS or (rows == 1 and (rounding != "inline" or form.epilogue.gated))
     unroll = 2 if paired and slices < 64 and runs % (2 * slices) == 0 else 1
     ahead = (rows <= 4 or wide) and unroll == 1 and runs > slices
     return FewRow(form, False, rows, 8, columns, max(slices, 1), unroll, rounding, ahead)
