@@ -12,7 +12,7 @@ from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.runtime.memory import Allocation, Buffer, Pool
 from cera_wgpu.runtime.pipelines import Pipeline, Pipelines, logger
 from cera_wgpu.runtime.program import Launch, Program
-from cera_wgpu.runtime.stream import BATCH_WORK, Stream
+from cera_wgpu.runtime.stream import LIGHT, Stream
 
 PROGRAMS = 1024
 BIND_GROUPS = 8192
@@ -34,7 +34,7 @@ class Step:
     slots: tuple[int, ...]  # in the order of the bindings
     fresh: tuple[tuple[int, int], ...]  # the slots that it is first to use, and their sizes
     spent: tuple[int, ...]  # the scratch slots that it is last to use
-    work: int
+    load: float  # its share of a batch
     memo: tuple[int, int, Hashable] | None
 
 
@@ -117,7 +117,7 @@ class Executor:
                     slots,
                     tuple((slot, unmade.pop(slot)) for slot in slots if slot in unmade),
                     tuple(slot for slot in slots if last[slot] == i and slot not in kept),
-                    launch.work,
+                    max(launch.work / LIGHT, 1.0),
                     launch.memo and (*launch.memo, (launch.shader, data)),
                 )
             )
@@ -173,8 +173,8 @@ class Executor:
                     recording.add(command)
                     continue
                 stream.pending.append(command)
-                stream.work += step.work
-                if len(stream.pending) >= stream.batch or stream.work >= BATCH_WORK:
+                stream.load += step.load
+                if stream.load >= stream.batch:
                     stream.flush()
             for slot, size in prepared.unwritten:
                 slots[slot] = pool.allocate(size)

@@ -8,7 +8,7 @@ from cera_wgpu.errors import DeviceError
 from cera_wgpu.runtime.backend import Command
 from cera_wgpu.runtime.executor import ESCAPED, Effect, Executor, Step, recorder
 from cera_wgpu.runtime.memory import Allocation, Pool
-from cera_wgpu.runtime.stream import BATCH_WORK, FIRST_BATCH
+from cera_wgpu.runtime.stream import FIRST_BATCH
 
 
 class Recording:
@@ -21,7 +21,7 @@ class Recording:
         self._pool: Pool | None = None
         self._constants: set[Allocation] = set()
         self._pieces: list[list[Command]] = []
-        self._work: list[int] = []
+        self._loads: list[float] = []
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -45,11 +45,11 @@ class Recording:
         return self._pool
 
     def add(self, command: Command) -> None:
-        if not self._pieces or len(self._pieces[-1]) >= FIRST_BATCH or self._work[-1] >= BATCH_WORK:
+        if not self._pieces or self._loads[-1] >= FIRST_BATCH:
             self._pieces.append([])
-            self._work.append(0)
+            self._loads.append(0)
         self._pieces[-1].append(command)
-        self._work[-1] += command[-1][0].work
+        self._loads[-1] += command[-1][0].load
 
     def effect(self, action: Effect) -> None:
         self._effects.append(action)
@@ -67,8 +67,8 @@ class Recording:
             undo.pop_all()
         if self.executor:
             stream = self.executor.stream
-            for piece, work in zip(self._pieces, self._work):
-                if len(stream.pending) >= stream.batch or stream.work >= BATCH_WORK:
+            for piece, load in zip(self._pieces, self._loads):
+                if stream.load >= stream.batch:
                     stream.flush(growth=4)  # a replay fills a batch about four times as fast as eager calls
                 stream.pending += piece
-                stream.work += work
+                stream.load += load

@@ -16,8 +16,10 @@ from cera_wgpu.runtime.backend import Backend, Command, Signal
 from cera_wgpu.runtime.memory import Buffer, make_room
 
 # An idle GPU gets a small batch soon. Later ones grow, since a submit costs as much as 40 dispatches.
-FIRST_BATCH, LARGEST_BATCH = 32, 1024
-BATCH_WORK = 10**11  # multiplications: a fraction of a second on a slow GPU, far from a driver's watchdog
+# Their size is a load: a dispatch counts as one, or as one for each LIGHT multiplications. The largest batch
+# is then a fraction of a second on a slow GPU, far from a driver's watchdog.
+FIRST_BATCH, LARGEST_BATCH = 32, 512
+LIGHT = 2 * 10**8
 IN_FLIGHT = 32
 TRANSFER_BYTES = 32 << 20
 NEW_BYTES = 512 << 20  # of buffers made between two waits: unfinished work keeps even discarded ones alive
@@ -39,7 +41,7 @@ class Stream:
         self.lock = threading.RLock()
         self.fault: str | None = None
         self.pending: list[Command] = []
-        self.work = 0
+        self.load = 0.0
         self.batch = FIRST_BATCH
         self.timer: Callable[[list[Command]], Any] | None = None  # gives the query set for a batch
         self.transfer_bytes = min(TRANSFER_BYTES, largest)
@@ -134,7 +136,7 @@ class Stream:
             self._check()  # a submit to a lost device would abort the process
             submit = self.backend.submitter(self.device.queue, commands)
             # No bytecode that looks for Ctrl-C runs between these lines, so work is never dropped or doubled.
-            submitted, self.pending, self.work = self.pending, [], 0
+            submitted, self.pending, self.load = self.pending, [], 0.0
             submit()
             del submitted
             self.batch = min(growth * self.batch, LARGEST_BATCH)
