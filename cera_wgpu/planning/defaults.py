@@ -136,9 +136,11 @@ def _tiles(problem: Problem, device: Capabilities) -> Iterator[Product]:
 def _splits(problem: Problem, kernel: Product, device: Capabilities) -> int:
     if device.cpu or not kernel.tile:
         return 1
-    busy = BUSY
-    if isinstance(kernel, Tiled):
+    busy, shortest = BUSY, 512
+    if isinstance(kernel, FewRow) and problem.form.quantized:  # whose workgroups grow where they are few
+        busy, shortest = BUSY // 2, 4 * kernel.tile_k
+    elif isinstance(kernel, Tiled):
         busy *= 4 if problem.m <= 64 else 2
     elif isinstance(kernel, Matrix):  # a core holds two large tiles, and a second wave doubles the time
         busy = (BUSY * 9 // 8 if kernel.tile_m <= 64 else BUSY) // kernel.groups_k
-    return max(min(busy // problem.tiles(kernel), problem.k // 512), 1)
+    return max(min(busy // problem.tiles(kernel), problem.k // shortest), 1)

@@ -69,6 +69,14 @@ def test_several_rows_on_a_large_weight_as_on_a_gpu(dtype, m, limits):
     assert row_error(gated, ACTIVATIONS["silu"](product) * product) <= 3e-2
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 896, 4864), (4, 512, 4096), (40, 576, 1536)])
+def test_a_small_product_is_one_launch_on_a_gpu(device, m, n, k):
+    if not {"subgroups", "int8-dot"} <= set(device._capabilities.features):
+        pytest.skip("needs subgroups and int8 dot products")
+    with as_on_a_gpu():
+        assert len(cw.explain(cw.linear, normal(m, k), weights("q4_0", n, k)[0], precision="fast")) == 1
+
+
 @settings(max_examples=40)
 @given(
     st.sampled_from(["f32", "f16", "q4_0", "q6_k"]),
