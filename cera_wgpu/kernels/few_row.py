@@ -88,6 +88,4 @@ class FewRow(Product):
     def fits(self, device: Capabilities) -> bool:
         if self.rounding == "inline" and not (device.subgroups and self.lanes == 8):
             return False
-        if self.form.norm and self.rows > 1:
-            return False
         return super().fits(device) and self.form.weights[0].kind != "patches"

@@ -27,7 +27,8 @@ class Problem:
         """Whether the kernel computes this, in arithmetic that the precision permits, on this device."""
         if isinstance(kernel, FewRow) and kernel.rows == 1 and self.m > 1:
             return False
-        if self.form.norm and not (isinstance(kernel, FewRow) and kernel.rounding == "inline"):
+        normalizes = isinstance(kernel, FewRow) and kernel.rounding == "inline" and kernel.rows == 1
+        if self.form.norm and not normalizes:
             return False
         if self.k > kernel.longest_sum and (self.form.norm or not kernel.tile):
             return False
