@@ -10,18 +10,18 @@ demo:
 	$(BIN)/python examples/gguf_layer.py
 
 test:
-	@scripts/setup dev,llm
+	@scripts/setup dev,server
 	$(BIN)/pytest -n auto --dist worksteal
 
 lint:
-	@scripts/setup dev,llm
+	@scripts/setup dev,server
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 examples:
-	@scripts/setup dev,llm
+	@scripts/setup dev,server
 	$(BIN)/python scripts/run_examples.py
 
 test-install:
@@ -36,7 +36,7 @@ test-dx12:
 # transformers holds tokenizers back, so it gets an environment of its own.
 test-models: VENV := $(TOOLS)/models
 test-models:
-	@scripts/setup dev,llm,models
+	@scripts/setup dev,server,models
 	$(BIN)/pytest -m models $(ARGS)
 	$(BIN)/python scripts/run_examples.py --models
 

@@ -15,7 +15,8 @@ from cera_wgpu.errors import CompileError
 from cera_wgpu.kernels.staged import Tiled
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning.problem import Choice
-from cera_wgpu.runtime import backend, shader_cache, tint
+from cera_wgpu.runtime import backend
+from cera_wgpu.runtime.compilers import shader_cache, tint
 from cera_wgpu.runtime.source import link
 
 HIGH_PRODUCT = (DATA / "high_product.spv").read_bytes()

@@ -14,7 +14,7 @@ import cera_wgpu as cw
 from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.table import lookup
 from cera_wgpu.runtime.capabilities import Capabilities, MatrixUnits
-from cera_wgpu.runtime.own_source import workgroup_types
+from cera_wgpu.runtime.compilers.own_source import workgroup_types
 from cera_wgpu.runtime.source import for_tint, templates
 
 PLAIN = Capabilities()

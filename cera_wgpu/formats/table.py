@@ -10,9 +10,6 @@ from numpy.typing import NDArray
 from cera_wgpu.errors import FormatError, ShapeError
 from cera_wgpu.formats import codebooks
 
-RUN = 32
-"""Weights that a format's template unpacks at a time."""
-
 
 @dataclass(frozen=True)
 class Plane:

@@ -1,6 +1,6 @@
 """Language models."""
 
-from cera_wgpu.llm.loading import load
+from cera_wgpu.llm.loading.load import load
 from cera_wgpu.llm.model import Model
 
 __all__ = ["Model", "load"]

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cera_wgpu import nn
-from cera_wgpu.llm.checkpoint import Config
-from cera_wgpu.llm.weights import Weights
+from cera_wgpu.llm.loading.checkpoint import Config
+from cera_wgpu.llm.loading.weights import Weights
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.take import take
 from cera_wgpu.tensor import Operand, Tensor, array

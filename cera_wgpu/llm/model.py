@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from cera_wgpu.errors import FormatError, RowIndexError, ShapeError
 from cera_wgpu.formats import host
-from cera_wgpu.llm import streaming
-from cera_wgpu.llm.chat import rendered
-from cera_wgpu.llm.engine import Engine
-from cera_wgpu.llm.sampling import Sample, sampler, whole_number
-from cera_wgpu.llm.tokenizer import Tokenizer
+from cera_wgpu.llm.generation.engine import Engine
+from cera_wgpu.llm.generation.sampling import Sample, sampler, whole_number
+from cera_wgpu.llm.text import streaming
+from cera_wgpu.llm.text.chat import rendered
+from cera_wgpu.llm.text.tokenizer import Tokenizer
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tuning.report import Report
 

@@ -20,8 +20,8 @@ from cera_wgpu.ops.launch import device_of
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import contiguous, map_into
 from cera_wgpu.planning.views import View
-from cera_wgpu.runtime import own_source, spirv
 from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.compilers import own_source, spirv
 from cera_wgpu.runtime.program import Launch, Program
 from cera_wgpu.runtime.source import Source, templates
 from cera_wgpu.tensor import Operand, Tensor, array

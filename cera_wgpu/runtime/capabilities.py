@@ -21,12 +21,13 @@ _FEATURES = {
 
 
 class MatrixUnits(NamedTuple):
-    """The shape of a fragment product, and the largest size of a subgroup."""
+    """The shape of a fragment product, the largest size of a subgroup, and the type of the operands."""
 
     m: int
     n: int
     k: int
     size: int
+    dtype: str = "f16"  # or "f32"; sums are always f32
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cera_wgpu.errors import CompileError, DeviceError, LimitError
-from cera_wgpu.runtime import own_source, spirv, tint, trial
 from cera_wgpu.runtime.adapters import BACKENDS
 from cera_wgpu.runtime.backend import Backend
+from cera_wgpu.runtime.compilers import own_source, spirv, tint, trial
 from cera_wgpu.runtime.source import Shader, Source, for_tint, render, templates
 
 ROUTES = ("unchecked", "spirv", "naga", "dawn")

@@ -16,7 +16,7 @@ from tiny import CHATML, IDS, VOCABULARY, Tiny, assert_logits
 
 import cera_wgpu as cw
 from cera_wgpu.cli import run
-from cera_wgpu.llm import engine
+from cera_wgpu.llm.generation import engine
 
 GREEDY = Tiny().greedy(IDS, 10)
 SAMPLED = {"temperature": 1.0, "top_k": 50, "top_p": 0.95, "seed": 3}

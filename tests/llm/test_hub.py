@@ -5,7 +5,7 @@ import pytest
 from tiny import IDS, Tiny, assert_logits
 
 import cera_wgpu as cw
-from cera_wgpu.llm.sources import locate
+from cera_wgpu.llm.loading.sources import locate
 
 MANY = [
     "README.md",

@@ -14,10 +14,10 @@ from tiny import BASE, HEAD, IDS, WIDTH, Tiny, assert_logits, rounding
 import cera_wgpu as cw
 from cera_wgpu.formats.table import lookup
 from cera_wgpu.io.safetensors import open_safetensors
-from cera_wgpu.llm.checkpoint import Checkpoint
-from cera_wgpu.llm.loading import default_context, read
-from cera_wgpu.llm.quantizing import floats, quantized
-from cera_wgpu.llm.sources import locate
+from cera_wgpu.llm.loading.checkpoint import Checkpoint
+from cera_wgpu.llm.loading.load import default_context, read
+from cera_wgpu.llm.loading.quantizing import floats, quantized
+from cera_wgpu.llm.loading.sources import locate
 
 LLAMA3 = {
     "factor": 8.0,

@@ -13,8 +13,8 @@ from support import DATA
 
 import cera_wgpu as cw
 from cera_wgpu.io.gguf import open_gguf
-from cera_wgpu.llm.settings import Settings
-from cera_wgpu.llm.tokenizer_gguf import gguf_tokenizer
+from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.text.tokenizer_gguf import gguf_tokenizer
 
 pytestmark = pytest.mark.models
 

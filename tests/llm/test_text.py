@@ -8,13 +8,13 @@ from scipy.special import softmax
 from tiny import CHATML, ID, TOKENIZER_JSON, TOKENS, VOCABULARY, VOCABULARY_KEYS, Tiny, without_none
 
 import cera_wgpu as cw
-from cera_wgpu.llm.chat import rendered
-from cera_wgpu.llm.loading import read
-from cera_wgpu.llm.sampling import candidates, sampler
-from cera_wgpu.llm.settings import Settings
-from cera_wgpu.llm.sources import locate
-from cera_wgpu.llm.streaming import until
-from cera_wgpu.llm.tokenizer_gguf import gguf_tokenizer
+from cera_wgpu.llm.generation.sampling import candidates, sampler
+from cera_wgpu.llm.loading.load import read
+from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.loading.sources import locate
+from cera_wgpu.llm.text.chat import rendered
+from cera_wgpu.llm.text.streaming import until
+from cera_wgpu.llm.text.tokenizer_gguf import gguf_tokenizer
 
 HI = [{"role": "user", "content": "hi"}]
 PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), "bc", "ab", "▁a", "▁", "a", "b", "c"]

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cera_wgpu.llm.decoder import Decoder
-from cera_wgpu.llm.weights import Weights
+from cera_wgpu.llm.loading.weights import Weights
 
 
 class Qwen2(Decoder):

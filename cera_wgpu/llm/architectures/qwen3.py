@@ -1,7 +1,7 @@
 """Qwen3's dense models."""
 
 from cera_wgpu.llm.decoder import Decoder
-from cera_wgpu.llm.weights import Weights
+from cera_wgpu.llm.loading.weights import Weights
 from cera_wgpu.tensor import Tensor, array
 
 

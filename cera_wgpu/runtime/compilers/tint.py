@@ -5,7 +5,7 @@ import threading
 from functools import cache
 
 from cera_wgpu.errors import CompileError
-from cera_wgpu.runtime import dawn_python, shader_cache, spirv
+from cera_wgpu.runtime.compilers import dawn_python, shader_cache, spirv
 from cera_wgpu.runtime.source import Source, for_tint
 
 ENTRY = "dawn_entry_point"

@@ -7,9 +7,9 @@ import numpy as np
 
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.llm.architectures import ARCHITECTURES
-from cera_wgpu.llm.checkpoint import Checkpoint, Config
-from cera_wgpu.llm.quantizing import FLOATS, floats
-from cera_wgpu.llm.settings import Settings
+from cera_wgpu.llm.loading.checkpoint import Checkpoint, Config
+from cera_wgpu.llm.loading.quantizing import FLOATS, floats
+from cera_wgpu.llm.loading.settings import Settings
 
 DIVISORS = "rope_freqs.weight"
 

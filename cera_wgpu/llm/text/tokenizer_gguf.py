@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import Any
 
-from cera_wgpu.llm.pretokenizers import PRETOKENIZERS, Pretokenizer
-from cera_wgpu.llm.settings import Settings
-from cera_wgpu.llm.tokenizer import BYTE_CHARACTERS, SPACE, Tokenizer, encoder, named_ends
+from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.text.pretokenizers import PRETOKENIZERS, Pretokenizer
+from cera_wgpu.llm.text.tokenizer import BYTE_CHARACTERS, SPACE, Tokenizer, encoder, named_ends
 
 Encode = Callable[[str], list[int]]
 

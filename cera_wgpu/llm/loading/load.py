@@ -4,18 +4,18 @@ import os
 from pathlib import Path
 
 from cera_wgpu.io.gguf import open_gguf
-from cera_wgpu.llm.checkpoint import Checkpoint, Config
-from cera_wgpu.llm.engine import Engine
-from cera_wgpu.llm.from_gguf import gguf_checkpoint
-from cera_wgpu.llm.from_safetensors import safetensors_checkpoint, safetensors_config
+from cera_wgpu.llm.generation.engine import Engine
+from cera_wgpu.llm.generation.sampling import whole_number
+from cera_wgpu.llm.loading.checkpoint import Checkpoint, Config
+from cera_wgpu.llm.loading.from_gguf import gguf_checkpoint
+from cera_wgpu.llm.loading.from_safetensors import safetensors_checkpoint, safetensors_config
+from cera_wgpu.llm.loading.quantizing import quantized, target_format
+from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.loading.sources import Folder, locate
 from cera_wgpu.llm.model import Model
-from cera_wgpu.llm.quantizing import quantized, target_format
-from cera_wgpu.llm.sampling import whole_number
-from cera_wgpu.llm.settings import Settings
-from cera_wgpu.llm.sources import Folder, locate
-from cera_wgpu.llm.tokenizer import Tokenizer
-from cera_wgpu.llm.tokenizer_gguf import gguf_tokenizer
-from cera_wgpu.llm.tokenizer_json import configured_ends, json_tokenizer
+from cera_wgpu.llm.text.tokenizer import Tokenizer
+from cera_wgpu.llm.text.tokenizer_gguf import gguf_tokenizer
+from cera_wgpu.llm.text.tokenizer_json import configured_ends, json_tokenizer
 from cera_wgpu.ops.checks import is_fast
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import resolve_device

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterable, Iterator, Sequence
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.llm.tokenizer import Tokenizer
+from cera_wgpu.llm.text.tokenizer import Tokenizer
 
 
 def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.runtime import spirv
+from cera_wgpu.runtime.compilers import spirv
 from cera_wgpu.runtime.source import Source, uniform
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from cera_wgpu.llm.settings import Settings
-from cera_wgpu.llm.sources import Folder
-from cera_wgpu.llm.tokenizer import Tokenizer, encoder, named_ends
+from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.loading.sources import Folder
+from cera_wgpu.llm.text.tokenizer import Tokenizer, encoder, named_ends
 
 BYTE_LEVEL_STEPS = {"ByteLevel"}
 SENTENCEPIECE_STEPS = {"Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 
 from cera_wgpu.errors import CompileError
-from cera_wgpu.runtime import shader_cache
+from cera_wgpu.runtime.compilers import shader_cache
 from cera_wgpu.runtime.source import Source
 
 SECONDS = 300
@@ -19,7 +19,7 @@ def require_survival(source: Source, route: str, device: Mapping[str, str], vers
     def attempt() -> bytes:
         try:
             child = subprocess.run(
-                [sys.executable, "-P", "-m", "cera_wgpu.runtime.trial_child"],
+                [sys.executable, "-P", "-m", "cera_wgpu.runtime.compilers.trial_child"],
                 input=pickle.dumps((source, route, device)),
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "RUST_BACKTRACE": "0"},
                 capture_output=True,

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from cera_wgpu import nn
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.llm.architectures import ARCHITECTURES
-from cera_wgpu.llm.checkpoint import Checkpoint
 from cera_wgpu.llm.decoder import Decoder
-from cera_wgpu.llm.weights import Weights
+from cera_wgpu.llm.loading.checkpoint import Checkpoint
+from cera_wgpu.llm.loading.weights import Weights
 from cera_wgpu.ops.checks import is_fast
 from cera_wgpu.ops.compile import compile
 from cera_wgpu.ops.take import take

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cera_wgpu.errors import CompileError
-from cera_wgpu.runtime.spirv import MAGIC
+from cera_wgpu.runtime.compilers.spirv import MAGIC
 
 TOGGLES = (
     "allow_unsafe_apis",

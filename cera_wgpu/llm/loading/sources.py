@@ -9,7 +9,7 @@ from pathlib import Path
 from cera_wgpu.errors import Error, FormatError
 from cera_wgpu.io.safetensors import json_object
 from cera_wgpu.llm.extras import extra
-from cera_wgpu.llm.settings import Settings
+from cera_wgpu.llm.loading.settings import Settings
 
 REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 GGUF_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)

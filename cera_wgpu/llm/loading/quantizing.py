@@ -11,7 +11,7 @@ from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.quantizers import check_finite, encode
 from cera_wgpu.formats.table import BF16, F16, F32, FORMATS, I32, Format, lookup
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.llm.checkpoint import Checkpoint
+from cera_wgpu.llm.loading.checkpoint import Checkpoint
 
 FLOATS = (F32, F16, BF16)
 SUBSTITUTES = tuple(FORMATS[name] for name in ("q4_0", "q5_0", "q8_0"))  # blocks of 32, coarsest first

@@ -11,10 +11,10 @@ from cera_wgpu.formats.transfer import PIECE_BYTES
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.io.safetensors import open_safetensors
 from cera_wgpu.llm.architectures import ARCHITECTURES
-from cera_wgpu.llm.checkpoint import Checkpoint, Config
-from cera_wgpu.llm.quantizing import converted
-from cera_wgpu.llm.settings import Settings
-from cera_wgpu.llm.sources import Folder
+from cera_wgpu.llm.loading.checkpoint import Checkpoint, Config
+from cera_wgpu.llm.loading.quantizing import converted
+from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.loading.sources import Folder
 
 INDEX = "model.safetensors.index.json"
 OUTER_NAMES = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}

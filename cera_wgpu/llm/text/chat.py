@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.llm.tokenizer import Tokenizer
+from cera_wgpu.llm.text.tokenizer import Tokenizer
 
 
 class GenerationTag(Extension):

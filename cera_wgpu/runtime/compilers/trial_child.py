@@ -4,7 +4,7 @@ import pickle
 import sys
 
 from cera_wgpu.errors import Error
-from cera_wgpu.runtime import tint
+from cera_wgpu.runtime.compilers import tint
 from cera_wgpu.runtime.device import Device
 
 

@@ -1,0 +1,1 @@
+"""Running many sequences on one model."""

@@ -1,0 +1,1 @@
+"""From WGSL or SPIR-V to a shader module."""
