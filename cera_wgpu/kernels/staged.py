@@ -183,6 +183,8 @@ class Matrix(Staged):
         return (
             self.units == device.matrix
             and self.form.weights[0].kind != "patches"
-            and all(size % (count * unit) == 0 for size, count, unit in zip(self.tile, groups, self.units))
+            and all(
+                size % (count * unit) == 0 for size, count, unit in zip(self.tile, groups, self.units[:3])
+            )
             and super().fits(device)
         )

@@ -20,9 +20,10 @@ def linear(
     residual: "Operand | None" = None,
     precision: str = "exact",
 ) -> Tensor:
-    """act(x @ w.mT + bias) + residual, for x of shape (..., M, K) or (K,), and w (..., N, K) in any format.
+    """Returns act(x @ w.mT + bias) + residual.
 
-    Each batch size of w equals x's or divides it: x's matrix i then uses w's i // ratio.
+    x has shape (..., M, K) or (K,), and w (..., N, K) in any format. Each batch size of w equals x's or
+    divides it: x's matrix i then uses w's i // ratio.
     """
     options = checks.known_activation(activation), checks.is_fast(precision)
     result: Tensor = launch(plan_linear, (x, w, bias, residual), *options)
@@ -46,15 +47,13 @@ def plan_linear(
 def arrange(
     plan: Builder, x: View, weights: Views, bias: View | None = None, residual: View | None = None
 ) -> tuple[View, Views]:
-    """Checks a product's operands by the rules of `linear`. Gives the output, and the product's views."""
+    """Checks a matmul's operands by the rules of `linear`. Gives the output, and the matmul's views."""
     out, rows, matrices = _aligned(plan, x, weights, bias, residual)
     return out, spread(plan, weights=matrices, **rows)
 
 
-def _aligned(
-    plan: Builder, x: View, weights: Views, bias: View | None, residual: View | None
-) -> tuple[View, Views, list[View]]:
-    """The output, the views that have x's rows, and the weights, with batches that broadcast as in NumPy."""
+def check_operands(x: View, weights: Views) -> None:
+    """Checks that x and weights of one shape can be summed along their last axes."""
     checks.floats(x=x)
     checks.weights(**weights)
     name, w = next(iter(weights.items()))
@@ -64,6 +63,14 @@ def _aligned(
         checks.blocks_along(view, -1, label, "pass it without .T")
     if x.shape[-1] != w.shape[-1]:
         raise ShapeError(f"x of shape {x.shape} and {name} of shape {w.shape} differ in K, their last axis")
+
+
+def _aligned(
+    plan: Builder, x: View, weights: Views, bias: View | None, residual: View | None
+) -> tuple[View, Views, list[View]]:
+    """The output, the views that have x's rows, and the weights, with batches that broadcast as in NumPy."""
+    check_operands(x, weights)
+    name, w = next(iter(weights.items()))
     missing = max(len(x.shape), 2) - len(w.shape)
     batch = (1,) * missing + w.shape[:-2]
     if missing < 0 or any(

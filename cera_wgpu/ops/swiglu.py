@@ -1,4 +1,4 @@
-"""The gated product of a feed-forward block."""
+"""The gated matmul of a feed-forward block."""
 
 from cera_wgpu.errors import ShapeError
 from cera_wgpu.formats.layout import header
@@ -15,8 +15,8 @@ from cera_wgpu.tensor import Operand, Tensor
 
 
 def swiglu(x: Operand, gate: Operand, up: Operand, *, precision: str = "exact") -> Tensor:
-    """silu(x @ gate.mT) * (x @ up.mT), with both products in one kernel."""
-    result: Tensor = launch(plan_swiglu, (x, gate, up), checks.is_fast(precision))
+    """Returns silu(x @ gate.mT) * (x @ up.mT), with both matmuls in one kernel."""
+    result: Tensor = launch(plan_gated, (x, gate, up), "silu", checks.is_fast(precision))
     return result
 
 
@@ -29,11 +29,11 @@ def fusable(plan: Builder, gate: View, up: View) -> bool:
     return gate.format.quantized == up.format.quantized and 2 * books <= plan.device.workgroup_bytes
 
 
-def plan_swiglu(plan: Builder, x: View, gate: View, up: View, fast: bool) -> View:
+def plan_gated(plan: Builder, x: View, gate: View, up: View, activation: str, fast: bool) -> View:
     if fusable(plan, gate, up) and not too_long(plan, gate):
         out, views = arrange(plan, x, {"gate": gate, "up": up})
-        multiply(plan, views, Options("silu", fast))
+        multiply(plan, views, Options(activation, fast))
         return out
-    gated = plan_linear(plan, x, gate, None, None, "silu", fast)
+    gated = plan_linear(plan, x, gate, None, None, activation, fast)
     raised = plan_linear(plan, x, up, None, None, None, fast)
     return map_into(plan, "multiply", plan.tensor(F32, gated.shape), gated, raised)

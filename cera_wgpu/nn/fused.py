@@ -1,0 +1,75 @@
+"""The matmuls of a transformer layer, each group planned as one program so that steps can share kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cera_wgpu.errors import FormatError, ShapeError
+from cera_wgpu.nn.checks import amount
+from cera_wgpu.nn.norm import plan_normed_gated, plan_normed_projections
+from cera_wgpu.ops import checks
+from cera_wgpu.ops.launch import launch
+from cera_wgpu.ops.linear import plan_linear
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.views import View
+from cera_wgpu.tensor import Operand, Tensor
+
+
+def normed_projections(
+    x: Operand,
+    norm: Operand,
+    weights: Sequence[Operand],
+    bias: "Operand | None" = None,
+    *,
+    eps: float = 1e-5,
+    precision: str = "exact",
+) -> Tensor:
+    """Returns rms_norm(x, norm) times each matrix of `weights`, side by side, plus `bias`.
+
+    The matrices are (N, K), in any formats. The result's last axis, like the bias, is the sum of their N.
+    """
+    if not weights:
+        raise ShapeError("weights must hold one matrix or more")
+    options = amount("eps", eps), checks.is_fast(precision)
+    result: Tensor = launch(_plan_projections, (x, norm, bias, *weights), *options)
+    return result
+
+
+def gated_mlp(
+    x: Operand,
+    norm: Operand,
+    gate: Operand,
+    up: Operand,
+    down: Operand,
+    *,
+    activation: str = "silu",
+    residual: "Operand | None" = None,
+    eps: float = 1e-5,
+    precision: str = "exact",
+) -> Tensor:
+    """Returns down(act(gate(n)) * up(n)) + residual, where n is rms_norm(x, norm)."""
+    if activation not in ("silu", "gelu"):
+        raise FormatError(f"unknown activation {activation!r}; a gate takes 'silu' or 'gelu'")
+    options = activation, amount("eps", eps), checks.is_fast(precision)
+    result: Tensor = launch(_plan_mlp, (x, norm, gate, up, down, residual), *options)
+    return result
+
+
+def _plan_projections(plan: Builder, x: View, norm: View, bias: View | None, *rest: Any) -> View:
+    *weights, eps, fast = rest
+    return plan_normed_projections(plan, x, norm, weights, bias, eps, fast)
+
+
+def _plan_mlp(
+    plan: Builder,
+    x: View,
+    norm: View,
+    gate: View,
+    up: View,
+    down: View,
+    residual: View | None,
+    activation: str,
+    eps: float,
+    fast: bool,
+) -> View:
+    hidden = plan_normed_gated(plan, x, norm, gate, up, activation, eps, fast)
+    return plan_linear(plan, hidden, down, None, residual, None, fast)
