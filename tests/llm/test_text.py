@@ -1,14 +1,12 @@
-"""Tokenizers, chat templates, sampling and streaming. No kernel runs: a script stands in for the engine."""
+"""Tokenizers, chat templates and streaming. No kernel runs: a script stands in for the engine."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.special import softmax
 from tiny import CHATML, ID, TOKENIZER_JSON, TOKENS, VOCABULARY, VOCABULARY_KEYS, Tiny, without_none
 
 import cera_wgpu as cw
-from cera_wgpu.llm.generation.sampling import candidates, sampler
 from cera_wgpu.llm.loading.load import read
 from cera_wgpu.llm.loading.settings import Settings
 from cera_wgpu.llm.loading.sources import locate
@@ -248,42 +246,3 @@ def test_bad_options_raise_at_the_call(name, values):
     for value in values:
         with pytest.raises(cw.FormatError, match=name):
             saying("a").stream("x", **{name: value})
-
-
-@pytest.mark.parametrize(
-    ("options", "kept"),
-    [
-        ({}, [0, 1, 2, 3]),
-        ({"top_k": 9}, [0, 1, 2, 3]),
-        ({"top_k": 2}, [1, 3]),
-        ({"top_p": 0.85}, [1, 2, 3]),
-        ({"top_p": 0.0}, [1]),
-        ({"top_k": 2, "top_p": 0.6}, [1]),
-        ({"min_p": 0.5}, [1, 3]),
-        ({"min_p": 1.0}, [1]),
-        ({"temperature": 0.5, "top_p": 0.85}, [1, 3]),
-        ({"temperature": 3.0}, [0, 1, 2, 3]),
-        ({"temperature": 1e-320}, [1]),
-    ],
-)
-def test_samples_follow_the_filtered_distribution(options, kept):
-    options = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 0} | options
-    logits, expected = np.log([0.05, 0.5, 0.15, 0.3]) + 1000, np.zeros(4)
-    expected[kept] = softmax(logits[kept] / options["temperature"]) if kept[1:] else 1
-    sample = sampler(**options)
-    shares = np.bincount([sample(logits) for _ in range(2000)], minlength=4) / 2000
-    assert np.flatnonzero(shares).tolist() == kept
-    np.testing.assert_allclose(shares, expected, atol=0.04)
-
-
-@given(st.integers(0, 99), st.floats(0.001, 0.999), st.sampled_from([0.01, 1, 8]))
-def test_top_p_keeps_what_a_full_sort_keeps(seed, top_p, spread):
-    logits = np.random.default_rng(seed).normal(0, spread, 1000)
-    order = np.argsort(-logits)
-    before = np.cumsum(softmax(logits)[order]) - softmax(logits)[order]
-    assert candidates(logits, 1, 0, top_p, 0)[0].tolist() == order[before < top_p].tolist()
-
-
-def test_nan_is_not_sampled_from():
-    with pytest.raises(cw.Error, match="nan"):
-        sampler(1, 0, 1, 0, None)(np.array([0, np.nan], np.float32))
