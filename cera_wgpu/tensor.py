@@ -1,5 +1,6 @@
 """Tensors, and the ways to make one."""
 
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from cera_wgpu.errors import DeviceError, FormatError, ShapeError
-from cera_wgpu.formats import host, quantizers, transfer
+from cera_wgpu.formats import host, indexing, quantizers, transfer
 from cera_wgpu.formats.storage import Layout, check_shape, lay_out
 from cera_wgpu.formats.table import F32, Format, lookup
 from cera_wgpu.runtime.device import Device, default_device
@@ -30,6 +31,15 @@ class Tensor:
         return self._layout.shape
 
     @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return prod(self._layout.shape)
+
+    @property
     def dtype(self) -> str:
         """The lower-case GGML name."""
         return self._layout.format.name
@@ -40,22 +50,17 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        """GGML's size."""
-        return self._layout.format.nbytes(self._layout.stored_shape)
+        """The size that GGML gives it, in bytes."""
+        return self.size // self._layout.format.block * self._layout.format.block_bytes
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype!r})"
 
     def numpy(self) -> NDArray[Any]:
-        """Waits for the values. Quantized and bf16 Tensors come back as float32."""
-        layout = self._layout
-        if layout.format in host.NUMPY_TYPES:
-            values = self._download().view(host.NUMPY_TYPES[layout.format])
-        else:
-            from cera_wgpu.ops.decode import decoded
+        """Waits for the values, and returns them. Quantized and bf16 Tensors come back as float32."""
+        from cera_wgpu.ops.readback import values_of
 
-            values = decoded(self._view(layout.reshaped(layout.stored_shape)))
-        return values.reshape(layout.stored_shape).transpose(layout.order)
+        return values_of(self)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -68,52 +73,65 @@ class Tensor:
         return bool(self.numpy())
 
     def to_blocks(self) -> bytes:
-        """GGML's bytes, exactly."""
-        layout = self._layout
-        if not layout.format.quantized:
-            stored = self._download().view(f"u{layout.format.block_bytes}").reshape(layout.stored_shape)
-            return stored.transpose(layout.order).tobytes()
-        self._check_block_axis("to_blocks")
-        rows = self._download().reshape(*layout.stored_shape[:-1], layout.format.nbytes(layout.shape[-1:]))
-        return rows.transpose(layout.order).tobytes()
+        """Returns GGML's bytes, bit for bit."""
+        from cera_wgpu.ops.readback import blocks_of
 
-    def _download(self) -> NDArray[np.uint8]:
-        return transfer.download(self._device._executor, self._layout, self._shards)
+        self._check_block_axis("to_blocks")
+        return blocks_of(self).tobytes()
 
     def _check_block_axis(self, use: str) -> None:
-        if self._layout.order[-1] != len(self.shape) - 1:
+        if self._layout.block_axis != -1:
             raise FormatError(
                 f"{use} needs the blocks of a {self.dtype} Tensor along its last axis; undo the .T"
             )
 
+    def _stored(self) -> tuple[NDArray[np.uint8], str, tuple[int, ...], tuple[int, ...]]:
+        """GGML's bytes with their dtype and shape, and the order of axes that makes them this Tensor."""
+        from cera_wgpu.ops.readback import blocks_of
+
+        rows = self.transpose(axes := self._layout.blocks_last)
+        return blocks_of(rows), self.dtype, rows.shape, axes
+
     def _view(self, layout: Layout) -> "Tensor":
         return Tensor(self._device, layout, self._shards)
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a Tensor of shape () has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: indexing.Index | tuple[indexing.Index, ...]) -> "Tensor":
+        """Returns a view, by NumPy's rules for integers, slices, None and `...`."""
+        return self._view(indexing.indexed(self._layout, key))
+
     def reshape(self, *shape: SupportsIndex | tuple[SupportsIndex, ...] | list[SupportsIndex]) -> "Tensor":
-        """As in NumPy. A quantized Tensor keeps its last axis."""
-        given: Any = shape[0] if len(shape) == 1 else shape
-        sizes = host.sizes(given)
-        count, known = prod(self.shape), prod(size for size in sizes if size != -1)
-        if sizes.count(-1) == 1 and known > 0:
-            sizes = tuple(count // known if size == -1 else size for size in sizes)
-        if prod(sizes) != count or min(sizes, default=0) < 0:
-            raise ShapeError(f"cannot reshape {self.shape} to {given}")
-        layout = self._layout
-        if layout.format.quantized:
+        """Returns a view if strides allow, and else a copy. A quantized Tensor keeps its last axis."""
+        sizes = indexing.resolved(self.shape, shape[0] if len(shape) == 1 else shape)
+        if self._layout.format.quantized:
             self._check_block_axis("reshape")
             if sizes[-1:] != self.shape[-1:]:
                 raise ShapeError(
                     f"a {self.dtype} Tensor keeps its last axis, so {self.shape} cannot become {sizes}"
                 )
-            if not layout.contiguous:
-                raise FormatError(f"cannot reshape a {self.dtype} Tensor whose axes were exchanged")
-        check_shape(layout.format, sizes)
-        if layout.contiguous:
-            return self._view(layout.reshaped(sizes))
-        from cera_wgpu.ops.elementwise import contiguous
+        check_shape(self._layout.format, sizes)
+        if layout := indexing.reshaped(self._layout, sizes):
+            return self._view(layout)
+        from cera_wgpu.ops.elementwise import packed
 
-        copy = contiguous(self)
-        return copy._view(copy._layout.reshaped(sizes)._replace(from_host=layout.from_host))
+        return packed(self).reshape(sizes)
+
+    def transpose(self, *axes: SupportsIndex | Sequence[SupportsIndex] | None) -> "Tensor":
+        """Returns a view with the axes in this order, or reversed if none are given."""
+        given: Any = axes[0] if len(axes) == 1 else axes or None
+        if given is None:
+            return self.T
+        order = indexing.axes_of(given, self.ndim)
+        if len(order) != self.ndim:
+            raise ShapeError(f"transpose needs each axis of shape {self.shape} once, got {given}")
+        return self._view(self._layout.permuted(order))
 
     @property
     def T(self) -> "Tensor":
@@ -152,12 +170,8 @@ class Tensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A Tensor travels as GGML's bytes, and arrives on the default device."""
-        return _unpickle, (
-            self._download().tobytes(),
-            self.dtype,
-            self._layout.stored_shape,
-            self._layout.order,
-        )
+        data, *rest = self._stored()
+        return _unpickle, (data.tobytes(), *rest)
 
     def __copy__(self) -> "Tensor":
         return self
@@ -194,8 +208,8 @@ def array(a: Operand, dtype: str | None = None, *, device: Device | None = None)
         if format in (None, a._layout.format):
             if device is a.device:
                 return a
-            stored = from_blocks(a._download(), a.dtype, a._layout.stored_shape, device=device)
-            return stored._view(stored._layout.permuted(a._layout.order))
+            data, name, shape, axes = a._stored()
+            return from_blocks(data, name, shape, device=device).transpose(axes)
     return _uploaded(a, format, device, finite=False)
 
 
@@ -204,7 +218,7 @@ def quantize(a: Operand, dtype: str, *, device: Device | None = None) -> Tensor:
     format = lookup(dtype)
     if isinstance(a, Tensor):
         device = a.device if device is None else device
-        if format.quantized and format is a._layout.format and a._layout.contiguous:
+        if format.quantized and format is a._layout.format and a._layout.block_axis == -1:
             return array(a, device=device)
     return _uploaded(a, format, device, finite=True)
 

@@ -15,38 +15,58 @@ MOST_AXES = 64  # NumPy's
 
 
 class Layout(NamedTuple):
-    """Strides and bounds count elements, or rows if the format is quantized.
+    """A view of a storage. Strides, bounds and the offset count elements, or rows if the format is quantized.
 
-    The axes are a permutation of those of a contiguous tensor.
+    A stride can be negative. A Tensor's view holds no element twice.
     """
 
     format: Format
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     bounds: tuple[int, ...]  # where each shard starts, and where the last one ends
-    order: tuple[int, ...]  # each axis's place in the contiguous tensor
+    offset: int = 0
+    block_axis: int = -1  # counted from the end: the axis along which a quantized format's blocks run
     from_host: bool = False  # stands for an array, whose integers count as floats
 
     @property
     def contiguous(self) -> bool:
-        places = [place for place, size in zip(self.order, self.shape) if size != 1]
-        return places == sorted(places)
+        """Whether it is in row-major order with no gaps. It can start anywhere."""
+        return self.block_axis == -1 and is_contiguous(self.format, self.shape, self.strides)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        return tuple(size for _, size in sorted(zip(self.order, self.shape)))
+        """The whole storage, as a vector or as a matrix of quantized rows."""
+        return (self.bounds[-1], self.shape[self.block_axis]) if self.format.quantized else self.bounds[-1:]
+
+    @property
+    def whole(self) -> bool:
+        """Whether it shows all of its storage, in any order."""
+        return prod(self.shape) == prod(self.stored_shape)
+
+    @property
+    def blocks_last(self) -> tuple[int, ...]:
+        """The order of axes that exchanges that of the blocks with the last. It is its own inverse."""
+        axes = list(range(len(self.shape)))
+        if self.block_axis != -1:
+            axes[self.block_axis], axes[-1] = axes[-1], axes[self.block_axis]
+        return tuple(axes)
+
+    def strided(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> "Layout":
+        """Another view of the storage. Contiguous views of one shape get the same strides, to share plans."""
+        if self.block_axis == -1 and is_contiguous(self.format, shape, strides):
+            strides = strides_of(self.format, shape)
+        return self._replace(shape=shape, strides=strides, offset=offset if prod(shape) else 0)
 
     def permuted(self, axes: tuple[int, ...]) -> "Layout":
-        shape, strides, order = (
-            tuple(v[axis] for axis in axes) for v in (self.shape, self.strides, self.order)
-        )
-        return self._replace(shape=shape, strides=strides, order=order)
+        rank = len(self.shape)
+        axes = tuple(axis % rank for axis in axes)
+        shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
+        block_axis = axes.index(self.block_axis % rank) - rank if self.format.quantized else -1
+        return self._replace(block_axis=block_axis).strided(shape, strides, self.offset)
 
     def reshaped(self, shape: tuple[int, ...]) -> "Layout":
-        """The stored elements in another shape."""
-        return self._replace(
-            shape=shape, strides=strides_of(self.format, shape), order=tuple(range(len(shape)))
-        )
+        """A contiguous view in another shape."""
+        return self._replace(shape=shape, strides=strides_of(self.format, shape))
 
     def shard_bytes(self) -> list[int]:
         counts = [stop - start for start, stop in zip(self.bounds, self.bounds[1:])]
@@ -73,6 +93,15 @@ def strides_of(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(prod(counted[axis + 1 :]) for axis in range(len(counted))) + (0,) * format.quantized
 
 
+def is_contiguous(format: Format, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    expected = strides_of(format, shape)
+    return (
+        strides == expected
+        or 0 in shape
+        or all(n == 1 or a == b for n, a, b in zip(shape, strides, expected))
+    )
+
+
 @lru_cache(1024)  # every call with a NumPy operand asks
 def lay_out(format: Format, shape: tuple[int, ...], binding_bytes: int) -> Layout:
     """A contiguous tensor. Shards hold whole tiles of rows, or as many whole trailing axes as they can."""
@@ -91,4 +120,4 @@ def lay_out(format: Format, shape: tuple[int, ...], binding_bytes: int) -> Layou
         unit = next(size for axis in range(len(shape) + 1) if (size := prod(shape[axis:])) <= room) or 1
         step = room // unit * unit
     bounds = (*range(0, total or 1, step), total)
-    return Layout(format, shape, strides_of(format, shape), bounds, tuple(range(len(shape))))
+    return Layout(format, shape, strides_of(format, shape), bounds)

@@ -21,6 +21,13 @@ class Map(BuiltIn):
 
 
 @dataclass(frozen=True)
+class CopyPlane(BuiltIn):
+    rank: int
+
+    template = "lib/copy_plane.wgsl"
+
+
+@dataclass(frozen=True)
 class Take(BuiltIn):
     w: Operand
 

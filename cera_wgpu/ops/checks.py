@@ -36,7 +36,7 @@ def floats(**views: View | None) -> None:
 
 def blocks_along(view: View, axis: int, name: str, advice: str) -> None:
     """A quantized Tensor can be summed or read only along the axis of its blocks."""
-    if view.format.quantized and view.layout.order[axis] != len(view.shape) - 1:
+    if view.format.quantized and (view.layout.block_axis - axis) % len(view.shape):
         raise FormatError(
             f"the blocks of {name} ({view.format}, shape {view.shape}) run along another axis; {advice}"
         )

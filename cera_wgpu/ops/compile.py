@@ -10,6 +10,7 @@ import numpy as np
 from cera_wgpu.errors import DeviceError, FormatError, MixedDevicesError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.storage import Layout, lay_out
+from cera_wgpu.ops.elementwise import packed
 from cera_wgpu.ops.launch import device_of
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.executor import ESCAPED, recorder
@@ -56,7 +57,7 @@ def _signature(value: Any, arrays: list[Any]) -> Hashable:
     """Also collects the arrays, in the order in which `_rebuilt` meets them."""
     if isinstance(value, Tensor):
         arrays.append(value)
-        return value._layout, value._device
+        return _replayed_layout(value), value._device
     if isinstance(value, tuple | list):
         return type(value), *[_signature(item, arrays) for item in value]
     if isinstance(value, dict):
@@ -72,6 +73,28 @@ def _signature(value: Any, arrays: list[Any]) -> Hashable:
     if isinstance(value, float | np.floating):
         return kind, repr(value)  # so that NaN equals itself, and the two zeros differ
     return kind, value
+
+
+def _replayed_layout(tensor: Tensor) -> Layout:
+    """A part of a storage is packed on the way in, so one recording serves it wherever it lies."""
+    layout = tensor._layout
+    if layout.whole:
+        return layout
+    shape = tuple(layout.shape[axis] for axis in layout.blocks_last)
+    return lay_out(layout.format, shape, tensor._device._capabilities.binding_bytes).permuted(
+        layout.blocks_last
+    )
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    return tensor._shards[0].pool is tensor._device._executor.pool
+
+
+def _as_result(value: Any) -> Any:
+    """A part of an intermediate result is packed, so that only the part is copied out."""
+    if isinstance(value, Tensor) and not _is_constant(value) and not value._layout.whole:
+        return packed(value)
+    return value
 
 
 def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -109,12 +132,12 @@ class _Replay:
         waiting: Iterator[Tensor] = iter(self._stand_ins)
         args, kwargs = _rebuilt(arguments, lambda _: next(waiting))
         with self._recording.active():
-            self._results = fn(*args, **kwargs)
+            self._results = _rebuilt(fn(*args, **kwargs), _as_result)
 
     def _stand_in(self, value: Any, device: Device) -> Tensor:
         layout: Layout
         if isinstance(value, Tensor):
-            layout = value._layout
+            layout = _replayed_layout(value)
         else:
             layout = lay_out(host.natural_format(value), value.shape, device._capabilities.binding_bytes)
             layout = layout._replace(from_host=True)
@@ -129,7 +152,7 @@ class _Replay:
         stream = executor.stream
 
         def copied_out(value: Any) -> Any:
-            if not isinstance(value, Tensor) or value._shards[0].pool is value._device._executor.pool:
+            if not isinstance(value, Tensor) or _is_constant(value):
                 return value
             shards = tuple(executor.pool.allocate(shard.size) for shard in value._shards)
             for source, target in zip(value._shards, shards):
@@ -139,6 +162,8 @@ class _Replay:
         with stream.lock, stream.checked():
             for value, stand_in in zip(arrays, self._stand_ins):
                 tensor = value if isinstance(value, Tensor) else array(value, device=stand_in._device)
+                if tensor._layout is not stand_in._layout and not tensor._layout.whole:
+                    tensor = packed(tensor)
                 for source, target in zip(tensor._shards, stand_in._shards):
                     if source.pool is not executor.pool:
                         raise DeviceError(ESCAPED)

@@ -19,6 +19,10 @@ def _plan(plan: Builder, a: View, b: View, operation: str) -> View:
     return map_into(plan, operation, plan.tensor(F32, checks.broadcast("the shapes", a.shape, b.shape)), a, b)
 
 
-def contiguous(tensor: Tensor) -> Tensor:
-    result: Tensor = launch(copied, (tensor,))
-    return result
+def packed(tensor: Tensor) -> Tensor:
+    """Returns a copy that fills a storage of its own, in row-major order if its blocks allow."""
+    if tensor._layout.block_axis != -1:
+        axes = tensor._layout.blocks_last
+        return packed(tensor.transpose(axes)).transpose(axes)
+    copy: Tensor = launch(copied, (tensor,))
+    return copy._view(copy._layout._replace(from_host=tensor._layout.from_host))

@@ -18,7 +18,7 @@ from cera_wgpu.formats.table import F32, Format, lookup
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import device_of
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.elementwise import contiguous, map_into
+from cera_wgpu.planning.elementwise import contiguous, copied, map_into
 from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.runtime.compilers import own_source, spirv
@@ -198,12 +198,9 @@ def _scalar(name: str, value: object) -> Scalar:
 
 
 def _input(plan: Builder, name: str, view: View) -> View:
-    _require_one_binding(plan, name, view)
-    if not view.format.quantized:
-        return contiguous(plan, view)
     checks.blocks_along(view, -1, name, "pass it without .T")
-    if not view.contiguous:
-        raise FormatError(f"{name} is a {view.format} Tensor whose axes were exchanged")
+    view = copied(plan, view) if view.cut() else contiguous(plan, view)
+    _require_one_binding(plan, name, view)
     return view
 
 
@@ -217,7 +214,7 @@ def _output(plan: Builder, name: str, format: Format, shape: tuple[int, ...], ze
 
 
 def _require_one_binding(plan: Builder, name: str, view: View) -> None:
-    if len(view.slots) > 1:
+    if view.cut():
         raise LimitError(
             f"{name} ({view.format}, shape {view.shape}) lies in {len(view.slots)} buffers; a Kernel takes "
             f"only Tensors that fit the {plan.device.binding_bytes} bytes of one binding"

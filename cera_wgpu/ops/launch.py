@@ -19,7 +19,7 @@ from cera_wgpu.runtime.memory import Allocation
 from cera_wgpu.runtime.program import Program
 from cera_wgpu.tensor import Tensor, array
 
-Planner = Callable[..., View | None]
+Planner = Callable[..., View | tuple[View, ...] | None]
 """Takes a Builder, a View or None for each operand, and the options. It checks them, and plans."""
 
 _forced: ContextVar[Chooser | None] = ContextVar("forced", default=None)
@@ -51,7 +51,10 @@ def device_of(operands: Sequence[object]) -> Device:
 
 
 def launch(planner: Planner, operands: Sequence[Any], *options: Hashable) -> Any:
-    """The resulting Tensor, if the planner gives one. An operand is a Tensor, an array or None."""
+    """Returns a Tensor for the planner's View, or a tuple of them if it gives several.
+
+    An operand is a Tensor, an array or None.
+    """
     device = device_of(operands)
     layouts: list[Layout | None] = []
     arrays = {}
@@ -74,6 +77,10 @@ def launch(planner: Planner, operands: Sequence[Any], *options: Hashable) -> Any
                 array(arrays[i], layout.format.name, device=device) if i in arrays else operand
             )._shards
     slots = device._executor.run(prepared, shards)
+    if len(prepared.outputs) > 1:
+        return tuple(
+            Tensor(device, result, tuple(slots[i] for i in places)) for result, places in prepared.outputs
+        )
     for result, places in prepared.outputs:
         return Tensor(device, result, tuple([slots[place] for place in places]))
     return None
@@ -93,6 +100,6 @@ def _prepare(
             capabilities, layouts, (_forced.get() or stored.table(device).choose) if overridden else None
         )
         result = planner(builder, *builder.inputs, *options)
-        return builder.finish([result] if result else [])
+        return builder.finish([result] if isinstance(result, View) else result or [])
 
     return device._executor.prepare(key, plan)

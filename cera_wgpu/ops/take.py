@@ -44,7 +44,7 @@ def _plan(plan: Builder, w: View, indices: View) -> View:
     if not out.size:
         return out
     whole_rows(plan, out)  # refuses a row that exceeds a binding
-    wanted = contiguous(plan, indices).reshaped(count, 1).broadcast((count, k))
+    wanted = contiguous(plan, indices, any_base=True).reshaped(count, 1).broadcast((count, k))
     table = [piece["w"] for piece in pieces({"w": whole_rows(plan, w)})]
     for piece in pieces({"out": out.reshaped(count, k), "indices": wanted}):
         first, m = 0, piece["out"].shape[0]

@@ -31,7 +31,7 @@ class Builder:
     def _input(self, layout: Layout) -> View:
         first = self._inputs
         self._inputs += len(layout.bounds) - 1
-        return View(layout, tuple(range(first, self._inputs)), layout.shape, layout.strides)
+        return View(layout, tuple(range(first, self._inputs)), layout.shape, layout.strides, layout.offset)
 
     def is_input(self, view: View) -> bool:
         return view.slot < self._inputs
@@ -77,6 +77,5 @@ class Builder:
         )
 
     def finish(self, outputs: Sequence[View]) -> Program:
-        """Each output is a whole tensor, perhaps reshaped."""
-        results = tuple((view.layout.reshaped(view.shape), view.slots) for view in outputs)
+        results = tuple((v.layout.strided(v.shape, v.strides, v.offset), v.slots) for v in outputs)
         return Program(self._inputs, tuple(self._sizes), tuple(self.launches), results)

@@ -46,12 +46,12 @@ def convolve(
         )
         filters = filters if filters.size else zeros(plan, (filters.shape[0], 1, *geometry.window))
     k = filters.size // filters.shape[0]
-    rows = whole_rows(plan, contiguous(plan, filters).reshaped(filters.shape[0], k))
+    rows = whole_rows(plan, contiguous(plan, filters, any_base=True).reshaped(filters.shape[0], k))
     views = {"out": out.split(1, groups), "x": rows.strided(rows.shape[:1], rows.strides[:1])}
     for name, view in (("x", views["x"]), ("bias", bias)):
         if view:
             views[name] = view.split(0, groups).with_axis(-1).with_axis(-1).broadcast(views["out"].shape)
-    waiting = [(views, contiguous(plan, images).split(1, groups), (0, 0))]
+    waiting = [(views, contiguous(plan, images, any_base=True).split(1, groups), (0, 0))]
     while waiting:
         piece, image, corner = waiting.pop()
         if cut := _launch_or_cut(plan, piece, image, corner, k, geometry, activation):

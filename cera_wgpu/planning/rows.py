@@ -8,7 +8,7 @@ from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.rows import Argmax, RmsNorm, RowKernel, Softmax
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.elementwise import as_f32, whole_rows
+from cera_wgpu.planning.elementwise import as_f32, contiguous, whole_rows
 from cera_wgpu.planning.views import View, Views, addressing, pieces
 
 
@@ -20,13 +20,13 @@ def _rows(plan: Builder, x: View, out: View) -> Iterator[tuple[Views, int, dict[
             f"a row of {k} values is longer than the {RowKernel.longest} that this operation takes"
         )
     if x.size:
-        rows = whole_rows(plan, as_f32(plan, x).reshaped(*shape))
+        rows = whole_rows(plan, as_f32(plan, x, any_base=True).reshaped(*shape))
         for piece in pieces({"x": rows, "out": out.reshaped(count, out.size // count).broadcast(shape)}):
             yield piece, piece["x"].shape[0], {"k": k} | addressing(piece, 0)
 
 
 def rms_norm(plan: Builder, x: View, gains: View, eps: float) -> View:
-    out = plan.tensor(F32, x.shape)
+    out, gains = plan.tensor(F32, x.shape), contiguous(plan, gains)
     for piece, count, parameters in _rows(plan, x, out):
         strides = {"x_row_stride": x.shape[-1], "x_k_stride": 1, "gains_row_stride": 0, "gains_k_stride": 1}
         kernel = RmsNorm(piece["x"].operand, gains.operand)

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
-from cera_wgpu.formats.storage import Layout, strides_of
+from cera_wgpu.formats.storage import Layout, is_contiguous, strides_of
 from cera_wgpu.formats.table import Format
 from cera_wgpu.kernels.operands import Operand
 
 
 @dataclass(frozen=True)
 class View:
-    """Part of a tensor. Strides and the offset count what its layout's do."""
+    """Part of a tensor. Strides and the offset count what its layout's do, and a stride can be negative."""
 
     layout: Layout
     slots: tuple[int, ...]  # of the shards
@@ -44,8 +44,8 @@ class View:
 
     @property
     def contiguous(self) -> bool:
-        expected = strides_of(self.format, self.shape)
-        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, expected))
+        """Whether it is in row-major order with no gaps. Its base need not be 0."""
+        return is_contiguous(self.format, self.shape, self.strides)
 
     def strided(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> "View":
         return replace(self, shape=shape, strides=strides)
@@ -85,13 +85,15 @@ class View:
 
     def cut(self) -> tuple[int, int] | None:
         """None if it lies in one shard; else an axis and a place on it where a cut brings that nearer."""
-        room = self.layout.bounds[self._shard + 1] - self.offset
-        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
-        if reach < room or not self.size:
+        first, last = self.layout.bounds[self._shard : self._shard + 2]
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides)]
+        below = self.offset - first + sum(reach for reach in reaches if reach < 0)
+        above = last - 1 - self.offset - sum(reach for reach in reaches if reach > 0)
+        if min(below, above) >= 0 or not self.size:
             return None
-        stride, axis = max((stride, axis) for axis, stride in enumerate(self.strides) if self.shape[axis] > 1)
-        inner = reach - (self.shape[axis] - 1) * stride
-        return axis, max((room - inner - 1) // stride + 1, 1)
+        step, axis = max((abs(stride), axis) for axis, stride in enumerate(self.strides) if reaches[axis])
+        ahead, behind = (above, below) if reaches[axis] > 0 else (below, above)
+        return axis, 1 if behind < 0 else max((ahead + abs(reaches[axis])) // step + 1, 1)
 
     @property
     def operand(self) -> Operand:

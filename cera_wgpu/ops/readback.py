@@ -1,0 +1,74 @@
+"""Reading a Tensor back, as values or as GGML's bytes. Only what its view shows leaves the device."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cera_wgpu.formats import host, transfer
+from cera_wgpu.formats.storage import Layout, lay_out
+from cera_wgpu.ops.elementwise import packed
+from cera_wgpu.ops.launch import launch
+from cera_wgpu.ops.take import take
+from cera_wgpu.planning.elementwise import as_f32
+from cera_wgpu.tensor import Tensor
+
+DECODED_AT_ONCE = 8 << 20  # weights that are floats on the device at one time
+
+
+@host.memory()
+def values_of(tensor: Tensor) -> NDArray[Any]:
+    format = tensor._layout.format
+    if format in host.NUMPY_TYPES:
+        return _downloaded(tensor, host.NUMPY_TYPES[format])
+    transfer.check_readable(tensor.device._executor, tensor._shards)
+    if not format.quantized:
+        return values_of(launch(as_f32, (tensor,)))
+    tensor = tensor if tensor._layout.whole else packed(tensor)
+    return viewed(_decoded(tensor), tensor._layout)
+
+
+@host.memory()
+def blocks_of(tensor: Tensor) -> NDArray[np.uint8]:
+    """GGML's bytes of a Tensor whose blocks run along its last axis, as one vector."""
+    format = tensor._layout.format
+    values = _downloaded(tensor, np.uint8 if format.quantized else f"u{format.block_bytes}")
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+
+
+def _downloaded(tensor: Tensor, dtype: Any) -> NDArray[Any]:
+    """The elements as they are stored. A quantized row comes as its bytes."""
+    executor = tensor.device._executor
+    transfer.check_readable(executor, tensor._shards)
+    tensor = tensor if tensor._layout.whole else packed(tensor)
+    layout = tensor._layout
+    stored = transfer.download(executor, layout, tensor._shards).view(dtype)
+    if layout.format.quantized:
+        stored = stored.reshape(layout.bounds[-1], layout.format.nbytes(layout.shape[-1:]))
+    return viewed(stored, layout)
+
+
+def viewed(stored: NDArray[Any], layout: Layout) -> NDArray[Any]:
+    """The layout's view of a host copy of its storage: a vector, or a matrix if the format is quantized."""
+    shape, strides = list(layout.shape), [stride * stored.strides[0] for stride in layout.strides]
+    if layout.format.quantized:
+        shape[layout.block_axis], strides[layout.block_axis] = stored.shape[1], stored.itemsize
+    if 0 in shape:
+        return np.empty(shape, stored.dtype)
+    values = np.ndarray(shape, stored.dtype, stored, layout.offset * stored.strides[0], strides)
+    return values.copy() if min(strides, default=0) < 0 else values  # PyTorch takes no negative strides
+
+
+def _decoded(tensor: Tensor) -> NDArray[np.float32]:
+    """The rows of a quantized storage, decoded by the same code that matmuls use."""
+    device, layout = tensor.device, tensor._layout
+    rows, k = layout.stored_shape
+    values, step = np.empty((rows, k), np.float32), max(DECODED_AT_ONCE // max(k, 1), 1)
+    # Shard by shard, since `take` looks for each row in every shard.
+    for shard, part in zip(tensor._shards, np.split(values, layout.bounds[1:-1])):
+        matrix = Tensor(
+            device, lay_out(layout.format, part.shape, device._capabilities.binding_bytes), (shard,)
+        )
+        for start in range(0, len(part) if k else 0, step):
+            part[start : start + step] = take(matrix, np.arange(start, min(start + step, len(part)))).numpy()
+    return values
