@@ -61,8 +61,8 @@ def open_device(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def device(open_device):
-    devices._default[:] = [open_device()]
+def device(open_device, own_cache_folder):
+    devices._default[:] = devices._for_models[:] = [open_device()]
     return cw.default_device()
 
 

@@ -12,11 +12,15 @@ from support import DATA, assert_product, normal, weights
 
 import cera_wgpu as cw
 from cera_wgpu.errors import CompileError
+from cera_wgpu.kernels.base import BuiltIn
+from cera_wgpu.kernels.few_row import FewRow
+from cera_wgpu.kernels.helpers import RoundInt8
 from cera_wgpu.kernels.staged import Tiled
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning.problem import Choice
 from cera_wgpu.runtime import backend
 from cera_wgpu.runtime.compilers import shader_cache, tint
+from cera_wgpu.runtime.routes import PASSTHROUGH
 from cera_wgpu.runtime.source import link
 
 HIGH_PRODUCT = (DATA / "high_product.spv").read_bytes()
@@ -108,6 +112,40 @@ def test_a_kernel_that_does_not_compile_gives_way_to_the_baseline_with_one_warni
     assert "> const broken = missing;" in warning
 
 
+def breaking(monkeypatch, body, when=lambda kernel: True):
+    original = body.source
+
+    def source(kernel):
+        made = original(kernel)
+        return replace(made, code=made.code + "const broken = missing;") if when(kernel) else made
+
+    monkeypatch.setattr(body, "source", source)
+
+
+@pytest.mark.parametrize("k", [256, 1 << 18], ids=["whole", "split"])
+def test_a_kernel_that_does_not_compile_gives_way_to_the_next_best(monkeypatch, caplog, k):
+    device = cw.Device()
+    if not (device._capabilities.int8_dot and device._capabilities.subgroups):
+        pytest.skip("the next best kernel is the baseline's")
+    breaking(monkeypatch, FewRow, lambda kernel: kernel.rounding == "inline")
+    x, (w, values) = normal(1, k), weights("q4_0", 8, k, device=device)
+    assert_product(cw.linear(x, w, precision="fast"), x, values, "fast")
+    dispatches = cw.explain(cw.linear, x, w, precision="fast")
+    assert [dispatch.variant for dispatch in dispatches[:2]] == ["round_int8", "gemv"]
+    assert len(warnings(caplog)) == 1
+
+
+def test_a_broken_helper_takes_its_matmul_with_it_and_a_last_resort_raises(monkeypatch, caplog):
+    device = cw.Device()
+    breaking(monkeypatch, RoundInt8)
+    x, (w, values) = normal(2, 256), weights("q4_0", 8, 256, device=device)
+    assert_product(cw.linear(x, w, precision="fast"), x, values, "fast")
+    caplog.clear()
+    breaking(monkeypatch, BuiltIn)
+    with pytest.raises(CompileError, match="const broken = missing"):
+        cw.linear(normal(40, 256), w)
+
+
 def test_a_kernel_that_only_naga_refuses_is_passed_through(passthrough, caplog):
     with with_line("fn for_tint_alone() -> vec4<f32> { return vec4(f32(dot4U8Packed(1u, 1u))); }"):
         (dispatch,) = multiply(cw.Device(route="naga"))
@@ -158,7 +196,7 @@ def test_a_capability_that_the_device_has_not_enabled_never_reaches_the_driver(p
         "@compute @workgroup_size(8) fn main() { y[0] = subgroupAdd(1u); }"
     )
     with pytest.raises(cw.DeviceError, match="has not enabled"):
-        cw.Device(route="spirv", disable=["subgroups"]).pipelines._compile(summed, "spirv")
+        cw.Device(route="spirv", disable=["subgroups"]).pipelines._compiler.compile(summed, PASSTHROUGH)
 
 
 def test_a_second_process_needs_no_tint(passthrough, tmp_path):

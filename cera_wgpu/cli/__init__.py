@@ -11,7 +11,7 @@ from cera_wgpu.cli import bench, info, run, selftest, tune
 from cera_wgpu.errors import Error
 from cera_wgpu.runtime.adapters import BACKENDS, index_or_name
 from cera_wgpu.runtime.device import Device
-from cera_wgpu.runtime.pipelines import ROUTES
+from cera_wgpu.runtime.routes import FASTEST, ROUTES
 
 # Each module has `add_arguments(parser)`, and `main(args)`, which gives the exit status or None.
 _COMMANDS = {"info": info, "selftest": selftest, "bench": bench, "tune": tune, "run": run}
@@ -36,12 +36,18 @@ def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("device", argument_default=argparse.SUPPRESS).add_argument
     add("--adapter", type=index_or_name, help="an index from `cera-wgpu info`, or part of a name")
     add("--backend", choices=list(dict.fromkeys(BACKENDS.values())), help="default: the adapter's best")
-    add("--route", choices=ROUTES, help="how kernels are compiled (default: the first of these that works)")
+    add(
+        "--route",
+        choices=[*ROUTES, FASTEST],
+        help="how kernels are compiled (default: fastest for a model, else the first of these that works)",
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     args.open_device = partial(Device, args.adapter, backend=args.backend, route=args.route)
+    model_route = args.route or os.environ.get("CERA_WGPU_ROUTE") or FASTEST
+    args.open_model_device = partial(args.open_device, route=model_route)
     try:
         status = _COMMANDS[args.command].main(args)
         sys.stdout.flush()

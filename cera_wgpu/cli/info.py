@@ -1,6 +1,7 @@
 """Show the adapters, and the chosen one's features, limits and route."""
 
 import argparse
+import importlib.util
 import platform
 import textwrap
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ _DEFAULTS = {
     "unchecked": "it is the first choice, and this wgpu has it",
     "spirv": "this wgpu lacks the unchecked route, and passthrough works",
     "naga": "this wgpu lacks the unchecked route, and passthrough is not available",
+    "dawn": "it gives this adapter matrix units",
 }
 
 
@@ -43,7 +45,9 @@ def describe(device: Device) -> str:
     adapter, able = device.adapter, device._capabilities
     runtime = device._stream.backend.package
     features = [
-        f"matrix ({'x'.join(map(str, able.matrix[:3]))})" if name == "matrix" and able.matrix else name
+        f"matrix ({'x'.join(map(str, able.matrix[:3]))}, {able.matrix.dtype})"
+        if name == "matrix" and able.matrix
+        else name
         for name in able.features
     ]
     reason = "it was asked for" if device._route_was_named else _DEFAULTS[device.route]
@@ -74,11 +78,21 @@ def _notes(device: Device) -> Iterator[str]:
         )
     elif device.route != "dawn" and _may_have_matrix_units(device):
         yield (
-            "This GPU may have matrix units, which speed up fast products of many rows. Only the dawn route "
-            "reaches them: pip install 'cera-wgpu[dawn]', then pass --route dawn or set CERA_WGPU_ROUTE=dawn."
+            "This GPU may have matrix units, which speed up fast matmuls of many rows. Only the dawn route "
+            "reaches them: pip install 'cera-wgpu[dawn]'. Models then take it by themselves; for other work, "
+            "pass --route fastest or set CERA_WGPU_ROUTE=fastest."
         )
     if device.route == "naga" and not device._route_was_named:
         yield "wgpu 0.32 and later have the unchecked route, which is faster: pip install --upgrade wgpu"
+
+
+def dawn_hint(device: Device) -> str | None:
+    """One line, where the dawn extra would make a model's prompts faster and is not installed."""
+    if device._route_was_named or device.adapter.kind == "cpu" or importlib.util.find_spec("wgpudawn"):
+        return None
+    if not _may_have_matrix_units(device):
+        return None
+    return "This GPU's matrix units would read prompts faster: pip install 'cera-wgpu[dawn]'"
 
 
 def _may_have_matrix_units(device: Device) -> bool:

@@ -38,7 +38,14 @@ class BuiltIn:
         return 0
 
     def fits(self, device: Capabilities) -> bool:
+        if any(self._is_same_choice(failed) for failed in device.failed):
+            return False
         return self.threads <= device.threads and self.workgroup_bytes <= device.workgroup_bytes
+
+    def _is_same_choice(self, other: object) -> bool:
+        """Planning chooses a kernel first, and only then whether to split its work."""
+        names = (field.name for field in fields(self) if field.name != "split")
+        return type(other) is type(self) and all(getattr(self, n) == getattr(other, n) for n in names)
 
     def source(self) -> Source:
         return render(self.template, {"kernel": self} | {f.name: getattr(self, f.name) for f in fields(self)})

@@ -1,12 +1,13 @@
 """GPU time for each kernel."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from cera_wgpu.kernels.product import Product
-from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.device import Device, watching_shared_devices
 from cera_wgpu.runtime.executor import Step
+from cera_wgpu.runtime.pipelines import logger
 from cera_wgpu.runtime.timestamps import timed
 from cera_wgpu.tensor import resolve_device
 
@@ -38,10 +39,25 @@ class Profile:
 
 @contextmanager
 def profile(device: Device | None = None) -> Iterator[Profile]:
-    """Times the launches of a block with timestamp queries. Each gets its own pass, which slows the host."""
-    result = Profile()
-    with timed(resolve_device(device)._stream) as times:
+    """Gives a Profile of the block's launches, timed by timestamp queries.
+
+    With no device, it follows the default one and that of models. Each launch gets its own pass, which slows
+    the host.
+    """
+    result, logs = Profile(), []
+    with ExitStack() as stack:
+
+        def follow(device: Device) -> None:
+            logs.append(stack.enter_context(timed(device._stream)))
+
+        if device is None:
+            stack.enter_context(watching_shared_devices(follow))
+        else:
+            follow(resolve_device(device))
         yield result
+    times = [entry for log in logs for entry in log]
+    if times and not any(seconds for _, seconds in times):
+        logger.warning("this driver's timestamps are all zero, so the profile has only the counts of calls")
     spans: dict[str, list[float]] = {}
     for step, seconds in times:
         spans.setdefault(_label(step), []).append(seconds)

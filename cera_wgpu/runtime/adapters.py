@@ -3,13 +3,17 @@
 import logging
 import os
 import sys
+import tempfile
 import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from cera_wgpu.errors import DeviceError
 from cera_wgpu.runtime import backend as backends
+from cera_wgpu.runtime import capabilities
 
 BACKENDS = {"Vulkan": "vulkan", "Metal": "metal", "D3D12": "dx12", "OpenGL": "opengl", "OpenGLES": "opengl"}
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "Unknown": "unknown", "CPU": "cpu"}
@@ -69,13 +73,32 @@ def _enumerate(dawn: bool) -> list[tuple[Adapter, Any]]:
 
     logger.addFilter(mute)
     try:
-        handles = backend.adapters()
+        with _stderr_to_log() if dawn else nullcontext():
+            handles = backend.adapters()
     finally:
         logger.removeFilter(mute)
     found = [
         (_describe(handle.info), handle) for handle in handles if handle.info["backend_type"] in BACKENDS
     ]
     return sorted(found, key=lambda entry: _rank(entry[0]))
+
+
+@contextmanager
+def _stderr_to_log() -> Iterator[None]:
+    """Dawn prints what it thinks of each driver, from C++, and has no setting against it."""
+
+    def log() -> None:
+        said.seek(0)
+        logging.getLogger("cera_wgpu").debug("Dawn printed: %s", said.read().decode(errors="replace"))
+
+    with ExitStack() as undo:
+        with suppress(OSError):  # there is no stderr, or nowhere to put the file
+            undo.callback(os.close, terminal := os.dup(2))
+            said = undo.enter_context(tempfile.TemporaryFile())
+            undo.callback(log)
+            undo.callback(os.dup2, terminal, 2)
+            os.dup2(said.fileno(), 2)
+        yield
 
 
 def _describe(info: Any) -> Adapter:
@@ -116,3 +139,17 @@ def choose(wanted: int | str | None, backend: str | None, dawn: bool) -> tuple[A
         )
         raise DeviceError(f"no adapter matches adapter={wanted!r}, backend={backend!r}. There are {names}")
     return matches[0]
+
+
+def with_matrix_units(wanted: int | str | None, backend: str | None) -> tuple[Adapter, Any] | None:
+    """The adapter that `choose` gives, as Dawn offers it, if that is with matrix units."""
+    adapter, handle = choose(wanted, backend, dawn=True)
+    if not capabilities.matrix_units(handle.features, backends.load(True).matrix_configs(handle)):
+        return None
+    # Dawn leaves out drivers that it refuses, so its best may be a lesser one. Nothing outranks a discrete
+    # GPU, which saves loading wgpu to ask.
+    if adapter.kind != "discrete":
+        usual, _ = choose(wanted, backend, dawn=False)
+        if (usual.name, usual.backend) != (adapter.name, adapter.backend):
+            return None
+    return adapter, handle

@@ -4,8 +4,9 @@ import ctypes
 import importlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 from cera_wgpu.errors import DeviceError
@@ -25,6 +26,36 @@ _DAWN_TOGGLES = (
     "disable_robustness",
 )
 
+_FUNCTIONS = (
+    "BufferGetConstMappedRange",
+    "BufferGetMappedRange",
+    "BufferMapAsync",
+    "BufferUnmap",
+    "CommandBufferRelease",
+    "CommandEncoderBeginComputePass",
+    "CommandEncoderCopyBufferToBuffer",
+    "CommandEncoderFinish",
+    "CommandEncoderRelease",
+    "ComputePassEncoderDispatchWorkgroups",
+    "ComputePassEncoderEnd",
+    "ComputePassEncoderRelease",
+    "ComputePassEncoderSetBindGroup",
+    "ComputePassEncoderSetPipeline",
+    "DeviceCreateCommandEncoder",
+    "QueueOnSubmittedWorkDone",
+    "QueueSubmit",
+)
+_NAMES = (
+    "GPU",
+    "GPUShaderModule",
+    "error_handler.log_error",
+    "ffi",
+    "lib.WGPUCallbackMode_AllowProcessEvents",
+    "lib.WGPUMapAsyncStatus_Success",
+    *(f"{library}.wgpu{function}" for library in ("lib", "libf") for function in _FUNCTIONS),
+)
+_DAWN_NAMES = ("error_handler.pending", "libf._make_function_copies")
+
 
 class Signal:
     """Something that the runtime reports later, during a poll. `statuses` is empty until then."""
@@ -36,6 +67,20 @@ class Signal:
         # A builtin runs no bytecode, so Ctrl-C cannot strike inside the callback and be lost with the news.
         # The callback's other arguments, which differ between releases, are left unread.
         self.callback = ffi.callback("void(int)", self.statuses.append)
+
+
+class _ThreadErrors(threading.local):
+    """Stands for wgpudawn's one list of errors to raise, from which a thread would take another's."""
+
+    def __init__(self) -> None:
+        self.errors: list[Any] = []
+        self.append, self.clear = self.errors.append, self.errors.clear
+
+    def __bool__(self) -> bool:
+        return bool(self.errors)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.errors[index]
 
 
 class Backend:
@@ -50,8 +95,13 @@ class Backend:
             self.package = importlib.import_module(package)
         except ImportError as error:
             raise DeviceError("the dawn route needs an extra: pip install 'cera-wgpu[dawn]'") from error
-        self._api = importlib.import_module(f"{package}.backends.{name}._api")
-        self._extras = importlib.import_module(f"{package}.backends.{name}.extras")
+        try:
+            self._api = importlib.import_module(f"{package}.backends.{name}._api")
+            self._extras = importlib.import_module(f"{package}.backends.{name}.extras")
+        except (ImportError, OSError) as error:
+            raise self._unsupported(error) from error
+        self.require(self._api, _NAMES + _DAWN_NAMES * dawn)
+        self.require(self._extras, ("set_instance_extras", "get_adapter_properties") * dawn)
         self._ffi, self._lib, self._checked = self._api.ffi, self._api.lib, self._api.libf
         self._signals: set[Signal] = set()  # the runtime holds only a pointer to each callback
         self._thread = threading.local()
@@ -62,9 +112,30 @@ class Backend:
         ]
         self._watch_for_losses()
         if dawn:
+            self._api.error_handler.pending = _ThreadErrors()
+            self._checked._make_function_copies(self._lib)  # each has the list bound to it
             self._extras.set_instance_extras(
                 enable_toggles=list(_DAWN_TOGGLES), disable_toggles=["timestamp_quantization"]
             )
+
+    def require(self, owner: Any, names: Iterable[str]) -> None:
+        """Raises DeviceError unless each dotted name exists, rather than fail in the midst of work."""
+        for name in names:
+            try:
+                attrgetter(name)(owner)
+            except AttributeError:
+                raise self._unsupported(f"it has no {name}") from None
+
+    def _unsupported(self, reason: object) -> DeviceError:
+        return DeviceError(
+            f"this cera-wgpu cannot use {self.package.__name__} {self.package.__version__}: {reason}. "
+            f"For a release that it supports, run pip install --upgrade 'cera-wgpu{'[dawn]' * self.dawn}'"
+        )
+
+    def open(self, adapter: Any, features: list[str], limits: dict[str, int]) -> Any:
+        device = adapter.request_device_sync(required_features=features, required_limits=limits)
+        self.require(device, ("_internal", "_poll", "queue._internal", *["_lost_promise._state"] * self.dawn))
+        return device
 
     def _watch_for_losses(self) -> None:
         """wgpu-py only logs a lost device, on the thread whose call noticed."""
@@ -93,7 +164,8 @@ class Backend:
         return list(self._api.GPU().enumerate_adapters_sync())
 
     def matrix_configs(self, adapter: Any) -> list[dict[str, Any]]:
-        return list(self._extras.get_adapter_properties(adapter)["subgroup_matrix_configs"])
+        properties = self._extras.get_adapter_properties(adapter) if self.dawn else {}
+        return list(properties.get("subgroup_matrix_configs", ()))
 
     @staticmethod
     def raw(wrapper: Any) -> Any:

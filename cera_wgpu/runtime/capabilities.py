@@ -1,6 +1,6 @@
 """What a device can run, as plain values for planning."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -44,6 +44,7 @@ class Capabilities:
     storage_buffers: int = 8
     binding_bytes: int = 128 << 20
     grid: int = 65535
+    failed: frozenset[Hashable] = frozenset()  # kernels that did not compile, which planning passes over
 
     def baseline(self) -> "Capabilities":
         """The same device without optional features, within WebGPU's default workgroup limits."""
@@ -105,14 +106,14 @@ def features_to_request(offered: Iterable[str], off: set[str]) -> list[str]:
     return [name for name in offered if name in _FEATURES and _FEATURES[name] not in off]
 
 
-def matrix_units(configs: Iterable[Mapping[str, Any]]) -> MatrixUnits | None:
-    """The largest square fragment with f16 operands and f32 sums."""
+def matrix_units(features: Collection[str], configs: Iterable[Mapping[str, Any]]) -> MatrixUnits | None:
+    """The largest fragment with f32 sums: of f16 operands if there is one, and otherwise of f32."""
+    if not {"shader-f16", "chromium-experimental-subgroup-matrix"} <= set(features):
+        return None
     shapes = [
-        MatrixUnits(config["m"], config["n"], config["k"], config["max_subgroup_size"])
-        for config in configs
-        if (config["component_type"], config["result_component_type"]) == ("f16", "f32")
-        and config["m"] in (8, 16)
-        and config["n"] in (8, 16)
-        and config["k"] in (8, 16)
+        MatrixUnits(each["m"], each["n"], each["k"], each["max_subgroup_size"], each["component_type"])
+        for each in configs
+        if (each["component_type"], each["result_component_type"]) in (("f16", "f32"), ("f32", "f32"))
+        and {each["m"], each["n"], each["k"]} <= {8, 16}
     ]
-    return max(shapes, default=None)
+    return max(shapes, key=lambda units: (units.dtype == "f16", units), default=None)

@@ -3,15 +3,16 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from cera_wgpu.errors import CompileError, DeviceError
-from cera_wgpu.runtime import adapters, capabilities, source
+from cera_wgpu.errors import DeviceError
+from cera_wgpu.runtime import adapters, capabilities, probes, routes
 from cera_wgpu.runtime import backend as backends
 from cera_wgpu.runtime.executor import Executor
-from cera_wgpu.runtime.pipelines import Pipelines
+from cera_wgpu.runtime.pipelines import Pipelines, logger
 from cera_wgpu.runtime.stream import Stream
 
 
@@ -19,8 +20,9 @@ class Device:
     """One adapter, with its memory, kernels and queue. Threads can share it.
 
     `adapter` is an index into `adapters()` or part of a name. `limits` lowers WebGPU limits, by their wgpu-py
-    names. `disable` turns off "f16", "subgroups", "int8-dot" or "matrix". The defaults come from
-    CERA_WGPU_ADAPTER, CERA_WGPU_BACKEND and CERA_WGPU_ROUTE, and then from what is best.
+    names. `disable` turns off "f16", "subgroups", "int8-dot" or "matrix". `route="fastest"` takes Dawn where
+    it gives the adapter matrix units, and `device.route` names the route that was taken. The defaults come
+    from CERA_WGPU_ADAPTER, CERA_WGPU_BACKEND and CERA_WGPU_ROUTE, and then from what is best.
     """
 
     def __init__(
@@ -32,61 +34,54 @@ class Device:
         limits: Mapping[str, int] | None = None,
         disable: Iterable[str] = (),
     ) -> None:
-        if adapter is None and (named := os.environ.get("CERA_WGPU_ADAPTER")):
-            adapter = adapters.index_or_name(named)
-        backend = backend or os.environ.get("CERA_WGPU_BACKEND") or None
+        adapter, backend = _wanted(adapter, backend)
         route = route or os.environ.get("CERA_WGPU_ROUTE") or None
         off = capabilities.disabled(disable)
-        self.adapter, handle = adapters.choose(adapter, backend, dawn=route == "dawn")
-        runtime = backends.load(route == "dawn")
-        self._route_was_named = route is not None
-        lowered = capabilities.lowered(handle.limits, limits or {})
-        try:
-            device = handle.request_device_sync(
-                required_features=capabilities.features_to_request(handle.features, off),
-                required_limits=lowered,
-            )
-        except (RuntimeError, runtime.package.GPUError) as error:
-            raise DeviceError(f"cannot open {self.adapter.name}: {error}") from None
-        granted = {**device.limits, **lowered}
-        plain = capabilities.within(granted, self.adapter.kind == "cpu")
-        self.pipelines = Pipelines(runtime, device, granted, route)
-        self.route, self._routes = self.pipelines._route, self.pipelines._routes
-        self._stream = Stream(runtime, device, plain.binding_bytes, plain.cpu)
-        self._capabilities = self._probe(plain, handle, off)
-        self._executor = Executor(self._stream, self.pipelines, self._capabilities)
+        wanted = None if route in (None, routes.FASTEST) else routes.named(str(route))
+        self._route_was_named = wanted is not None
+        if route == routes.FASTEST and "matrix" not in off and self._open_dawn(adapter, backend, limits, off):
+            checked = partial(Device, adapter, backend=backend, route="naga", limits=limits, disable=off)
+            self._executor.companion = lambda: checked().pipelines
+        else:
+            self._open(*adapters.choose(adapter, backend, dawn=wanted is routes.DAWN), wanted, limits, off)
         opened.add(self)
 
-    def _probe(
-        self, plain: capabilities.Capabilities, adapter: Any, off: set[str]
-    ) -> capabilities.Capabilities:
-        """Adds the optional features. Where adapters are silent or wrong, a shader gives the answer."""
-        features = set(self._stream.device.features)
-        f16 = "shader-f16" in features
-        subgroups = bool(features & {"subgroup", "subgroups"}) and self._passes("lib/probe_subgroups.wgsl")
-        # Emulated packed dot products are slower than floats. On DX12, FXC is the compiler without subgroups.
-        fxc = self.adapter.backend == "dx12" and not {"subgroup", "subgroups"} & set(adapter.features)
-        emulated = fxc or self.adapter.backend == "opengl" or self.route == "spirv"
-        int8_dot = "int8-dot" not in off and not emulated and self._passes("lib/probe_dot.wgsl")
-        matrix = None
-        if f16 and "chromium-experimental-subgroup-matrix" in features:
-            matrix = capabilities.matrix_units(self._stream.backend.matrix_configs(adapter))
-        return replace(plain, f16=f16, subgroups=subgroups, int8_dot=int8_dot, matrix=matrix)
-
-    def _passes(self, template: str) -> bool:
-        """Whether a probe compiles, and each of its 64 threads writes a 1."""
-        stream, answers = self._stream, memoryview(bytearray(256))
-        with stream.lock, stream.checked():
+    def _open_dawn(
+        self, adapter: int | str | None, backend: str | None, limits: Mapping[str, int] | None, off: set[str]
+    ) -> bool:
+        """Whether Dawn gave the adapter matrix units, and opened it."""
+        if found := _dawn_adapter(adapter, backend):
             try:
-                handle, layout, pipeline = self.pipelines._compile(source.render(template, {}), self.route)
-            except CompileError:
-                return False
-            out = stream.buffer(len(answers))
-            entry = {"binding": 0, "resource": {"buffer": out.handle, "offset": 0, "size": out.size}}
-            group = stream.device.create_bind_group(layout=layout, entries=[entry])
-            stream.pending.append((pipeline, stream.backend.argument(group), 1, 1, 1, (handle, group)))
-            stream.read(out, answers)
-        return set(answers.cast("I")) == {1}
+                self._open(*found, routes.DAWN, limits, off)
+                return self._capabilities.matrix is not None
+            except Exception as error:  # of any kind, since the usual route remains
+                logger.info("Dawn did not open the adapter: %s", error)
+        return False
+
+    def _open(
+        self,
+        adapter: adapters.Adapter,
+        handle: Any,
+        route: routes.Route | None,
+        limits: Mapping[str, int] | None,
+        off: set[str],
+    ) -> None:
+        self.adapter, runtime = adapter, backends.load(route is routes.DAWN)
+        lowered = capabilities.lowered(handle.limits, limits or {})
+        try:
+            device = runtime.open(handle, capabilities.features_to_request(handle.features, off), lowered)
+        except (RuntimeError, runtime.package.GPUError) as error:
+            raise DeviceError(f"cannot open {adapter.name}: {error}") from None
+        granted = {**device.limits, **lowered}
+        plain = capabilities.within(granted, adapter.kind == "cpu")
+        self._stream = Stream(runtime, device, plain.binding_bytes, plain.cpu)
+        self.pipelines = Pipelines(self._stream, granted, route)
+        self.route = self.pipelines._route.name
+        self._routes = tuple(usable.name for usable in self.pipelines._routes)
+        self._capabilities: capabilities.Capabilities = probes.probe(
+            plain, adapter, self._stream, self.pipelines, off
+        )
+        self._executor: Executor = Executor(self._stream, self.pipelines, self._capabilities)
 
     def synchronize(self) -> None:
         """Waits for everything launched so far."""
@@ -104,15 +99,58 @@ class Device:
         raise DeviceError("a Device cannot be pickled; each process opens its own")
 
 
+def _wanted(adapter: int | str | None, backend: str | None) -> tuple[int | str | None, str | None]:
+    if adapter is None and (named := os.environ.get("CERA_WGPU_ADAPTER")):
+        adapter = adapters.index_or_name(named)
+    return adapter, backend or os.environ.get("CERA_WGPU_BACKEND") or None
+
+
+def _dawn_adapter(adapter: int | str | None, backend: str | None) -> tuple[adapters.Adapter, Any] | None:
+    try:
+        return adapters.with_matrix_units(adapter, backend)
+    except Exception as error:  # of any kind, since the usual route remains
+        logger.info("Dawn is not used: %s", error)
+        return None
+
+
 opened: "weakref.WeakSet[Device]" = weakref.WeakSet()
 _default: list[Device] = []
-_default_lock = threading.Lock()
+_for_models: list[Device] = []
+_watchers: list[Callable[[Device], None]] = []
+_shared_lock = threading.RLock()
 
 
 def default_device() -> Device:
-    """The device of calls that name none. It is made on first use."""
+    """Returns the device of calls that name none. It is made on first use."""
     if not _default:
-        with _default_lock:
+        with _shared_lock:
             if not _default:
                 _default.append(Device())
     return _default[0]
+
+
+def model_device() -> Device:
+    """Returns the device of models that name none: the default one, unless the fastest route is Dawn."""
+    with _shared_lock:
+        if not _for_models and not os.environ.get("CERA_WGPU_ROUTE") and _dawn_adapter(*_wanted(None, None)):
+            device = Device(route=routes.FASTEST)
+            if device.route == routes.DAWN.name:
+                _for_models.append(device)
+                for watch in _watchers:
+                    watch(device)
+        if not _for_models:
+            _for_models.append(default_device())
+        return _for_models[0]
+
+
+@contextmanager
+def watching_shared_devices(watch: Callable[[Device], None]) -> Iterator[None]:
+    """Shows `watch` the default device, and that of models if it is another, even if the block opens it."""
+    with _shared_lock:
+        for device in dict.fromkeys([default_device(), *_for_models]):
+            watch(device)
+        _watchers.append(watch)
+    try:
+        yield
+    finally:
+        _watchers.remove(watch)

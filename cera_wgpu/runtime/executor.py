@@ -1,21 +1,25 @@
 """Running programs: their pipelines, uniforms and bind groups are made once, and looked up after that."""
 
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 from cera_wgpu.errors import CompileError, DeviceError, LimitError
+from cera_wgpu.runtime import companion
 from cera_wgpu.runtime.backend import Command
 from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.runtime.memory import Allocation, Buffer, Pool
-from cera_wgpu.runtime.pipelines import Pipeline, Pipelines, logger
+from cera_wgpu.runtime.pipelines import KernelFailure, Pipeline, Pipelines, logger
 from cera_wgpu.runtime.program import Launch, Program
-from cera_wgpu.runtime.stream import LIGHT, Stream
+from cera_wgpu.runtime.stream import DETOUR, LIGHT, Stream
 
 PROGRAMS = 1024
 BIND_GROUPS = 8192
+MOST_FAILURES = 8  # of one operation's kernels, after which the baseline is tried
 ESCAPED = (
     "this Tensor was made inside a compiled function; only what the function returns can be used outside"
 )
@@ -36,6 +40,7 @@ class Step:
     spent: tuple[int, ...]  # the scratch slots that it is last to use
     load: float  # its share of a batch
     memo: tuple[int, int, Hashable] | None
+    stream: Stream  # the companion's, for a checked kernel on a device without checks
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -58,6 +63,16 @@ class Recorder(Protocol):
     memoizes: bool
 
 
+class Tracer(ABC):
+    """A recorder that takes whole programs, before anything is compiled or allocated for them."""
+
+    @abstractmethod
+    def prepare(self, key: Hashable, plan: Callable[[], Program]) -> Prepared: ...
+
+    @abstractmethod
+    def run(self, prepared: Prepared, inputs: Sequence[Allocation]) -> list[Any]: ...
+
+
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 
@@ -67,7 +82,9 @@ class Executor:
         self.programs: dict[Hashable, Prepared] = {}
         self._commands: dict[tuple[object, ...], Command] = {}
         self._warned: set[str] = set()
+        self._caches = [pipelines]  # and the companion's, once it is open
         self.pool = self.new_pool()
+        self.companion: Callable[[], Pipelines] | None = None  # opens a device with checks
 
     def new_pool(self, **bounds: int) -> Pool:
         # A bind group keeps its buffers alive, so discarding a buffer drops the bind groups.
@@ -78,26 +95,62 @@ class Executor:
             return self.pool.allocate(size, reusable)
 
     def prepare(self, key: Hashable, plan: Callable[[Capabilities], Program]) -> Prepared:
-        """Plans a program and caches it. If a kernel does not compile, the baseline's takes its place."""
+        """Plans a program and caches it. If a kernel does not compile, the next best takes its place."""
+        if isinstance(tracer := recorder.get(), Tracer):
+            return tracer.prepare((self, key), partial(plan, self.capabilities))
         program = plan(self.capabilities)
-        with self.stream.lock, self.stream.checked():
-            try:
-                prepared = self.bind(program)
-            except CompileError as error:
-                baseline = plan(self.capabilities.baseline())
-                if baseline == program:
-                    raise
-                prepared = self.bind(baseline)
-                if str(error) not in self._warned:
-                    self._warned.add(str(error))
-                    logger.warning("using a baseline kernel, because %s", error)
+        try:
+            prepared = self.bind(program)
+        except KernelFailure as failure:
+            if (replacement := self._replacement(plan, failure)) is None:
+                raise CompileError(*failure.args) from None
+            prepared = replacement
+            if str(failure) not in self._warned:
+                self._warned.add(str(failure))
+                logger.warning("falling back toward the baseline kernel, because %s", failure)
+        with self.stream.lock:
+            for pipelines in self._caches:
+                self._drop_users_of(pipelines._take_evicted())
             if len(self.programs) >= PROGRAMS:
                 del self.programs[next(iter(self.programs))]
             self.programs[key] = prepared
         return prepared
 
+    def _replacement(self, plan: Callable[[Capabilities], Program], first: KernelFailure) -> Prepared | None:
+        """Plans again without the kernels that failed: for the whole device, and then for its baseline."""
+        failed = {first.shader}
+        for device in self.capabilities, self.capabilities.baseline():
+            for _ in range(MOST_FAILURES):
+                try:
+                    return self.bind(plan(replace(device, failed=frozenset(failed))))
+                except KernelFailure as failure:
+                    if failure.shader in failed:
+                        break
+                    failed.add(failure.shader)
+                except LimitError:  # nothing is left that fits
+                    break
+        return None
+
+    def _drop_users_of(self, evicted: set[Pipeline]) -> None:
+        """Programs and bind groups would keep the pipelines alive."""
+        if evicted:
+            for key, prepared in list(self.programs.items()):
+                if any(step.pipeline in evicted for step in prepared.steps):
+                    del self.programs[key]
+            self._commands.clear()
+
+    def _cache_for(self, launch: Launch) -> Pipelines:
+        if launch.shader.trusted or not self.companion:
+            return self.pipelines
+        with self.stream.lock:
+            if len(self._caches) == 1:
+                self._caches.append(self.companion())
+        return self._caches[1]
+
     def bind(self, program: Program) -> Prepared:
-        pipelines = [self.pipelines._get(launch.shader, launch.route) for launch in program.launches]
+        """Compiling takes no lock on the stream, so other threads go on launching."""
+        self.pipelines._compile_ahead((launch.shader, launch.route) for launch in program.launches[1:])
+        pipelines = [self._cache_for(launch)._get(launch.shader, launch.route) for launch in program.launches]
         used = [
             tuple(launch.slots[name] for name, _ in pipeline.source.bindings)
             for launch, pipeline in zip(program.launches, pipelines)
@@ -108,17 +161,18 @@ class Executor:
         steps = []
         for i, (launch, pipeline, slots) in enumerate(zip(program.launches, pipelines, used)):
             grid, parameters = self._fold(launch)
-            data = _pack(pipeline.source.parameters, parameters)
+            data, stream = _pack(pipeline.source.parameters, parameters), self._cache_for(launch)._stream
             steps.append(
                 Step(
                     pipeline,
                     grid,
-                    self.stream.uniform(data) if data else None,
+                    stream.uniform(data) if data else None,
                     slots,
                     tuple((slot, unmade.pop(slot)) for slot in slots if slot in unmade),
                     tuple(slot for slot in slots if last[slot] == i and slot not in kept),
                     max(launch.work / LIGHT, 1.0),
                     launch.memo and (*launch.memo, (launch.shader, data)),
+                    stream,
                 )
             )
         self.pipelines.hits -= len(steps)  # `run` counts a hit for each
@@ -146,6 +200,8 @@ class Executor:
             raise DeviceError(stream.fault)
         if recording:
             pool = recording.arena(self, inputs)
+            if isinstance(recording, Tracer):
+                return recording.run(prepared, inputs)
         else:
             for allocation in inputs:
                 if allocation.pool is not pool:
@@ -191,16 +247,17 @@ class Executor:
 
     def _command(self, key: tuple[Any, ...]) -> Command:
         step, *buffers = key
-        buffers += [step.uniform] * bool(step.uniform)
-        entries = [
-            {"binding": i, "resource": {"buffer": buffer.handle, "offset": 0, "size": buffer.size}}
-            for i, buffer in enumerate(buffers)
-        ]
-        with self.stream.lock, self.stream.checked():
-            group = self.stream.device.create_bind_group(layout=step.pipeline.layout, entries=entries)
+        x, y, z = step.grid
+        if step.stream is not self.stream:
+            self.stream.has_detours = True
+            detour = partial(
+                companion.run, self.stream, step.stream, step.pipeline, step.grid, buffers, step.uniform
+            )
+            return DETOUR, detour, x, y, z, (step, None)
+        group = self.stream.bind_group(step.pipeline.layout, buffers + [step.uniform] * bool(step.uniform))
         if len(self._commands) >= BIND_GROUPS:
             self._commands.clear()
-        argument, (x, y, z) = self.stream.backend.argument(group), step.grid
+        argument = self.stream.backend.argument(group)
         command = self._commands[key] = (step.pipeline.argument, argument, x, y, z, (step, group))
         return command
 

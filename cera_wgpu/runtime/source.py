@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
 from typing import Protocol
@@ -12,6 +12,7 @@ import jinja2
 _STORAGE = re.compile(r"^var<storage(?:,\s*(\w+))?>\s*(\w+)", re.MULTILINE)
 _PARAMETER = re.compile(r"(?<![\w.])p\.(\w+)")
 _COMMENT = re.compile(r"//.*")
+_F16_CONVERSION = re.compile(r"\b(?:un)?pack2x16float\b")
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,14 @@ def link(wgsl: str) -> Source:
 def uniform(types: Mapping[str, str], binding: int) -> str:
     """The declaration of `p`."""
     return templates().get_template("lib/parameters.wgsl").render(types=types, binding=binding)
+
+
+def with_exact_f16(source: Source) -> Source:
+    """The same shader with conversions from and to f16 that cannot flush subnormals."""
+    if isinstance(source.code, bytes) or not _F16_CONVERSION.search(source.code):
+        return source
+    functions = templates().get_template("lib/exact_f16.wgsl").render()
+    return replace(source, code=_F16_CONVERSION.sub(r"cera_\g<0>", source.code) + functions)
 
 
 def for_tint(wgsl: str) -> str:

@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -28,7 +28,16 @@ _LOST = ("Parent device is lost", "[Device] is lost")  # as wgpu-native and Dawn
 # WebGPU's usage bits, with the copies that each needs
 STORAGE, UNIFORM, STAGING, QUERIES = 0x8C, 0x48, 0x09, 0x204
 
+DETOUR = object()
+"""In place of a Command's pipeline. The next item is then a function, which is called when only the commands
+before it are pending, and gives those that take its place.
+"""
+
 _streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
+
+
+def copying(source: Buffer, target: Buffer, size: int, offset: int = 0) -> Command:
+    return None, source.raw, target.raw, offset, (size + 3) & -4, (source, target)
 
 
 class Stream:
@@ -41,6 +50,7 @@ class Stream:
         self.lock = threading.RLock()
         self.fault: str | None = None
         self.pending: list[Command] = []
+        self.has_detours = False
         self.load = 0.0
         self.batch = FIRST_BATCH
         self.timer: Callable[[list[Command]], Any] | None = None  # gives the query set for a batch
@@ -97,6 +107,14 @@ class Stream:
             self._created += size
         return Buffer(handle, self.backend.raw(handle), size)
 
+    def bind_group(self, layout: Any, buffers: Sequence[Buffer]) -> Any:
+        entries = [
+            {"binding": i, "resource": {"buffer": buffer.handle, "offset": 0, "size": buffer.size}}
+            for i, buffer in enumerate(buffers)
+        ]
+        with self.lock, self.checked():
+            return self.device.create_bind_group(layout=layout, entries=entries)
+
     def uniform(self, data: bytes) -> Buffer:
         buffer = self.buffer(len(data), UNIFORM)
         self._write(buffer, 0, data)
@@ -124,11 +142,21 @@ class Stream:
                 self._write(buffer, offset + start, piece)
 
     def copy(self, source: Buffer, target: Buffer, size: int, offset: int = 0) -> None:
-        self.pending.append((None, source.raw, target.raw, offset, (size + 3) & -4, (source, target)))
+        self.pending.append(copying(source, target, size, offset))
+
+    def _take_detours(self) -> None:
+        while detours := [i for i, command in enumerate(self.pending) if command[0] is DETOUR]:
+            rest, self.pending = self.pending[detours[0] :], self.pending[: detours[0]]
+            try:
+                rest[:1] = rest[0][1]()
+            finally:
+                self.pending += rest
 
     def flush(self, growth: int = 2) -> Signal:
         """Submits what is pending, and signals its end. The next batch is `growth` times as large."""
         with self.lock, self.checked():
+            if self.has_detours:
+                self._take_detours()
             while len(self._in_flight) >= IN_FLIGHT:
                 self.wait(self._in_flight[0])
             queries = self.timer(self.pending) if self.timer else None

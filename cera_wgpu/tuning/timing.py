@@ -1,7 +1,7 @@
 """Timing a choice of kernel by the GPU's own clock."""
 
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from statistics import median
 
 from cera_wgpu.errors import CompileError
@@ -50,9 +50,18 @@ class Contender:
         return median(self.sample() for _ in range(3))
 
     def _time(self, launches: int) -> float:
-        with self._forced(), timed(self.workload.device._stream, each=False) as spans:
+        """By the host's clock, where the device has no timestamps or leaves them at zero."""
+        stream = self.workload.device._stream
+        stream.synchronize()
+        with self._forced(), ExitStack() as stack:
+            stamps = "timestamp-query" in stream.device.features
+            spans = stack.enter_context(timed(stream, each=False)) if stamps else []
+            start = time.perf_counter()
             self.workload.launch(launches)
-        return sum(seconds for _, seconds in spans) / launches
+            stream.synchronize()
+            elapsed = time.perf_counter() - start
+        stamped = [seconds for _, seconds in spans]
+        return (sum(stamped) if stamped and all(stamped) else elapsed) / launches
 
     def settle(self, deadline: float) -> None:
         """Keeps the GPU busy until it stops getting faster. An idle one runs at a fraction of its clock."""

@@ -8,12 +8,13 @@ from collections.abc import Mapping
 
 from cera_wgpu.errors import CompileError
 from cera_wgpu.runtime.compilers import shader_cache
+from cera_wgpu.runtime.routes import Route
 from cera_wgpu.runtime.source import Source
 
 SECONDS = 300
 
 
-def require_survival(source: Source, route: str, device: Mapping[str, str], versions: str) -> None:
+def require_survival(source: Source, route: Route, device: Mapping[str, str], versions: str) -> None:
     """`device` holds the arguments of a Device like the caller's. A pass is remembered on disk."""
 
     def attempt() -> bytes:

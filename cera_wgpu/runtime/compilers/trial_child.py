@@ -11,9 +11,9 @@ from cera_wgpu.runtime.device import Device
 def main() -> None:
     source, route, arguments = pickle.load(sys.stdin.buffer)
     try:
-        if route == "spirv":
+        if route.passthrough:
             tint.validate(source.code)
-        Device(**arguments).pipelines._build(source, route)
+        Device(**arguments).pipelines._compiler.build(source, route)
     except Error as error:
         print(error)
         sys.exit(1)

@@ -1,0 +1,62 @@
+"""Threads for work that may be left undone, such as compiling a kernel before it is needed."""
+
+import atexit
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = max(min(CORES - 1, 8), 1)
+
+_waiting: deque[Callable[[], object]] = deque()
+_threads: set[threading.Thread] = set()
+_lock = threading.Lock()
+
+
+def submit(job: Callable[[], object]) -> None:
+    """Jobs start in order. One that fails is forgotten, so whoever needs its result meets the error anew."""
+    with _lock:
+        _waiting.append(job)
+        if len(_threads) < THREADS:
+            thread = threading.Thread(target=_work, name="cera-wgpu compiler", daemon=True)
+            with suppress(RuntimeError):  # the process can have no more threads
+                thread.start()
+                _threads.add(thread)
+
+
+def _work() -> None:
+    while True:
+        with _lock:
+            if not _waiting:
+                _threads.discard(threading.current_thread())
+                return
+            job = _waiting.popleft()
+        with suppress(Exception):
+            job()
+
+
+def wait() -> None:
+    """Returns when every job that was submitted has ended."""
+    for thread in _threads.copy():
+        thread.join()
+
+
+@atexit.register
+def _stop() -> None:
+    """A driver must not be unloaded while it compiles."""
+    with _lock:
+        _waiting.clear()
+    wait()
+
+
+def _forget_after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _waiting.clear()
+    _threads.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)
