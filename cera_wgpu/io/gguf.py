@@ -87,7 +87,7 @@ def open_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Mapping[str
     """The metadata, and the tensors as they lie in the file."""
     try:
         # Links stay unresolved: in Hugging Face's cache, only they have the names of a file's parts.
-        absolute = Path(os.fsdecode(path)).absolute()
+        absolute = Path(os.path.expanduser(os.fsdecode(path))).absolute()
     except TypeError:
         raise FormatError(f"expected the path of a GGUF file, got a {type(path).__name__}") from None
     parts = _parts(File(absolute))

@@ -1,9 +1,7 @@
 """safetensors files, as mappings of tensors that are read piece by piece."""
 
-import json
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +9,8 @@ from cera_wgpu.errors import FormatError
 from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.table import BF16, F16, F32
 from cera_wgpu.io.entry import Entry
+from cera_wgpu.io.gguf_header import MOST_AXES
+from cera_wgpu.io.text import LFS_POINTER, json_object, refuse_pointer
 
 LONGEST_HEADER = 100_000_000  # the format's own limit
 FLOATS = {"F32": F32, "F16": F16, "BF16": BF16}
@@ -18,34 +18,27 @@ FLOATS = {"F32": F32, "F16": F16, "BF16": BF16}
 
 def open_safetensors(path: Path) -> dict[str, Entry]:
     """The tensors as they lie in the file. The safetensors package is no use here: NumPy has no bf16."""
+    if path.exists() and not path.is_file():
+        raise FormatError(f"{path}: this is a folder, pipe or device, not a safetensors file")
     start = _read(path, 0, 8).tobytes()
     length = int.from_bytes(start, "little")
-    if start == b"version ":
-        raise FormatError(f"{path}: this is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    if LFS_POINTER.startswith(start):
+        refuse_pointer(LFS_POINTER, path)
     if length > LONGEST_HEADER:
         raise FormatError(f"{path}: not a safetensors file: it starts with {start!r}")
+    if (room := path.stat().st_size - 8 - length) < 0:
+        raise FormatError(f"{path}: the file is truncated: it ends before byte {8 + length}")
     header = json_object(_read(path, 8, length).tobytes(), f"{path}: its header")
     header.pop("__metadata__", None)
-    room = path.stat().st_size - 8 - length
     return {name: _entry(path, name, record, 8 + length, room) for name, record in header.items()}
-
-
-def json_object(data: bytes, subject: str) -> dict[str, Any]:
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{subject} is not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise FormatError(f"{subject} is not a JSON object")
-    return value
 
 
 def _entry(path: Path, name: str, record: object, base: int, room: int) -> Entry:
     subject = f"{path}: tensor {name!r:.80}"
     match record:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [int(first), int(last)]} if all(
-            type(size) is int and size >= 0 for size in (*shape, first)
-        ):
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [first, last]} if len(
+            shape
+        ) <= MOST_AXES and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, first, last)):
             pass
         case _:
             raise FormatError(f"{subject} has no valid dtype, shape and offsets: {record!r:.200}")

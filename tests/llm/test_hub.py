@@ -65,6 +65,7 @@ def hub(tmp_path, monkeypatch):
         ("UD-Q6_K", ["m-UD-Q6_K.gguf"]),
         ("m-Q6_K.gguf", ["m-Q6_K.gguf"]),
         ("Q8_0", MANY[-2:]),
+        ("Q6_K", ["m-Q6_K.gguf"]),
     ],
 )
 def test_a_tag_downloads_only_its_files(hub, tag, downloads):
@@ -73,15 +74,51 @@ def test_a_tag_downloads_only_its_files(hub, tag, downloads):
     assert hub.downloads == downloads
 
 
+SPLIT = ["m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"]
+BESIDE = ["mtp-m-Q8_0.gguf", "eagle3-m-Q8_0.gguf", "m-mmproj-Q8_0.gguf", "imatrix.gguf", "._m-Q8_0.gguf"]
+
+
 @pytest.mark.parametrize(
-    ("tag", "named"),
-    [(":Q4_XS", "no GGUF models tagged 'Q4_XS'.*m-Q4_K_M"), (":Q6_K", "2 GGUF.*m-UD-Q6_K"), ("", "8 GGUF")],
+    ("files", "tag", "downloads"),
+    [
+        (MANY, "", ["m-Q4_K_M.gguf"]),
+        (["m-F16.gguf", "m-Q8_0.gguf"], "", ["m-Q8_0.gguf"]),
+        (["m-Q5_0.gguf", "m-Q6_K.gguf", *BESIDE], "", ["m-Q5_0.gguf"]),
+        (["m-Q8_0.gguf", *SPLIT], ":Q8_0", ["m-Q8_0.gguf"]),
+        (["m-Q8_0.gguf", *SPLIT], f":{SPLIT[0]}", SPLIT),
+        (["m-F16.gguf", "m-Q8_0-imat.gguf"], ":Q8_0", ["m-Q8_0-imat.gguf"]),
+        (["model-long-Q8_0.gguf", *BESIDE], ":q8_0", ["model-long-Q8_0.gguf"]),
+        (["m_q8_0.gguf", "m_q4_0.gguf"], ":Q8_0", ["m_q8_0.gguf"]),
+        (["m-imatrix-Q8_0.gguf", "m-imatrix-Q4_0.gguf"], ":Q8_0", ["m-imatrix-Q8_0.gguf"]),
+    ],
 )
-def test_an_unclear_tag_lists_the_choices(hub, tag, named):
+def test_one_copy_of_one_model_is_downloaded(hub, files, tag, downloads):
+    hub.fill(files)
+    assert locate(f"owner/model{tag}") == hub.folder / downloads[0]
+    assert hub.downloads == downloads
+
+
+@pytest.mark.parametrize("tag", ["Q4_XS", "Q4_K", "Q4"])
+def test_an_unknown_tag_lists_the_choices(hub, tag):
     hub.fill(MANY)
-    with pytest.raises(cw.FormatError, match=named):
-        cw.llm.load(f"owner/model{tag}")
+    with pytest.raises(cw.FormatError, match=f"no GGUF models tagged '{tag}'.*m-Q4_K_M"):
+        cw.llm.load(f"owner/model:{tag}")
     assert not hub.downloads
+
+
+def test_a_local_folder_must_hold_one_model(hub):
+    hub.fill(["m.gguf", "._m.gguf", "._model.safetensors", "mmproj.gguf"])
+    assert locate(hub.folder) == hub.folder / "m.gguf"
+    hub.fill(["other-Q8_0.gguf"])
+    with pytest.raises(cw.FormatError, match="2 GGUF models"):
+        locate(hub.folder)
+
+
+def test_the_home_folder(tmp_path, monkeypatch):
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
+    assert Tiny().gguf(tmp_path / "m.gguf") == locate("~/m.gguf")
+    assert "token_embd.weight" in cw.load_gguf("~/m.gguf")
 
 
 def test_loading(hub):
@@ -112,7 +149,20 @@ def test_without_a_network_the_cache_serves(hub, monkeypatch):
         locate("owner/model")
 
 
-@pytest.mark.parametrize("source", ["models/absent.gguf", "./a/b", "absent", "a/b/c", "", None, b"a/b"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "models/absent.gguf",
+        "models/absent.GGUF",
+        "m/a.safetensors",
+        "./a/b",
+        "absent",
+        "a/b/c",
+        "",
+        None,
+        b"a/b",
+    ],
+)
 def test_what_is_no_repository_never_reaches_the_hub(hub, source):
     with pytest.raises(cw.FormatError, match=r"no such file|source is a path"):
         cw.llm.load(source)

@@ -74,4 +74,5 @@ class Settings:
     def section(self, key: str) -> "Settings":
         """An object inside this one, empty if it is absent."""
         inner: dict[str, Any] = self._checked(key, {}, "an object", lambda value: type(value) is dict)
-        return Settings({f"{key}.{name}": value for name, value in inner.items()}, self.origin).under(key)
+        prefix = f"{self.prefix}{key}."
+        return Settings({prefix + name: value for name, value in inner.items()}, self.origin, prefix)

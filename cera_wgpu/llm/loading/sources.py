@@ -2,17 +2,21 @@
 
 import os
 import re
-from collections.abc import Callable
+import stat
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from cera_wgpu.errors import Error, FormatError
-from cera_wgpu.io.safetensors import json_object
+from cera_wgpu.io.text import decoded, json_object, refuse_pointer
 from cera_wgpu.llm.extras import extra
 from cera_wgpu.llm.loading.settings import Settings
 
 REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
-GGUF_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+GGUF_ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
+# Image encoders, draft models and importance matrices lie beside a model, and are none themselves.
+COMPANION = re.compile(r"mmproj|imatrix$|mtp-|dflash-|eagle3-|dspark-")
+DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,18 @@ class Folder:
         return self.fetch(file)
 
     def read(self, file: str) -> bytes:
+        path = self.path(file)
         try:
-            return self.path(file).read_bytes()
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise FormatError(f"{self.name}/{file}: this is a folder, pipe or device, not a file")
+            data = path.read_bytes()
         except OSError as error:
             raise FormatError(f"{self.name}/{file}: {error.strerror or error}") from error
+        refuse_pointer(data, f"{self.name}/{file}")
+        return data
+
+    def text(self, file: str) -> str:
+        return decoded(self.read(file), f"{self.name}/{file}")
 
     def settings(self, file: str) -> Settings:
         """A JSON file's values, or none if there is no such file."""
@@ -45,27 +57,40 @@ def locate(source: str | os.PathLike[str]) -> Path | Folder:
     """A GGUF file, or a folder with safetensors. A path that exists wins over a repository."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise FormatError(f"a model's source is a path or a repository's name, got {source!r:.80}")
-    path, tag = Path(os.path.expanduser(source)).absolute(), None
+    path = Path(os.path.expanduser(source)).absolute()
     if os.path.isdir(path):
         folder = _local(path)
-    elif os.path.exists(path):
+        return folder if _has_safetensors(folder) else _gguf(folder, list)
+    if os.path.exists(path):
         if path.suffix == ".safetensors":
             raise FormatError(f"{path} holds weights only; give its folder, which also has config.json")
         return path
-    elif (
-        isinstance(source, str) and (named := REPOSITORY.fullmatch(source)) and not named[1].endswith(".gguf")
-    ):
-        folder, tag = _repository(named[1]), named[2]
-    else:
+    named = REPOSITORY.fullmatch(source) if isinstance(source, str) else None
+    if not named or _names_a_file(named[1]):
         raise FormatError(f"{source}: no such file or folder, and not a repository's name (owner/name)")
-    if tag is None and any(file.endswith(".safetensors") for file in folder.files):
+    folder, tag = _repository(named[1]), named[2]
+    if tag is None and _has_safetensors(folder):
         return folder
-    return _gguf(folder, tag)
+    return _gguf(folder, lambda models: _tagged(models, tag) if tag else _default(models), tag)
+
+
+def _names_a_file(name: str) -> bool:
+    return name.lower().endswith((".gguf", ".safetensors"))
+
+
+def _has_safetensors(folder: Folder) -> bool:
+    return any(file.endswith(".safetensors") for file in folder.files)
+
+
+def _visible(files: Iterable[str]) -> frozenset[str]:
+    """macOS leaves a file called ._name beside each one that it copies to another system's disk."""
+    return frozenset(file for file in files if not file.rpartition("/")[2].startswith("._"))
 
 
 def _local(path: Path) -> Folder:
     try:
-        return Folder(str(path), frozenset(os.listdir(path)), path.joinpath)
+        templates = (file.relative_to(path).as_posix() for file in path.glob("additional_chat_templates/*"))
+        return Folder(str(path), _visible([*os.listdir(path), *templates]), path.joinpath)
     except OSError as error:
         raise FormatError(f"{path}: {error.strerror or error}") from error
 
@@ -84,34 +109,49 @@ def _repository(name: str) -> Folder:
             raise failed(f"cannot download {file!r} of {name}", error) from error
 
     try:
-        return Folder(name, frozenset(hub.list_repo_files(name)), fetch)
+        return Folder(name, _visible(hub.list_repo_files(name)), fetch)
     except Exception as error:
         try:
             cached = Path(hub.snapshot_download(name, allow_patterns=[], local_files_only=True))
         except Exception:
             raise failed(f"{name} is no local path, and cannot be had", error) from error
     files = (file.relative_to(cached).as_posix() for file in cached.rglob("*") if file.is_file())
-    return Folder(f"the cached copy of {name}", frozenset(files), cached.joinpath)
+    return Folder(f"the cached copy of {name}", _visible(files), cached.joinpath)
 
 
-def _gguf(folder: Folder, tag: str | None) -> Path:
-    """Fetches every part of the one model whose name ends in the tag."""
-    models: dict[str, list[str]] = {}
+def _gguf(folder: Folder, choose: Callable[[list[str]], list[str]], tag: str | None = None) -> Path:
+    """Fetches every part of the one model that `choose` picks from the names without their endings."""
+    copies: dict[str, dict[int, list[str]]] = {}  # for each model, its files by their number of parts
     for file in sorted(folder.files):
-        # An mmproj file is the image encoder that accompanies a model.
-        if GGUF_ENDING.search(file) and "mmproj" not in file.lower():
-            models.setdefault(GGUF_ENDING.sub("", file), []).append(file)
-    if not models:
+        if ending := GGUF_ENDING.search(file):
+            copies.setdefault(file[: ending.start()], {}).setdefault(int(ending[1] or 1), []).append(file)
+    models = [name for name in copies if not COMPANION.search(name.rpartition("/")[2])]
+    if tag and (whole_name := GGUF_ENDING.sub("", tag)) in copies:
+        chosen = [whole_name]
+    elif not models:
         raise FormatError(f"{folder.name} has no GGUF {'' if tag else 'or safetensors '}file")
-    chosen = list(models)
-    if tag:
-        wanted = GGUF_ENDING.sub("", tag)
-        ending = re.compile(rf"(^|[-._/]){re.escape(wanted)}$", re.IGNORECASE)
-        chosen = [wanted] if wanted in models else [name for name in models if ending.search(name)]
+    else:
+        chosen = choose(models)
     if len(chosen) != 1:
         raise FormatError(
             f"{folder.name} has {len(chosen) or 'no'} GGUF models{f' tagged {tag!r}' if tag else ''}; "
-            f"name one of {[models[name][0] for name in chosen or models]}"
+            f"name one of {[min(copies[name].items())[1][0] for name in chosen or models]}"
         )
-    parts = [folder.path(file) for file in models[chosen[0]]]
+    # Of a whole and a split copy, the one that was named, or else a complete one in the fewest parts.
+    _, files = min(copies[chosen[0]].items(), key=lambda c: (tag not in c[1], len(c[1]) < c[0], c[0]))
+    parts = [folder.path(file) for file in files]
     return parts[0]
+
+
+def _tagged(models: list[str], tag: str) -> list[str]:
+    """Of the names with the tag as a whole word, the shortest: m-Q6_K before m-UD-Q6_K and m-Q6_K-imat."""
+    word = re.escape(GGUF_ENDING.sub("", tag))
+    for pattern in rf"(^|[-./]){word}($|[-.])", rf"_{word}$":
+        if found := [name for name in models if re.search(pattern, name, re.IGNORECASE)]:
+            return [min(found, key=lambda name: len(name.rpartition("/")[2]))]
+    return []
+
+
+def _default(models: list[str]) -> list[str]:
+    """llama.cpp's choice for a repository that is given without a tag."""
+    return next((found for tag in DEFAULT_TAGS if (found := _tagged(models, tag))), models[:1])
