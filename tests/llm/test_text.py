@@ -1,20 +1,20 @@
-"""Tokenizers, chat templates and streaming. No kernel runs: a script stands in for the engine."""
+"""Tokenizers, and the text of a reply. No model runs."""
 
-import numpy as np
+from itertools import pairwise
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import CHATML, ID, TOKENIZER_JSON, TOKENS, VOCABULARY, VOCABULARY_KEYS, Tiny, without_none
 
 import cera_wgpu as cw
-from cera_wgpu.llm.loading.load import read
 from cera_wgpu.llm.loading.settings import Settings
 from cera_wgpu.llm.loading.sources import locate
-from cera_wgpu.llm.text.chat import rendered
-from cera_wgpu.llm.text.streaming import until
+from cera_wgpu.llm.text.pretokenizers import PRETOKENIZERS
+from cera_wgpu.llm.text.streaming import Detokenizer, Marks
 from cera_wgpu.llm.text.tokenizer_gguf import gguf_tokenizer
+from cera_wgpu.llm.text.tokenizer_json import configured_ends, json_tokenizer
 
-HI = [{"role": "user", "content": "hi"}]
 PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), "bc", "ab", "▁a", "▁", "a", "b", "c"]
 SENTENCEPIECE = {
     "tokenizer.ggml.model": "llama",
@@ -34,31 +34,32 @@ def tokenizer(keys=VOCABULARY_KEYS, template=None, **changes):
 BPE, SPM = tokenizer(), tokenizer(SENTENCEPIECE)
 
 
-class Script:
-    """An engine that says what it is told to."""
-
-    context, vocabulary, tokens = 128, VOCABULARY, ()
-
-    def __init__(self, ids):
-        self.ids = ids
-
-    def continuation(self, ids, sample, count):
-        self.prompt = ids
-        return iter(self.ids[:count])
+def with_tokens(tokens, kind=3, **changes):
+    kinds = VOCABULARY_KEYS["tokenizer.ggml.token_type"] + [kind] * len(tokens)
+    return tokenizer(tokens=TOKENS + tokens, token_type=kinds, **changes)
 
 
-def saying(reply, text=BPE):
-    return cw.llm.Model(Script(text.encode(reply) if isinstance(reply, str) else reply), text, text.ends)
+def from_folder(path, **files):
+    return json_tokenizer(locate(Tiny().folder(path, files={f"{k}.json": v for k, v in files.items()})))
+
+
+def streamed(reply, stops=(), text=BPE, strip=False):
+    marks = Marks(text, stops)
+    detokenizer, pieces = Detokenizer(text, marks, stops, strip), []
+    for id in text.encode(reply) if isinstance(reply, str) else reply:
+        if not detokenizer.stopped:
+            pieces.append(detokenizer.feed(id))
+    return [shown for piece in (*pieces, detokenizer.rest()) if (shown := marks.shown(piece))]
 
 
 @pytest.mark.parametrize("form", ["gguf", "folder"])
 def test_byte_level_ids(tmp_path, form):
-    _, text, ends = read(locate(getattr(Tiny(), form)(tmp_path / "model")))
+    text = BPE if form == "gguf" else from_folder(tmp_path)
     expected = [ID["hello"], ID["Ġhello"], ID["<|im_end|>"], ID["<think>"], 0xC3, 0xA9, *b"<s"]
     assert text.encode("hello hello<|im_end|><think>é<s") == expected
     assert text.decode(expected) == "hello hello<|im_end|><think>é<s"
     assert text.encode("") == text.prompt("") == []
-    assert (ends, text.chat_template) == ({ID["<|im_end|>"], ID["<|endoftext|>"]}, CHATML)
+    assert (text.ends, text.chat_template) == ({ID["<|im_end|>"], ID["<|endoftext|>"]}, CHATML)
 
 
 def test_sentencepiece_joins_the_best_scored_pair_and_falls_back_to_bytes():
@@ -107,10 +108,12 @@ def test_sentencepiece_from_tokenizer_json(tmp_path):
         "generation_config.json": {"eos_token_id": [7, 8]},
         "chat_template.jinja": "new",
     }
-    _, text, ends = read(locate(Tiny().folder(tmp_path, {"eos_token_id": 9}, files=files)))
+    folder = locate(Tiny().folder(tmp_path, {"eos_token_id": 9}, files=files))
+    text, ends = json_tokenizer(folder), configured_ends(folder)
     assert text.prompt("abc aé") == SPM.prompt("abc aé")
     assert text.decode(text.encode(" abc aé")) == " abc aé"
-    assert (ends, text.chat_template) == ({2, 7, 8, 9}, "new")
+    assert (text.ends, ends, text.chat_template) == ({2}, {7, 8, 9}, "new")
+    assert text.encode_parts([1, "a</s>", 2]) == SPM.encode_parts([1, "a</s>", 2])
 
 
 @pytest.mark.parametrize(
@@ -123,126 +126,132 @@ def test_sentencepiece_from_tokenizer_json(tmp_path):
     ],
 )
 def test_bos_is_as_the_file_says_and_never_doubled(changes, added):
-    model = saying("", tokenizer(**changes))
-    assert model.tokenize("a") == [97]
-    for prompt, has_bos in ("a", added), ("<s>a", True):
-        model.generate(prompt)
-        assert model._engine.prompt == [ID["<s>"]] * has_bos + [97]
+    text = tokenizer(**changes)
+    assert text.encode("a") == [97]
+    assert (text.prompt("a"), text.prompt("<s>a")) == ([ID["<s>"]] * added + [97], [ID["<s>"], 97])
 
 
-@pytest.mark.parametrize("end", ["<|im_end|>", "<|endoftext|>", "!!"])
-def test_every_end_token_ends_a_reply(end):
-    model = saying([*b"ab", ID[end], *b"cd"], tokenizer(eot_token_id=ID["!!"]))
-    assert (model.generate("x"), model.generate([1])) == ("ab", [*b"ab"])
+def test_equal_scores_join_the_leftmost_pair():
+    text = tokenizer(SENTENCEPIECE, scores=[-1000.0] * len(PIECES), add_space_prefix=False)
+    assert [PIECES[id] for id in text.encode("abc")] == ["ab", "c"]
+
+
+@given(
+    st.text("ab ", max_size=12), st.dictionaries(st.text("ab▁", min_size=2, max_size=3), st.integers(0, 2))
+)
+def test_sentencepiece_is_its_definition(text, scores):
+    scores, pieces = scores | dict.fromkeys("ab▁", 0), list(text.replace(" ", "▁"))
+    while pairs := [(-scores[a + b], i) for i, (a, b) in enumerate(pairwise(pieces)) if a + b in scores]:
+        _, i = min(pairs)
+        pieces[i : i + 2] = [pieces[i] + pieces[i + 1]]
+    vocabulary = {"tokens": [*scores], "scores": [*scores.values()], "token_type": None}
+    ids = tokenizer(SENTENCEPIECE, add_space_prefix=False, **vocabulary).encode(text)
+    assert [[*scores][id] for id in ids] == pieces
+
+
+def test_no_merge_makes_a_control_token():
+    text = tokenizer(SENTENCEPIECE, tokens=[*PIECES[:-3], "<", "s>", "s"], add_space_prefix=False)
+    assert text.decode(ids := text.encode_parts(["<s>"])) == "<s>"
+    assert text.bos not in ids
+
+
+@pytest.mark.parametrize("family", {family: name for name, family in PRETOKENIZERS.items()}.values())
+def test_every_pretokenizer_keeps_the_text(family):
+    text = tokenizer(SENTENCEPIECE, model="gpt2", pre=family, merges=[], bos_token_id=1)
+    text = tokenizer(pre=family) if text.byte_level else text
+    sample = "It's  HTMLParser's 1234567½\r\n\n  日本語かな 한글 e\u0301 ... a/b\t "
+    assert text.decode(text.encode(sample)) == sample
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-4o", ["get", "Name's", " ", "123", "4"]),
+        ("tekken", ["get", "Name", "'s", " ", "1", "2", "3", "4"]),
+        ("tekken-num3", ["get", "Name", "'s", " ", "1", "234"]),
+        ("lfm2", ["getName", "'s", " ", "123", "4"]),
+        ("superbpe", ["getName's ", "1", "234"]),
+        ("bloom", ["getName's", " 1234"]),
+    ],
+)
+def test_where_words_are_cut(pre, words):
+    whole = "".join(words).replace(" ", "Ġ")
+    spans = [whole[i:j] for i in range(len(whole)) for j in range(i + 2, len(whole) + 1)]
+    merges = [f"{span[:cut]} {span[cut:]}" for span in spans for cut in range(1, len(span))]
+    text = with_tokens(spans, 1, pre=pre, merges=merges)
+    assert [text.decode([id]) for id in text.encode("".join(words))] == words
+
+
+def test_a_missing_pretokenizer_is_the_default_with_a_warning(caplog):
+    assert tokenizer(pre=None).encode("hello!! 1") == tokenizer(pre="default").encode("hello!! 1")
+    assert "tokenizer.ggml.pre" in caplog.text
+    caplog.clear()
+
+
+def test_phi3s_tokens_swallow_the_white_space_after_them():
+    text = tokenizer(SENTENCEPIECE | {"general.name": "Phi 3.5 Mini Instruct"})
+    assert text.encode("</s>\n a<s>\na") == SPM.encode("</s>a<s>\na")
+
+
+def test_a_token_that_only_tokenizer_config_declares(tmp_path):
+    declared = {str(VOCABULARY - 1): {"content": "<|new|>", "special": True}}
+    text = from_folder(tmp_path, tokenizer_config={"added_tokens_decoder": declared, "eos_token": "<|new|>"})
+    assert text.encode("a<|new|><think>") == [97, VOCABULARY - 1, ID["<think>"]]
+    assert VOCABULARY - 1 in text.control & text.ends
+
+
+@pytest.mark.parametrize("end", ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<|end|>", "<turn|>"])
+def test_end_tokens_that_no_key_names(end):
+    assert with_tokens([end], 1, eot_token_id=7).ends == BPE.ends | {7, len(TOKENS)}
+
+
+def test_the_end_of_one_of_gpt_osss_messages_is_not_the_end_of_its_reply():
+    text = with_tokens(["<|return|>", "<|call|>", "<|end|>"])
+    assert text.ends == BPE.ends | {len(TOKENS), len(TOKENS) + 1}
+
+
+def test_endless_white_space_is_refused():
+    with pytest.raises(cw.LimitError, match="white space"):
+        BPE.encode(" " * 2_000_000 + "a")
+    assert BPE.encode(" " * 500_000 + "a") == [32] * 500_000 + [97]
 
 
 def test_a_reply_hides_control_tokens_and_padding():
-    model = saying([*BPE.encode("<think>a<|im_start|>b"), VOCABULARY - 1])
-    assert model.generate("x") == "<think>ab"
-    assert model.generate("x", stop="<|im_start|>") == "<think>a"
+    assert "".join(streamed([*BPE.encode("<think>a<|im_start|>b"), VOCABULARY - 1])) == "<think>ab"
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [
+        ("<|im_start|>", "a\n"),
+        ("\n<|im_start|>user", "a"),
+        ("<|im_start|>system", "a\nuser"),
+        ("\nuser", "a"),
+        ("im_start", "a\nuser"),
+    ],
+)
+def test_a_stop_string_can_hold_a_control_token(stop, text):
+    assert "".join(streamed("a\n<|im_start|>user", [stop])) == text
 
 
 @pytest.mark.parametrize("text", [BPE, SPM])
 def test_a_stream_never_splits_a_character(text):
     ids = text.encode("é日🙂")[text.space_prefix :]
-    assert list(saying(ids, text).stream("x")) == ["é", "日", "🙂"]
-    assert saying(ids, text).generate("x", max_tokens=7) == "é日"
-    assert saying(ids[1:], text).generate("x") == "\ufffd日🙂"
+    assert streamed(ids, text=text) == ["é", "日", "🙂"]
+    assert streamed(ids[:7], text=text) == ["é", "日"]
+    assert "".join(streamed(ids[1:], text=text)) == "\ufffd日🙂"
 
 
-def test_sentencepieces_first_space_belongs_to_a_continuation_but_not_to_a_turn():
-    model = saying("a a", SPM)
-    assert (model.generate("b"), "".join(model.chat(HI))) == (" a a", "a a")
-    assert model._engine.prompt == [1, *SPM.encode("hi"), 2]
-
-
-@given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=4), max_size=3))
-def test_the_text_ends_before_the_first_stop_string_that_is_complete(pieces, stops):
+@given(st.text("helo", max_size=12), st.lists(st.text("helo", min_size=1, max_size=4), max_size=3))
+def test_the_text_ends_before_the_first_stop_string_that_is_complete(reply, stops):
     seen = ""
-    for piece in pieces:
-        seen += piece
+    for id in BPE.encode(reply):
+        seen += BPE.decode([id])
         if any(stop in seen for stop in stops):
             break
     end = min((seen.index(stop) for stop in stops if stop in seen), default=len(seen))
-    shown = list(until(stops, pieces))
-    assert all(shown)
-    assert "".join(shown) == seen[:end]
+    assert "".join(streamed(reply, stops)) == seen[:end]
 
 
 def test_only_what_could_be_a_stop_string_is_held_back():
-    assert list(saying("a EN b END c").stream("x", stop=["END"])) == ["a", " ", "EN ", "b", " "]
-
-
-def test_templates_get_what_transformers_gives_them():
-    template = (
-        "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}\n"
-        "{% break %}{% endfor %}"
-        "{{ bos_token }}{{ eos_token }}{{ strftime_now('%Y') | length }}{{ tools is none }}"
-    )
-    text = rendered(tokenizer(template=template), [{"role": "user", "content": "<é>"}, *HI])
-    assert text == '{"role": "user", "content": "<é>"}<s><|im_end|>4True'
-
-
-def test_a_message_is_not_a_template():
-    assert "{{ 7 * 7 }}" in rendered(BPE, [{"role": "user", "content": "{{ 7 * 7 }}"}])
-
-
-@pytest.mark.parametrize(
-    ("template", "named"),
-    [
-        ("{{ raise_exception.__globals__.keys() }}", "SecurityError"),
-        ("{{ messages.__class__.__mro__ }}", "SecurityError"),
-        ("{{ messages.clear() }}", "SecurityError"),
-        ("{% include 'pyproject.toml' %}", "no loader"),
-        ("{{ range(10 ** 9) | list }}", "Range too big"),
-        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{% if", "TemplateSyntaxError"),
-        ("", "no chat template"),
-    ],
-)
-def test_a_template_stays_in_the_sandbox_and_fails_only_chat(template, named):
-    model = saying("a", tokenizer(template=template))
-    with pytest.raises(cw.FormatError, match=named):
-        model.chat(HI)
-    assert model.generate("x") == "a"
-
-
-@pytest.mark.parametrize(
-    ("method", "argument", "named"),
-    [
-        ("chat", "hi", "messages"),
-        ("chat", [], "messages"),
-        ("chat", [{"role": "user"}], "content"),
-        ("tokenize", b"hi", "bytes"),
-        ("tokenize", "\ud800", "Unicode"),
-        ("stream", "\ud800", "Unicode"),
-        ("stream", None, "NoneType"),
-        ("detokenize", "hi", "tokenize"),
-        ("detokenize", [-1], "-1"),
-        ("detokenize", [VOCABULARY], "vocabulary"),
-        ("detokenize", [0.5], "integers"),
-        ("detokenize", [[1]], "axis"),
-    ],
-)
-def test_bad_input(method, argument, named):
-    with pytest.raises(cw.Error, match=named):
-        getattr(saying("a"), method)(argument)
-
-
-@pytest.mark.parametrize(
-    ("name", "values"),
-    {
-        "max_tokens": [-1, 1.5, True],
-        "temperature": [-1, np.nan, np.inf, "1"],
-        "top_k": [-1, 0.5],
-        "top_p": [-0.1, 1.1],
-        "min_p": [2, np.nan],
-        "seed": [-1, "x"],
-        "stop": ["", [""], [1], 1, b"x"],
-    }.items(),
-)
-def test_bad_options_raise_at_the_call(name, values):
-    for value in values:
-        with pytest.raises(cw.FormatError, match=name):
-            saying("a").stream("x", **{name: value})
+    assert streamed("a EN b END c", ["END"]) == ["a", " ", "EN ", "b", " "]

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterable, Iterator, Sequence
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.llm.text.tokenizer import Tokenizer
+from cera_wgpu.llm.text.tokenizer import Tokenizer, checked_text
 
 
 def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -13,36 +13,96 @@ def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:
     stops = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
     if not all(isinstance(text, str) and text for text in stops):
         raise FormatError(f"stop must be a string or a list of strings, none empty, got {stop!r:.80}")
-    return stops
+    return tuple(map(checked_text, stops))
+
+
+class Marks:
+    """Stands one character for each control token that a stop string or a parser looks for.
+
+    They are lone surrogates, which no decoded text holds, so text that spells a token is never taken for it.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, texts: Iterable[str]) -> None:
+        joined = "\0".join(texts)
+        tokens = (
+            sorted(filter(joined.__contains__, tokenizer.control_ids), key=len, reverse=True)
+            if joined
+            else []
+        )
+        self._marks = {token: chr(0xD800 + i) for i, token in enumerate(tokens[:0x800])}
+        self._spellings = {ord(mark): token for token, mark in self._marks.items()}
+        self._hidden = dict.fromkeys(self._spellings)
+        self.by_id = {tokenizer.control_ids[token]: mark for token, mark in self._marks.items()}
+
+    def marked(self, text: str) -> str:
+        for token, mark in self._marks.items():
+            text = text.replace(token, mark)
+        return text
+
+    def spelled(self, text: str) -> str:
+        return text.translate(self._spellings)
+
+    def shown(self, text: str) -> str:
+        return text.translate(self._hidden) if self._hidden else text
+
+
+class Detokenizer:
+    """Gives each token's whole characters, up to the first stop string.
+
+    An ending that could grow into a stop string is held back. The start of a character that was cut off is
+    never given.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, marks: Marks, stops: Sequence[str], strip: bool) -> None:
+        """`strip` drops the space that SentencePiece puts before a text."""
+        self._tokenizer, self._marks, self._strip = tokenizer, marks, strip
+        self._stops = {*stops, *map(marks.marked, stops)}
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._held = ""
+        self.stopped = False
+
+    def feed(self, id: int, shown: bool = True) -> str:
+        """A token that is not `shown` counts only as a part of a stop string."""
+        if id in self._tokenizer.control or not shown:
+            text = self._marks.by_id.get(id, "")
+        else:
+            piece = self._tokenizer.piece(id)
+            text, self._strip = self._decode(piece.removeprefix(b" ") if self._strip else piece), False
+        if not self._stops:
+            return text
+        text = self._held + text
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self._held, self.stopped = "", True
+            return text[: min(found)]
+        ready = min(unfinished(text, stop) for stop in self._stops)
+        self._held = text[ready:]
+        return text[:ready]
+
+    def rest(self) -> str:
+        """Returns what was held back, once no token follows."""
+        text, self._held = self._held, ""
+        return text
+
+
+def unfinished(text: str, marker: str) -> int:
+    """Returns where an ending of the text starts that could grow into the marker, or else its length."""
+    at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
+    while at >= 0 and not marker.startswith(text[at:]):
+        at = text.find(marker[0], at + 1)
+    return len(text) if at < 0 else at
 
 
 def characters(tokenizer: Tokenizer, ids: Iterable[int], stops: Sequence[str], strip: bool) -> Iterator[str]:
-    """Each token's whole characters. Control tokens give none, but end the text if they are stop strings.
-
-    `strip` drops the space that SentencePiece puts before a text.
-    """
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    """Yields the text before the first stop string, piece by piece."""
+    marks = Marks(tokenizer, stops)
+    detokenizer = Detokenizer(tokenizer, marks, stops, strip)
     for id in ids:
-        if id not in tokenizer.control:
-            piece = tokenizer.piece(id)
-            yield decoder.decode(piece.removeprefix(b" ") if strip else piece)
-            strip = False
-        elif tokenizer.tokens[id] in stops:
+        yield marks.shown(detokenizer.feed(id))
+        if detokenizer.stopped:
             break
-    # What the decoder still holds is the start of a character that was cut off, so it is not shown.
+    yield marks.shown(detokenizer.rest())
 
 
 def until(stops: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:
-    """The text before the first stop string. An ending that could grow into one is held back."""
-    held = ""
-    for piece in pieces:
-        held += piece
-        if found := [at for stop in stops if (at := held.find(stop)) >= 0]:
-            held = held[: min(found)]
-            break
-        ready = next((i for i in range(len(held)) if any(s.startswith(held[i:]) for s in stops)), len(held))
-        if ready:
-            yield held[:ready]
-            held = held[ready:]
-    if held:
-        yield held
+    """Yields the pieces that are not empty. `characters` has ended them at the stop strings already."""
+    return filter(None, pieces)

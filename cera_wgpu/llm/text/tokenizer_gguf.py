@@ -1,30 +1,36 @@
 """A tokenizer from a GGUF file's metadata, which gives the ids that llama.cpp gives."""
 
-from collections.abc import Callable, Iterable
-from enum import IntEnum
+import logging
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from gguf import TokenType
 
 from cera_wgpu.llm.loading.settings import Settings
 from cera_wgpu.llm.text.pretokenizers import PRETOKENIZERS, Pretokenizer
-from cera_wgpu.llm.text.tokenizer import BYTE_CHARACTERS, SPACE, Tokenizer, encoder, named_ends
+from cera_wgpu.llm.text.sentencepiece import sentencepiece_encoder
+from cera_wgpu.llm.text.tokenizer import BYTE_CHARACTERS, SPACE, Parts, Tokenizer, encoder, named_ends
 
 Encode = Callable[[str], list[int]]
 
-
-class Kind(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
+# Converters mark these as text, for llama.cpp to show them to its parsers. They frame a turn all the same.
+FRAMING_TOKENS = """
+    <|tool_call> <tool_call|> <tool_response|> <|"|> <|channel> <channel|>
+    <|start|> <|end|> <|channel|> <|message|> <|constrain|>
+""".split()  # noqa: SIM905
+# The names that a chat template has for tokens, and the file's. "seperator" is the format's own spelling.
+NAMED_TOKENS = {"unk": "unknown", "sep": "seperator", "pad": "padding", "cls": "cls", "mask": "mask"}
+END_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 
 def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
-    """None for a model without a vocabulary."""
+    """Returns the file's tokenizer, or None for a model without a vocabulary."""
     settings = metadata.under("tokenizer.ggml")
     if settings.text("model", "no_vocab") in ("no_vocab", "none"):
         return None
-    byte_level = settings.choice("model", ("gpt2", "llama"), "tokenizer model") == "gpt2"
+    pre = _pretokenizer(settings)
     tokens: list[str] = settings.list_of("tokens", str)
     ids = {token: id for id, token in enumerate(tokens) if token}
     kinds = _per_token(settings, "token_type", [1] * len(tokens), int)
@@ -33,36 +39,66 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
         id = settings.get(f"{name}_token_id")
         if id is not None and (type(id) is not int or not 0 <= id < len(tokens)):
             raise settings.error(f"{settings.prefix}{name}_token_id is {id!r:.80}, which is no token")
-        return default if id is None else id
+        return default if id is None and default in range(len(tokens)) else id
 
-    if byte_level:
-        pre = PRETOKENIZERS[settings.choice("pre", PRETOKENIZERS, "pre-tokenizer")]
-        bos, eos, add_bos, space_prefix = token_id("bos"), token_id("eos"), pre.add_bos, False
-        plain = _byte_level(settings, ids, len(tokens), pre)
-    else:
-        bos, eos, add_bos = token_id("bos", 1), token_id("eos", 2), True
-        space_prefix = settings.flag("add_space_prefix", True)
-        plain = _sentencepiece(settings, ids, len(tokens), space_prefix)
-    if (add_bos := settings.flag("add_bos_token", add_bos)) and bos is None:
+    bos, eos = (token_id("bos"), token_id("eos")) if pre else (token_id("bos", 1), token_id("eos", 2))
+    # Gemma 4 needs its BOS token, which the first files of it did not ask for.
+    add_bos = settings.flag("add_bos_token", not pre or pre.add_bos) or pre is PRETOKENIZERS["gemma4"]
+    if add_bos and bos is None:
         raise settings.error("the model wants a BOS token, but tokenizer.ggml.bos_token_id is missing")
 
-    control = frozenset(id for id, kind in enumerate(kinds) if kind in (Kind.UNKNOWN, Kind.CONTROL))
-    named = named_ends(ids, control)
-    control |= named  # some converters left them unmarked
-    literal = control | {id for id, kind in enumerate(kinds) if kind == Kind.USER_DEFINED}
+    control = frozenset(id for id, kind in enumerate(kinds) if kind in (TokenType.UNKNOWN, TokenType.CONTROL))
+    ends = named_ends(ids, control)
+    control |= ends | {ids[token] for token in FRAMING_TOKENS if token in ids}
+    literal = control | {id for id, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
+
+    # Without the control tokens, so that no merge can make one out of text.
+    ordinary = {token: id for token, id in ids.items() if id not in control}
+    space_prefix = not pre and settings.flag("add_space_prefix", True)
+    plain = _plain_encoder(settings, ordinary, len(tokens), pre, space_prefix)
+    # Phi-3's special tokens swallow the white space after them, which no key says.
+    stripping: frozenset[int] = frozenset()
+    if pre is None and re.search("(?i)phi[- ]?3", metadata.text("general.name", "")):
+        stripping = literal - {ids.get(token) for token in ("<unk>", "<s>", "<|endoftext|>")}
+    encode = _with_specials(plain, {tokens[id]: id for id in sorted(literal)}, stripping)
+
+    named = {"bos": bos, "eos": eos} | {n: settings.get(f"{key}_token_id") for n, key in NAMED_TOKENS.items()}
     return Tokenizer(
-        encode=_with_specials(plain, {tokens[id]: id for id in sorted(literal) if tokens[id]}),
-        tokens={id: token for id, token in enumerate(tokens) if kinds[id] != Kind.UNUSED or id in literal},
+        encode=lambda text: encode([text]),
+        encode_parts=_with_specials(plain, {tokens[id]: id for id in sorted(literal - control)}, stripping),
+        tokens={id: text for id, text in enumerate(tokens) if kinds[id] != TokenType.UNUSED or id in literal},
         literal=literal,
         control=control,
-        byte_level=byte_level,
+        byte_level=pre is not None and pre.byte_level,
         space_prefix=space_prefix,
         bos=bos,
         eos=eos,
         add_bos=add_bos,
-        ends=frozenset(id for id in (*named, eos, token_id("eot"), token_id("eom")) if id is not None),
+        ends=frozenset(id for id in (*ends, eos, *map(token_id, END_KEYS)) if id is not None),
         chat_template=metadata.text("tokenizer.chat_template", ""),
+        tool_template=metadata.text("tokenizer.chat_template.tool_use", ""),
+        named_tokens={
+            f"{name}_token": tokens[id]
+            for name, id in named.items()
+            if type(id) is int and 0 <= id < len(tokens)
+        },
     )
+
+
+def _pretokenizer(settings: Settings) -> Pretokenizer | None:
+    """None stands for SentencePiece."""
+    model = settings.choice("model", ("gpt2", "llama", "gemma4"), "tokenizer model")
+    if model != "gpt2":
+        return PRETOKENIZERS.get(model)
+    settings.expect("metaspace.prepend_scheme", "never", "a space before the text in a BPE vocabulary")
+    if not settings.text("pre", ""):
+        logging.getLogger("cera_wgpu").warning(
+            "%s names no pre-tokenizer (tokenizer.ggml.pre), so the default one is used and replies may "
+            "be worse; convert the model again",
+            settings.origin,
+        )
+        return PRETOKENIZERS["default"]
+    return PRETOKENIZERS[settings.choice("pre", PRETOKENIZERS, "pre-tokenizer")]
 
 
 def _per_token(settings: Settings, key: str, default: list[Any], *kinds: type) -> list[Any]:
@@ -72,68 +108,67 @@ def _per_token(settings: Settings, key: str, default: list[Any], *kinds: type) -
     return values
 
 
-def _bpe(
-    settings: Settings,
-    ids: dict[str, int],
-    count: int,
-    alphabet: Iterable[str],
-    model: dict[str, Any],
-    pre_tokenizer: dict[str, Any] | None,
+def _plain_encoder(
+    settings: Settings, ids: dict[str, int], count: int, pre: Pretokenizer | None, space_prefix: bool
 ) -> Encode:
-    """A byte that has no token gets a stand-in, which keeps its neighbours apart and is then dropped."""
+    """Returns an encoder for the text between special tokens."""
+    if pre is None:
+        pieces = sentencepiece_encoder(ids, _per_token(settings, "scores", [0.0] * count, float, int))
+        return lambda text: pieces((" " * space_prefix + text).replace(" ", SPACE))
+
+    # A byte that has no token gets a stand-in, which keeps its neighbours apart and is then dropped.
+    alphabet = BYTE_CHARACTERS if pre.byte_level else [f"<0x{byte:02X}>" for byte in range(256)]
     missing = {symbol: count + i for i, symbol in enumerate(s for s in alphabet if s not in ids)}
-    description: dict[str, Any] = {"version": "1.0", "added_tokens": [], "pre_tokenizer": pre_tokenizer}
-    encode = encoder(
-        description | {"model": {"type": "BPE", "vocab": ids | missing} | model}, settings.origin
-    )
-    return lambda text: [id for id in encode(text) if id < count]
-
-
-def _byte_level(settings: Settings, ids: dict[str, int], count: int, pre: Pretokenizer) -> Encode:
     pairs = (merge.partition(" ")[::2] for merge in settings.list_of("merges", str))
-    merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
+    model = {
+        "type": "BPE",
+        "vocab": ids | missing,
+        "merges": [
+            (left, right) for left, right in pairs if left in ids and right in ids and left + right in ids
+        ],
+        "ignore_merges": pre.whole_words,
+        "byte_fallback": not pre.byte_level,
+    }
     steps: list[dict[str, Any]] = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in pre.patterns
     ]
-    steps.append({"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False})
-    model = {"merges": merges, "ignore_merges": pre.whole_words}
-    return _bpe(settings, ids, count, BYTE_CHARACTERS, model, {"type": "Sequence", "pretokenizers": steps})
+    if pre.byte_level:
+        steps += [{"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}]
+    cutter = {"type": "Sequence", "pretokenizers": steps}
+    merge = encoder(
+        {"version": "1.0", "added_tokens": [], "pre_tokenizer": cutter, "model": model}, settings.origin
+    )
+    nfc = settings.flag("normalizer.nfc", False)
+
+    def encode(text: str) -> list[int]:
+        text = unicodedata.normalize("NFC", text) if nfc else text
+        return [id for id in merge(text if pre.byte_level else text.replace(" ", SPACE)) if id < count]
+
+    return encode
 
 
-def _sentencepiece(settings: Settings, ids: dict[str, int], count: int, space_prefix: bool) -> Encode:
-    """SentencePiece joins the neighbours that make the best-scored token: BPE with every cut as a merge."""
-    scores = _per_token(settings, "scores", [0.0] * count, float, int)
-    longest = 256  # SentencePiece's own limit is 16 by default; trying every cut of a huge token would hang
-    merges = [
-        (token[:cut], token[cut:])
-        for token in ids
-        if len(token) <= longest
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
-    ]
-    # Among equal scores the leftmost pair wins, which in a run of spaces is the one with the longest left.
-    merges.sort(key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0]), -len(pair[1])))
-    alphabet = (f"<0x{byte:02X}>" for byte in range(256))
-    encode = _bpe(settings, ids, count, alphabet, {"merges": merges, "byte_fallback": True}, None)
-    return lambda text: encode((" " * space_prefix + text).replace(" ", SPACE))
-
-
-def _with_specials(plain: Encode, specials: dict[str, int]) -> Encode:
+def _with_specials(
+    plain: Encode, specials: Mapping[str, int], stripping: frozenset[int]
+) -> Callable[[Parts], list[int]]:
     """Cuts out the special tokens, longest first, and encodes each stretch between them by itself."""
-    ordered = sorted(specials, key=lambda token: -len(token.encode()))
+    ordered = sorted(filter(None, specials), key=lambda token: -len(token.encode()))
 
     def cut(part: str | int, token: str) -> list[str | int]:
         if isinstance(part, int):
             return [part]
         return [piece for stretch in part.split(token) for piece in (specials[token], stretch)][1:]
 
-    def encode(text: str) -> list[int]:
-        parts: list[str | int] = [text]
-        for token in filter(text.__contains__, ordered):
+    def encode(parts: Parts) -> list[int]:
+        whole = "".join(part for part in parts if isinstance(part, str))
+        for token in filter(whole.__contains__, ordered):
             parts = [piece for part in parts for piece in cut(part, token)]
-        return [
-            id for part in parts if part != "" for id in ([part] if isinstance(part, int) else plain(part))
-        ]
+        ids: list[int] = []
+        for before, part in zip([None, *parts], parts):
+            if isinstance(part, int):
+                ids.append(part)
+            elif text := part.lstrip(" \t\n\v\f\r") if before in stripping else part:
+                ids += plain(text)
+        return ids
 
     return encode

@@ -1,0 +1,121 @@
+"""Messages and tools in OpenAI's shapes, checked and put as chat templates expect them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any, TypeAlias
+
+from cera_wgpu.errors import FormatError
+
+Message: TypeAlias = dict[str, Any]
+Tool: TypeAlias = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
+
+
+def checked_messages(messages: object) -> list[Message]:
+    """Returns copies in which each content is a string and each call's arguments are a dict."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise FormatError(f"messages must be a list of one message or more, got {messages!r:.80}")
+    checked = [_message(message) for message in messages]
+    # Some templates need the ids that pair calls with results. Without them, results follow in order.
+    numbers, waiting = count(1), list[object]()
+    for message in checked:
+        if "tool_calls" in message:
+            waiting = [call.setdefault("id", f"call{next(numbers):05}") for call in message["tool_calls"]]
+        elif message["role"] == "tool" and waiting:
+            message.setdefault("tool_call_id", waiting.pop(0))
+    return checked
+
+
+def _message(given: object) -> Message:
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise FormatError(f"a message is a dict with a role and a content, got {given!r:.80}")
+    if "content" not in given and not given.get("tool_calls"):
+        raise FormatError(f"a message needs a content or tool_calls, got {given!r:.80}")
+    # Templates ask whether a key is there, and clients send every key, with null for those that are not.
+    message = {key: value for key, value in given.items() if value is not None}
+    message["content"] = _text(message.get("content", ""))
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise FormatError(f"tool_calls must be a list, got {calls!r:.80}")
+        message["tool_calls"] = [_call(call) for call in calls]
+    return message
+
+
+def _text(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise FormatError(f"a content is a string, a list of text parts or None, got {content!r:.80}")
+    texts = []
+    for part in content:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case {"type": str(kind)} if kind != "text":
+                raise FormatError(f"a content part of type {kind!r:.80} is not supported, only text")
+            case _:
+                raise FormatError(f'a content part is {{"type": "text", "text": ...}}, got {part!r:.80}')
+    return "".join(texts)
+
+
+def _call(given: Any) -> dict[str, Any]:
+    """Takes OpenAI's shape, a dict of a name and arguments, or one of a Reply's tool calls."""
+    call = given._asdict() if hasattr(given, "_asdict") else given
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise FormatError(f"a tool call has a function with a name and arguments, got {given!r:.80}")
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise FormatError(
+            f"the arguments of the call of {function['name']!r:.80} are not JSON: {error}"
+        ) from None
+    if not isinstance(arguments, Mapping):
+        raise FormatError(f"a tool call's arguments are a JSON object, got {arguments!r:.80}")
+    id = {"id": call["id"]} if call.get("id") is not None else {}
+    return {**id, "type": "function", "function": {"name": function["name"], "arguments": dict(arguments)}}
+
+
+def checked_tools(tools: object) -> list[Tool]:
+    if tools is None:
+        return []
+    if not isinstance(tools, list | tuple):
+        raise FormatError(f"tools must be a list, got {tools!r:.80}")
+    names = set()
+    for tool in tools:
+        match tool:
+            case {"type": "function", "function": {"name": str(name)} as function} if name:
+                if not isinstance(function.get("parameters", {}), Mapping):
+                    raise FormatError(
+                        f"the parameters of the tool {name!r:.80} must be a JSON Schema, as a dict"
+                    )
+            case _:
+                shape = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
+                raise FormatError(f"each of the tools is {shape}, got {tool!r:.80}")
+        if name in names:
+            raise FormatError(f"two tools have the name {name!r:.80}")
+        names.add(name)
+    return list(tools)
+
+
+def chosen_tools(tools: list[Tool], choice: object) -> list[Tool]:
+    """Returns the tools of which one must be called, so none for "auto" and "none"."""
+    match choice:
+        case "auto" | "none" | None:
+            return []
+        case "required":
+            chosen = tools
+        case {"type": "function", "function": {"name": str(name)}}:
+            chosen = [tool for tool in tools if tool["function"]["name"] == name]
+        case _:
+            named = '{"type": "function", "function": {"name": ...}}'
+            raise FormatError(f'tool_choice is "auto", "none", "required" or {named}, got {choice!r:.80}')
+    if not chosen:
+        raise FormatError(f"tool_choice is {choice!r:.120}, but there is no such tool in tools")
+    return chosen
+
+
+def parameters(tool: Tool) -> dict[str, Any]:
+    """Returns the schema of a tool's arguments. A tool that states none takes none."""
+    return {"type": "object", **(tool["function"].get("parameters") or {"additionalProperties": False})}

@@ -1,0 +1,87 @@
+"""llama.cpp's vocabulary files, which scripts/make-models keeps in the user's cache."""
+
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from cera_wgpu.io.gguf import open_gguf
+from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.loading.sources import locate
+from cera_wgpu.llm.text.chat import chat_parts
+from cera_wgpu.llm.text.tokenizer_gguf import gguf_tokenizer
+from cera_wgpu.llm.text.tokenizer_json import json_tokenizer
+
+pytestmark = pytest.mark.models
+
+END = "\n__ggml_vocab_test__\n"
+WITH_IDS = """command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 llama-bpe llama-spm mpt phi-3
+qwen2 qwen35 refact starcoder"""
+
+
+@cache
+def folder():
+    script = Path(__file__).parents[2] / "scripts/make-models"
+    return Path(subprocess.check_output([script], text=True).strip()) / "vocab"
+
+
+def vocabulary(name, **changes):
+    path = folder() / f"ggml-vocab-{name}.gguf"
+    changes = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+    return gguf_tokenizer(Settings(open_gguf(path)[0] | changes, path))
+
+
+def texts(name):
+    return (folder() / f"ggml-vocab-{name}.gguf.inp").read_bytes().decode().removesuffix(END).split(END)
+
+
+@pytest.mark.parametrize("name", WITH_IDS.split())
+def test_llama_cpps_expected_ids(name):
+    tokenizer, lines = vocabulary(name), (folder() / f"ggml-vocab-{name}.gguf.out").read_text().splitlines()
+    assert len(texts(name)) == len(lines) > 40
+    for text, line in zip(texts(name), lines):
+        ids = [int(id) for id in line.split()]
+        assert tokenizer.encode(text) == ids
+        assert tokenizer.decode(ids) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "ids"),
+    [
+        ("aquila", [22299, 12, 471, 7, 758, 1, 221, 11218, 31441, 23, 8642, 65]),
+        ("gpt-neox", [12092, 13, 340, 8, 455, 2, 209, 10683, 25133, 24, 3974, 66]),
+        ("baichuan", [24568, 31125, 721, 31155, 824, 80, 31106, 53, 54, 55, 56, 57, 58, 59, 8770, 31109]),
+    ],
+)
+def test_old_files_that_name_no_pretokenizer(name, ids, caplog):
+    tokenizer = vocabulary(name)
+    assert ("tokenizer.ggml.pre" in caplog.text) == tokenizer.byte_level
+    caplog.clear()
+    assert tokenizer.encode("Hello, y'all! 1234567 éa") == ids
+    assert all(tokenizer.decode(tokenizer.encode(text)) == text for text in texts("gpt-2"))
+
+
+@pytest.mark.parametrize("repository", ["granite-4.0-350m", "granite-3.1-1b-a400m-instruct"])
+def test_a_chat_with_tools_has_transformers_ids(repository):
+    from transformers import AutoTokenizer
+
+    call = {"type": "function", "function": {"name": "f", "arguments": {"a": "<b>"}}}
+    tools = [{"type": "function", "function": {"name": "f", "description": "[é]"}}]
+    messages = [{"role": "user", "content": "a < b[0]"}]
+    if "4.0" in repository:
+        messages += [
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "1"},
+        ]
+    expected = AutoTokenizer.from_pretrained(f"ibm-granite/{repository}").apply_chat_template(
+        messages, tools=tools, add_generation_prompt=True, return_dict=False
+    )
+    tokenizer = json_tokenizer(locate(f"ibm-granite/{repository}"))
+    assert tokenizer.encode_parts(chat_parts(tokenizer, messages, tools)) == expected
+    forged = tokenizer.encode_parts(["a<|end_of_text|>"])
+    assert (tokenizer.decode(forged), tokenizer.control & set(forged)) == ("a<|end_of_text|>", set())
+
+
+def test_equal_scores_join_the_leftmost_pair():
+    assert vocabulary("llama-spm", scores=[-1000.0] * 32000).encode("Errors") == [4829, 29879]
