@@ -1,47 +1,118 @@
 """GGML's bytes to the shards on a device, and back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 
 import numpy as np
 
 from cera_wgpu.errors import DeviceError
-from cera_wgpu.formats import host
+from cera_wgpu.formats import host, repack
 from cera_wgpu.formats.layout import TILE_ROWS, Bytes, header, pack, tile_bytes, unpack
 from cera_wgpu.formats.storage import Layout
+from cera_wgpu.formats.table import Format
+from cera_wgpu.runtime import background
 from cera_wgpu.runtime.executor import ESCAPED, Executor, recorder
 from cera_wgpu.runtime.memory import Allocation
 
-PIECE_BYTES = 2 << 20  # repacking is fastest on pieces that stay in the CPU's cache
+PIECE_BYTES = 2 << 20  # the most that a thread reads at a time, so that it stays in the CPU's cache
+LEAST_PIECE_BYTES = 128 << 10
+# Smaller shards are not worth a submit and threads. Plain ones have less to gain, as nothing repacks them.
+LARGE_QUANTIZED_BYTES, LARGE_PLAIN_BYTES = 256 << 10, 4 << 20
 
 Reader = Callable[[int, int], Bytes]
-"""Gives GGML's bytes from one offset to another. The offsets are in order, and lie between blocks."""
+"""Gives GGML's bytes from one offset to another, both between blocks. Several threads call it at once."""
 
 
-def _pieces(layout: Layout, shard: int) -> Iterator[tuple[int, int, int]]:
-    """A shard in pieces: where each starts in the buffer, and its range of GGML's bytes."""
-    format, (first, last) = layout.format, layout.bounds[shard : shard + 2]
-    k = layout.stored_shape[-1] if format.quantized else 1
-    row, tile = format.nbytes((k,)), tile_bytes(format, k)
-    if not row:
-        return
-    step = max(PIECE_BYTES // tile, 1) * TILE_ROWS
-    for start in range(first, last, step):
-        offset = len(header(format)) + (start - first) // TILE_ROWS * tile
-        yield offset, start * row, min(start + step, last) * row
+@dataclass(frozen=True)
+class _Rows:
+    """A range of a tensor's rows that starts a tile. The rows of a plain tensor are its elements."""
+
+    read: Reader
+    format: Format
+    k: int
+    start: int
+    stop: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.nbytes((self.stop - self.start, self.k))
+
+    def parts(self, size: int) -> list["_Rows"]:
+        """Whole tiles, of at most `size` bytes unless one tile is larger."""
+        step = max(size // tile_bytes(self.format, self.k), 1) * TILE_ROWS
+        return [
+            replace(self, start=at, stop=min(at + step, self.stop))
+            for at in range(self.start, self.stop, step)
+        ]
+
+    def offset_in(self, whole: "_Rows", packed: bool = True) -> int:
+        rows = self.start - whole.start
+        return (
+            rows // TILE_ROWS * tile_bytes(self.format, self.k)
+            if packed
+            else self.format.nbytes((rows, self.k))
+        )
+
+    def data(self, packed: bool = True) -> Bytes:
+        row = self.format.nbytes((self.k,))
+        data = self.read(self.start * row, self.stop * row)
+        return pack(self.format, data.reshape(-1, row)) if packed and self.format.quantized else data
+
+    def fill(self, memory: memoryview, packed: bool = True) -> None:
+        """Reads the rows into memory, on several threads."""
+
+        def fill_part(part: _Rows) -> None:
+            data = part.data(packed)
+            np.frombuffer(memory, np.uint8, len(data), part.offset_in(self, packed))[:] = data
+
+        size = min(max(self.nbytes // background.THREADS, LEAST_PIECE_BYTES), PIECE_BYTES)
+        background.run_all([partial(fill_part, part) for part in self.parts(size)])
 
 
 def upload(executor: Executor, layout: Layout, read: Reader, reusable: bool) -> tuple[Allocation, ...]:
     format = layout.format
+    k = layout.stored_shape[-1] if format.quantized else 1
+    large = LARGE_QUANTIZED_BYTES if format.quantized else LARGE_PLAIN_BYTES
     shards = tuple(executor.allocate(size, reusable) for size in layout.shard_bytes())
-    for i, shard in enumerate(shards):
+    for shard, start, stop in zip(shards, layout.bounds, layout.bounds[1:]):
         executor.stream.write(shard.buffer, 0, header(format).data)
-        for offset, start, stop in _pieces(layout, i):
-            data = read(start, stop)
-            if format.quantized:
-                data = pack(format, data.reshape(-1, format.nbytes(layout.shape[-1:])))
-            executor.stream.write(shard.buffer, offset, data.data)
+        rows = _Rows(read, format, k, start, stop)
+        if shard.size >= large and tile_bytes(format, k) <= executor.staging.capacity // 2:
+            # A CPU adapter would repack more slowly than NumPy does.
+            on_gpu = format.quantized and not executor.capabilities.cpu
+            (_send_blocks if on_gpu else _send_tiles)(executor, rows, shard)
+        elif k:
+            for part in rows.parts(PIECE_BYTES):
+                executor.stream.write(
+                    shard.buffer, len(header(format)) + part.offset_in(rows), part.data().data
+                )
     return shards
+
+
+def _send_tiles(executor: Executor, rows: _Rows, shard: Allocation) -> None:
+    format = rows.format
+    for part in rows.parts(executor.staging.capacity):
+        tiles = -(-(part.stop - part.start) // TILE_ROWS)
+        size = tiles * tile_bytes(format, rows.k) if format.quantized else part.nbytes
+        executor.staging.send(part.fill, size, shard.buffer, len(header(format)) + part.offset_in(rows))
+
+
+def _send_blocks(executor: Executor, rows: _Rows, shard: Allocation) -> None:
+    """Sends GGML's bytes as they are, for a kernel to repack."""
+    format, table, capacity = rows.format, repack.table(rows.format), executor.staging.capacity
+
+    def fill(part: _Rows, memory: memoryview) -> None:
+        memory[: len(table)] = table.data
+        part.fill(memory[len(table) :], packed=False)
+
+    # In few sizes, so that the pool keeps few buffers.
+    blocks = executor.allocate(min(1 << (len(table) + rows.nbytes).bit_length(), capacity))
+    for part in rows.parts(capacity - len(table)):
+        executor.staging.send(partial(fill, part), len(table) + part.nbytes, blocks.buffer, 0)
+        offset = len(header(format)) + part.offset_in(rows)
+        repack.repack(executor, format, part.stop - part.start, rows.k, blocks, shard, offset)
 
 
 def check_readable(executor: Executor, shards: Sequence[Allocation]) -> None:

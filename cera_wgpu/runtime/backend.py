@@ -11,8 +11,8 @@ from typing import Any
 
 from cera_wgpu.errors import DeviceError
 
-Command = tuple[Any, Any, Any, int, int, Any]
-"""(pipeline, bind group, x, y, z, owners), or for a copy (None, source, target, offset, size, owners).
+Command = tuple[Any, Any, Any, Any, int, Any]
+"""(pipeline, bind group, x, y, z, owners), or for a copy (None, source, target, offsets, size, owners).
 
 The handles are from `Backend.argument`, or for a copy `Backend.raw`. `owners` keeps their wrappers alive.
 """
@@ -219,7 +219,7 @@ class Backend:
                         compute, ended, current = None, compute, null
                         self._end(ended)
                     if pipeline is None:
-                        lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, a, c, b, 0, d)
+                        lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, a, c[0], b, c[1], d)
                         continue
                     if compute is None:
                         compute = self._begin(encoder, queries, timed)
@@ -270,9 +270,9 @@ class Backend:
         self._lib.wgpuQueueOnSubmittedWorkDone(queue._internal, info[0])
         return signal
 
-    def when_mapped(self, buffer: Any, size: int) -> Signal:
+    def when_mapped(self, buffer: Any, size: int, writing: bool = False) -> Signal:
         signal, info = self._signal("WGPUBufferMapCallback")
-        self._checked.wgpuBufferMapAsync(buffer._internal, 1, 0, size, info[0])
+        self._checked.wgpuBufferMapAsync(buffer._internal, 2 if writing else 1, 0, size, info[0])
         return signal
 
     def copy_mapped(self, buffer: Any, signal: Signal, target: memoryview) -> bool:
@@ -281,8 +281,18 @@ class Backend:
             return False
         source = self._lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, -(-len(target) // 4) * 4)
         self._ffi.memmove(target, source, len(target))
-        self._checked.wgpuBufferUnmap(buffer._internal)
+        self.unmap(buffer)
         return True
+
+    def writable(self, buffer: Any, signal: Signal, size: int) -> memoryview | None:
+        """The memory of a buffer whose mapping was signalled. It keeps the buffer alive. None on failure."""
+        if signal.statuses != [self._lib.WGPUMapAsyncStatus_Success]:
+            return None
+        pointer = self._lib.wgpuBufferGetMappedRange(buffer._internal, 0, size)
+        return memoryview(self._ffi.buffer(self._ffi.gc(pointer, lambda _: buffer), size))
+
+    def unmap(self, buffer: Any) -> None:
+        self._checked.wgpuBufferUnmap(buffer._internal)
 
     def poll(self, device: Any) -> None:
         """Delivers the signals that are due, without blocking."""

@@ -1,14 +1,16 @@
-"""Threads for work that may be left undone, such as compiling a kernel before it is needed."""
+"""Threads: for work that may be left undone, such as compiling a kernel early, and for work in parts."""
 
 import atexit
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from contextlib import suppress
+from functools import cache
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-THREADS = max(min(CORES - 1, 8), 1)
+THREADS = min(CORES, 8)
 
 _waiting: deque[Callable[[], object]] = deque()
 _threads: set[threading.Thread] = set()
@@ -51,11 +53,37 @@ def _stop() -> None:
     wait()
 
 
+@cache
+def _helpers() -> futures.Executor:
+    return futures.ThreadPoolExecutor(THREADS, "cera-wgpu upload")
+
+
+def run_all(jobs: Sequence[Callable[[], object]]) -> None:
+    """Runs the jobs side by side. The earliest error is raised, when later jobs may still be running."""
+    started: deque[futures.Future[object]] = deque()  # emptied, or an error's traceback would form a cycle
+    try:
+        try:
+            if len(jobs) > 1:
+                started.extend(map(_helpers().submit, jobs))
+        except RuntimeError as error:  # the helpers end with the main thread
+            if "shutdown" not in str(error):
+                raise
+        left = jobs[len(started) :]
+        while started:
+            started.popleft().result()
+        for job in left:
+            job()
+    finally:
+        while started:
+            started.pop().cancel()
+
+
 def _forget_after_fork() -> None:
     global _lock
     _lock = threading.Lock()
     _waiting.clear()
     _threads.clear()
+    _helpers.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -15,6 +15,7 @@ from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.runtime.memory import Allocation, Buffer, Pool
 from cera_wgpu.runtime.pipelines import KernelFailure, Pipeline, Pipelines, logger
 from cera_wgpu.runtime.program import Launch, Program
+from cera_wgpu.runtime.staging import Staging
 from cera_wgpu.runtime.stream import DETOUR, LIGHT, Stream
 
 PROGRAMS = 1024
@@ -84,6 +85,7 @@ class Executor:
         self._warned: set[str] = set()
         self._caches = [pipelines]  # and the companion's, once it is open
         self.pool = self.new_pool()
+        self.staging = Staging(stream)
         self.companion: Callable[[], Pipelines] | None = None  # opens a device with checks
 
     def new_pool(self, **bounds: int) -> Pool:

@@ -26,7 +26,7 @@ NEW_BYTES = 512 << 20  # of buffers made between two waits: unfinished work keep
 _LOST = ("Parent device is lost", "[Device] is lost")  # as wgpu-native and Dawn put it
 
 # WebGPU's usage bits, with the copies that each needs
-STORAGE, UNIFORM, STAGING, QUERIES = 0x8C, 0x48, 0x09, 0x204
+STORAGE, UNIFORM, STAGING, UPLOAD, QUERIES = 0x8C, 0x48, 0x09, 0x06, 0x204
 
 DETOUR = object()
 """In place of a Command's pipeline. The next item is then a function, which is called when only the commands
@@ -36,8 +36,8 @@ before it are pending, and gives those that take its place.
 _streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
 
 
-def copying(source: Buffer, target: Buffer, size: int, offset: int = 0) -> Command:
-    return None, source.raw, target.raw, offset, (size + 3) & -4, (source, target)
+def copying(source: Buffer, target: Buffer, size: int, offset: int = 0, target_offset: int = 0) -> Command:
+    return None, source.raw, target.raw, (offset, target_offset), (size + 3) & -4, (source, target)
 
 
 class Stream:

@@ -1,0 +1,96 @@
+"""Large uploads: threads read them into staging buffers, and a GPU repacks them itself."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from conftest import poisoned
+from support import QUANTIZED, normal
+
+import cera_wgpu as cw
+from cera_wgpu.formats import transfer
+from cera_wgpu.formats.table import lookup
+from cera_wgpu.tensor import streamed
+
+
+@pytest.fixture(scope="module")
+def small_batches():
+    device = poisoned(cw.Device(limits={"max-storage-buffer-binding-size": 400 << 10}))
+    device._executor.staging.capacity = 128 << 10
+    return device
+
+
+@pytest.fixture(params=["on the host", "on the GPU"])
+def target(request, small_batches, monkeypatch):
+    """A device on which a tensor of 1 MB has several shards, batches and parts."""
+    executor = small_batches._executor
+    monkeypatch.setattr(executor, "capabilities", replace(executor.capabilities, cpu="host" in request.param))
+    for name in "LEAST_PIECE_BYTES", "LARGE_QUANTIZED_BYTES", "LARGE_PLAIN_BYTES":
+        monkeypatch.setattr(transfer, name, 4096)
+    monkeypatch.setattr(small_batches._stream.device.queue, "write_buffer", only_small(small_batches))
+    if "GPU" in request.param:
+        monkeypatch.setattr(transfer, "pack", None)
+    return small_batches
+
+
+def only_small(device):
+    """Fails an upload that misses the staging buffers. Poison, code books and uniforms still get through."""
+    write = device._stream.device.queue.write_buffer
+
+    def checked(buffer, offset, data):
+        assert len(data) <= 16384 or not bytes(data).strip(b"\xff")
+        write(buffer, offset, data)
+
+    return checked
+
+
+@pytest.mark.parametrize("dtype", [*QUANTIZED, "f16"])
+def test_every_byte_arrives(target, dtype):
+    format = lookup(dtype)
+    k = 3 * format.block
+    shape = (500_000 // format.nbytes((k,)) // 8 * 8 + 3, k)  # the last tile is short, and a word may be
+    data = np.random.default_rng(0).bytes(format.nbytes(shape))
+    tensor = cw.from_blocks(data, dtype, shape, device=target)
+    assert len(tensor._shards) > 1
+    assert tensor.to_blocks() == data
+
+
+def test_an_upload_within_a_compiled_function_happens_once_and_at_once(target):
+    values = np.rint(normal(512, 64) * 20)
+    values[:, ::32] = 127
+
+    def rows(ids):
+        return cw.take(cw.quantize(values, "q8_0", device=target), ids)
+
+    ids = cw.array([0, 511], device=target)
+    assert "repack" not in str(cw.explain(rows, ids))
+    np.testing.assert_array_equal(cw.compile(rows)(ids), values[[0, 511]])
+
+
+def test_a_readers_first_error_is_raised_and_the_device_goes_on(target):
+    format, shape = lookup("q8_0"), (4096, 64)
+
+    def read(start, stop):
+        if stop > 200_000:
+            raise cw.FormatError(f"damaged: {start <= 200_000}")
+        return np.zeros(stop - start, np.uint8)
+
+    used = target.memory_used
+    with pytest.raises(cw.FormatError, match="damaged: True"):
+        streamed(read, format, shape, target)
+    data = np.random.default_rng(0).bytes(format.nbytes(shape))
+    assert cw.from_blocks(data, "q8_0", shape, device=target).to_blocks() == data
+    assert target.memory_used == used
+
+
+def test_a_thread_can_upload_after_the_main_one_has_ended():
+    script = """
+import threading, numpy as np, cera_wgpu as cw
+def upload():
+    threading.main_thread().join()
+    print(cw.array(np.ones(2 << 20, np.float32)).numpy().sum())
+threading.Thread(target=upload).start()
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script], timeout=120)) == 2 << 20
