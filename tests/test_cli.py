@@ -135,5 +135,5 @@ def test_selftest_finds_a_wrong_kernel_and_names_it(capsys):
 def test_selftest_reports_a_kernel_that_fell_back(capsys, caplog):
     with with_changed_kernel("@compute", "@commute"):
         assert main(["selftest", "f32"]) == 0
-    assert "Warning: using a baseline kernel" in capsys.readouterr().out
+    assert "Warning: falling back toward the baseline kernel" in capsys.readouterr().out
     caplog.clear()
