@@ -1,6 +1,6 @@
 """Tensors, and the ways to make one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -15,6 +15,21 @@ from cera_wgpu.runtime.device import Device, default_device
 from cera_wgpu.runtime.memory import Allocation
 
 Operand: TypeAlias = "Tensor | ArrayLike"
+
+
+def _apply(name: str, *operands: Operand) -> "Tensor":
+    from cera_wgpu.ops.elementwise import apply
+
+    return apply(name, *operands)
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[["Tensor", Operand], "Tensor"]:
+    return lambda self, other: _apply(name, other, self) if reflected else _apply(name, self, other)
+
+
+def _is_numeric(value: object) -> bool:
+    """Whether `==` compares it by element. Anything else, such as None or a str, is just another object."""
+    return isinstance(value, int | float | list | tuple) or hasattr(value, "__array__")
 
 
 class Tensor:
@@ -67,10 +82,32 @@ class Tensor:
             raise FormatError("a Tensor is on the device, so reading it always makes a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        """Hands over a copy on the host, with the values and the dtype of `numpy()`."""
+        if options.get("copy") is False:
+            raise BufferError("a Tensor is on the device, so exporting it always makes a copy")
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # the CPU
+
+    def tolist(self) -> Any:
+        """Waits for the values, and returns them as nested lists of Python's numbers."""
+        return self.numpy().tolist()
+
+    def _only(self, what: str) -> Any:
+        if self.size != 1:
+            raise ShapeError(f"a Tensor of shape {self.shape} has no one {what}")
+        return self.numpy().item()
+
     def __bool__(self) -> bool:
-        if prod(self.shape) != 1:
-            raise ShapeError(f"a Tensor of shape {self.shape} has no one truth value")
-        return bool(self.numpy())
+        return bool(self._only("truth value"))
+
+    def __float__(self) -> float:
+        return float(self._only("value"))
+
+    def __int__(self) -> int:
+        return int(self._only("value"))
 
     def to_blocks(self) -> bytes:
         """Returns GGML's bytes, bit for bit."""
@@ -119,7 +156,7 @@ class Tensor:
         check_shape(self._layout.format, sizes)
         if layout := indexing.reshaped(self._layout, sizes):
             return self._view(layout)
-        from cera_wgpu.ops.elementwise import packed
+        from cera_wgpu.ops.copies import packed
 
         return packed(self).reshape(sizes)
 
@@ -155,18 +192,36 @@ class Tensor:
 
         return matmul(other, self)
 
-    def __add__(self, other: Operand) -> "Tensor":
-        from cera_wgpu.ops.elementwise import combine
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("multiply")
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __rpow__ = _operator("power", reflected=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
+    __hash__ = object.__hash__
 
-        return combine("add", self, other)
+    def __eq__(self, other: Any) -> "Tensor":  # type: ignore[override]
+        return _apply("equal", self, other) if _is_numeric(other) else NotImplemented
 
-    def __mul__(self, other: Operand) -> "Tensor":
-        from cera_wgpu.ops.elementwise import combine
+    def __ne__(self, other: Any) -> "Tensor":  # type: ignore[override]
+        return _apply("not_equal", self, other) if _is_numeric(other) else NotImplemented
 
-        return combine("multiply", self, other)
+    def __pow__(self, other: Operand) -> "Tensor":
+        squares = isinstance(other, int | float) and other == 2
+        return _apply("square", self) if squares else _apply("power", self, other)
 
-    __radd__ = __add__
-    __rmul__ = __mul__
+    def __neg__(self) -> "Tensor":
+        return _apply("negative", self)
+
+    def __abs__(self) -> "Tensor":
+        return _apply("abs", self)
+
+    def astype(self, dtype: str) -> "Tensor":
+        """Returns the values in "f32", "f16", "bf16" or "i32", converted on the device as NumPy would."""
+        from cera_wgpu.ops.elementwise import astype
+
+        return astype(self, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A Tensor travels as GGML's bytes, and arrives on the default device."""

@@ -270,3 +270,56 @@ def test_spirv_that_kills_its_trial_never_reaches_this_process(tmp_path, monkeyp
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(cw.DeviceError, match="status 134"):
         axpy(AXPY[:8] + b"else" + AXPY[12:], count=70, a=2.0)  # another generator, so nothing is cached
+
+
+def doubling(source="f32", target="f32", declarations=""):
+    return cw.Kernel(
+        f"""
+        {declarations}
+        var<storage, read> x: array<{source}>;
+        var<storage, read_write> y: array<{target}>;
+
+        @compute @workgroup_size(1)
+        fn main() {{ y[0] = {target}(x[0]) * 2; }}
+        """
+    )
+
+
+def test_an_input_that_is_declared_f32_is_converted():
+    kernel = doubling("Real", declarations="alias Real = f32;")
+    for x in [1], np.float16([1]), cw.array([1], "bf16"):
+        assert kernel(x, shape=1, grid=1).tolist() == [2.0]
+
+
+@pytest.mark.parametrize(
+    ("types", "x", "dtype", "message"),
+    [
+        (("i32", "f32"), [1.0], "f32", "x with i32 elements, and got f32"),
+        (("u32", "f32"), [1.0], "f32", "x with u32 elements, and got f32"),
+        (("vec2h", "f32"), [1.0], "f32", "x with f16 elements"),
+        (("Pair", "f32", "struct Pair { a: i32, f32: vec2i }"), [1.0], "f32", "x with i32 elements"),
+        (("f32", "i32"), [1.0], "f32", "y with i32 elements, and its dtype is f32"),
+        (("f32", "u32"), [1.0], "f32", "y with u32 elements"),
+        (("f32", "f32"), [1.0], "f16", "y with f32 elements, and its dtype is f16"),
+    ],
+)
+def test_bits_are_not_reinterpreted(types, x, dtype, message):
+    with pytest.raises(cw.FormatError, match=message):
+        doubling(*types)(x, shape=1, grid=1, dtype=dtype)
+
+
+def test_a_quantized_input_needs_its_own_reader():
+    w = cw.quantize(np.ones((1, 32)), "q8_0")
+    with pytest.raises(cw.FormatError, match="readers macro"):
+        doubling()(w, shape=1, grid=1)
+    reading = doubling(
+        declarations='{% from "lib/readers.wgsl" import readers %}{{ readers(1, w="q4_0") }} // '
+    )
+    with pytest.raises(cw.FormatError, match="reader of w is for q4_0, and got q8_0"):
+        reading(w, [1.0], shape=1, grid=1)
+
+
+def test_spirv_declares_its_types_too():
+    launch = {"shape": 1, "grid": 1, "parameters": {"count": 1, "a": 2.0}}
+    with pytest.raises(cw.FormatError, match="binding 2 with f32 elements, and its dtype is i32"):
+        cw.Kernel(AXPY)([1.0], [1.0], dtype="i32", **launch)

@@ -11,10 +11,10 @@ from support import DATA, QUANTIZED, assert_product, convolved, normal, normed, 
 
 import cera_wgpu as cw
 from cera_wgpu.formats import indexing
+from cera_wgpu.formats.indexing import viewed
 from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.table import F32, lookup
 from cera_wgpu.ops.launch import launch
-from cera_wgpu.ops.readback import viewed
 from cera_wgpu.planning.elementwise import copied
 from cera_wgpu.planning.views import View, pieces
 

@@ -6,6 +6,7 @@ from types import EllipsisType
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cera_wgpu.errors import FormatError, RowIndexError, ShapeError
 from cera_wgpu.formats import host
@@ -92,6 +93,12 @@ def axes_of(axes: Any, rank: int) -> tuple[int, ...]:
     return result
 
 
+def axis_of(axis: Any, rank: int) -> int:
+    if not isinstance(axis, SupportsIndex):
+        raise ShapeError(f"an axis is an integer, got {axis!r}")
+    return axes_of(axis, rank)[0]
+
+
 def resolved(shape: tuple[int, ...], given: Any) -> tuple[int, ...]:
     """The argument of a reshape, with its -1 worked out."""
     sizes = host.sizes(given)
@@ -119,3 +126,14 @@ def reshaped(layout: Layout, shape: tuple[int, ...]) -> Layout | None:
         strides.append(step if size > 1 else 0)
         left, step = left // size, step * size
     return layout.strided(shape, tuple(reversed(strides)), layout.offset)
+
+
+def viewed(stored: NDArray[Any], layout: Layout) -> NDArray[Any]:
+    """The layout's view of a host copy of its storage: a vector, or a matrix if the format is quantized."""
+    shape, strides = list(layout.shape), [stride * stored.strides[0] for stride in layout.strides]
+    if layout.format.quantized:
+        shape[layout.block_axis], strides[layout.block_axis] = stored.shape[1], stored.itemsize
+    if 0 in shape:
+        return np.empty(shape, stored.dtype)
+    values = np.ndarray(shape, stored.dtype, stored, layout.offset * stored.strides[0], strides)
+    return values.copy() if min(strides, default=0) < 0 else values  # PyTorch takes no negative strides

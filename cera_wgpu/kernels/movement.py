@@ -1,23 +1,54 @@
 """The kernels that move elements and combine them one by one."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from cera_wgpu.formats.table import Format
+from cera_wgpu.formats.table import I32, Format
 from cera_wgpu.kernels.base import BuiltIn
+from cera_wgpu.kernels.functions import Expression
 from cera_wgpu.kernels.operands import Operand
+
+
+class Access(NamedTuple):
+    """How a kernel reaches four elements: as an aligned `vector`, as one `repeated`, or as `scalars`."""
+
+    format: Format
+    kind: Literal["vector", "repeated", "scalars"]
+
+    @property
+    def type(self) -> str:
+        return "i32" if self.format is I32 else "f32"
 
 
 @dataclass(frozen=True)
 class Map(BuiltIn):
-    operation: str  # add, multiply, convert, copy or zero
-    inputs: tuple[Format, ...]
+    expression: Expression
+    inputs: tuple[Access, ...]
+    out: Access
     rank: int
+    vectors: int
 
     template = "lib/map.wgsl"
 
     @property
+    def names(self) -> dict[str, Access]:
+        return {f"in{i}": access for i, access in enumerate(self.inputs)}
+
+    @property
     def variant(self) -> str:
-        return self.operation
+        if names := [call.function.name for call in self.expression.calls]:
+            return "+".join(name for name in names if not name.startswith("to_")) or "convert"
+        if not self.inputs:
+            return "fill"
+        return "copy" if self.inputs[0].format is self.out.format else "convert"
+
+
+@dataclass(frozen=True)
+class Gather(BuiltIn):
+    x: Access
+    rank: int
+
+    template = "lib/gather.wgsl"
 
 
 @dataclass(frozen=True)
@@ -30,6 +61,7 @@ class CopyPlane(BuiltIn):
 @dataclass(frozen=True)
 class Take(BuiltIn):
     w: Operand
+    indexed: bool = True  # else it takes every row in turn
 
     template = "lib/take.wgsl"
 

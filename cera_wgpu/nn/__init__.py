@@ -1,9 +1,29 @@
-"""The operations of a transformer, other than its products."""
+"""The layers of neural networks, other than their matmuls and convolutions."""
 
+from cera_wgpu.nn.activations import gelu, relu, sigmoid, silu
 from cera_wgpu.nn.attention import attention
 from cera_wgpu.nn.cache import KVCache
 from cera_wgpu.nn.norm import normed_linear, normed_swiglu, rms_norm
+from cera_wgpu.nn.pooling import avg_pool2d, max_pool2d
 from cera_wgpu.nn.rope import Rope
-from cera_wgpu.nn.rows import argmax, softmax
+from cera_wgpu.nn.rows import argmax, layer_norm, log_softmax, softmax, topk
 
-__all__ = ["KVCache", "Rope", "argmax", "attention", "normed_linear", "normed_swiglu", "rms_norm", "softmax"]
+__all__ = [
+    "KVCache",
+    "Rope",
+    "argmax",
+    "attention",
+    "avg_pool2d",
+    "gelu",
+    "layer_norm",
+    "log_softmax",
+    "max_pool2d",
+    "normed_linear",
+    "normed_swiglu",
+    "relu",
+    "rms_norm",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "topk",
+]

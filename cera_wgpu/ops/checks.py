@@ -1,9 +1,16 @@
 """Checks that several operations share."""
 
+from functools import lru_cache
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
 from cera_wgpu.errors import FormatError, ShapeError
+from cera_wgpu.formats import host
 from cera_wgpu.formats.table import I32
 from cera_wgpu.kernels.operands import ACTIVATIONS
 from cera_wgpu.planning.views import View
+from cera_wgpu.tensor import Operand, Tensor
 
 
 def is_fast(precision: str) -> bool:
@@ -24,7 +31,7 @@ def weights(**views: View | None) -> None:
         if view is None:
             raise FormatError(f"{name} must be an array or a Tensor, got None")
         if view.format is I32 and not view.layout.from_host:
-            raise FormatError(f"{name} is an i32 Tensor; upload it with dtype='f32' to compute with it")
+            raise FormatError(f"{name} is an i32 Tensor; convert it with astype('f32') to compute with it")
 
 
 def floats(**views: View | None) -> None:
@@ -42,7 +49,38 @@ def blocks_along(view: View, axis: int, name: str, advice: str) -> None:
         )
 
 
+def dense(operation: str, operand: Operand) -> Tensor | NDArray[Any]:
+    """An array, or a Tensor that is not quantized."""
+    if not isinstance(operand, Tensor):
+        return host.numbers(operand)
+    if operand._layout.format.quantized:
+        raise FormatError(
+            f"{operation} takes f32, f16, bf16 or i32, got {operand.dtype}; convert it with astype('f32')"
+        )
+    return operand
+
+
+def kind_of(values: Tensor | NDArray[Any]) -> Literal["float", "integer", "host integer"]:
+    if not isinstance(values, Tensor):
+        return "float" if values.dtype.kind == "f" else "host integer"
+    if values._layout.format is not I32:
+        return "float"
+    return "host integer" if values._layout.from_host else "integer"
+
+
+def pair(name: str, value: Any, least: int) -> tuple[int, int]:
+    try:
+        sizes = host.sizes(value)
+    except ShapeError:
+        sizes = ()
+    if len(sizes) not in (1, 2) or min(sizes) < least:
+        raise ShapeError(f"{name} must be one or two integers of {least} or more, got {value!r}")
+    return sizes[0], sizes[-1]
+
+
+@lru_cache(1024)
 def broadcast(what: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """NumPy's own broadcast_shapes stops at 32 axes."""
     rank = max(map(len, shapes))
     sizes = [set(column) - {1} for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes))]
     if any(len(column) > 1 for column in sizes):

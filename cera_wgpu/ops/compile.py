@@ -10,7 +10,9 @@ import numpy as np
 from cera_wgpu.errors import DeviceError, FormatError, MixedDevicesError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.storage import Layout, lay_out
-from cera_wgpu.ops.elementwise import packed
+from cera_wgpu.ops import fusion
+from cera_wgpu.ops.arguments import register
+from cera_wgpu.ops.copies import packed
 from cera_wgpu.ops.launch import device_of
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.executor import ESCAPED, recorder
@@ -38,7 +40,9 @@ def compile(fn: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(fn)
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
         if recorder.get():  # inside another compiled function, or `explain`
-            return fn(*args, **kwargs)
+            with fusion.fusing():
+                inner: R = _rebuilt(fn(*args, **kwargs), _computed)
+            return inner
         arrays: list[Any] = []
         replays = recorded(_signature((args, kwargs), arrays))
         if not replays:
@@ -90,11 +94,15 @@ def _is_constant(tensor: Tensor) -> bool:
     return tensor._shards[0].pool is tensor._device._executor.pool
 
 
+def _computed(value: Any) -> Any:
+    return fusion.computed(value) if isinstance(value, Tensor) else value
+
+
 def _as_result(value: Any) -> Any:
     """A part of an intermediate result is packed, so that only the part is copied out."""
     if isinstance(value, Tensor) and not _is_constant(value) and not value._layout.whole:
         return packed(value)
-    return value
+    return _computed(value)
 
 
 def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -129,9 +137,13 @@ class _Replay:
         self._recording = Recording()
         self._stand_ins = [self._stand_in(value, device) for value in arrays if device]
         self._copied: dict[Allocation, weakref.ref[Allocation]] = {}
+        self._arrays: list[Any] = []  # those of the replay in progress
+        for i, stand_in in enumerate(self._stand_ins):
+            if stand_in._layout.from_host:
+                register(stand_in, functools.partial(self._arrays.__getitem__, i))
         waiting: Iterator[Tensor] = iter(self._stand_ins)
         args, kwargs = _rebuilt(arguments, lambda _: next(waiting))
-        with self._recording.active():
+        with self._recording.active(), fusion.fusing():
             self._results = _rebuilt(fn(*args, **kwargs), _as_result)
 
     def _stand_in(self, value: Any, device: Device) -> Tensor:
@@ -171,5 +183,9 @@ class _Replay:
                         self._copied.pop(target, None)
                         stream.copy(source.buffer, target.buffer, source.size)
                         self._copied[target] = weakref.ref(source)
-            self._recording.replay()
+            try:
+                self._arrays[:] = arrays
+                self._recording.replay()
+            finally:
+                self._arrays.clear()
             return _rebuilt(self._results, copied_out)

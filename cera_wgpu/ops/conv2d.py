@@ -1,17 +1,16 @@
 """Convolution, by PyTorch's rules."""
 
 from numbers import Integral
-from typing import Any
 
-from cera_wgpu.errors import LimitError, ShapeError
-from cera_wgpu.formats import host
+from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.formats.storage import LARGEST
 from cera_wgpu.formats.table import F32
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.convolution import Geometry, Pair, convolve
+from cera_wgpu.planning.convolution import convolve
 from cera_wgpu.planning.views import View
+from cera_wgpu.planning.windows import Geometry, Pair
 from cera_wgpu.tensor import Operand, Tensor
 
 
@@ -25,25 +24,24 @@ def conv2d(
     dilation: int | Pair = 1,
     groups: int = 1,
     activation: str | None = None,
+    residual: "Operand | None" = None,
+    kernel_size: int | Pair | None = None,
 ) -> Tensor:
-    """Filters (O, C / groups, H, W) over images in NCHW or CHW order. Padding may be "same" or "valid"."""
+    """Returns act(filters over images + bias) + residual, for images in NCHW or CHW order.
+
+    The weight has shape (O, C / groups, H, W). With `kernel_size` it can be (O, C / groups * H * W), in any
+    format. Padding may be "same" or "valid".
+    """
+    window = None if kernel_size is None else checks.pair("kernel_size", kernel_size, 1)
     named = padding if isinstance(padding, str) else None
-    pads = "same" if named == "same" else _pair("padding", 0 if named == "valid" else padding, 0)
+    pads = "same" if named == "same" else checks.pair("padding", 0 if named == "valid" else padding, 0)
     if not isinstance(groups, (int, Integral)) or groups < 1:
         raise ShapeError(f"groups must be an integer of 1 or more, got {groups!r}")
-    options = _pair("stride", stride, 1), pads, _pair("dilation", dilation, 1), int(groups)
-    result: Tensor = launch(_plan, (x, weight, bias), *options, checks.known_activation(activation))
+    options = checks.pair("stride", stride, 1), pads, checks.pair("dilation", dilation, 1), int(groups)
+    result: Tensor = launch(
+        _plan, (x, weight, bias, residual), window, *options, checks.known_activation(activation)
+    )
     return result
-
-
-def _pair(name: str, value: Any, least: int) -> Pair:
-    try:
-        sizes = host.sizes(value)
-    except ShapeError:
-        sizes = ()
-    if len(sizes) not in (1, 2) or min(sizes) < least:
-        raise ShapeError(f"{name} must be one or two integers of {least} or more, got {value!r}")
-    return sizes[0], sizes[-1]
 
 
 def _plan(
@@ -51,18 +49,24 @@ def _plan(
     x: View,
     weight: View,
     bias: View | None,
+    residual: View | None,
+    window: Pair | None,
     stride: Pair,
     padding: Pair | str,
     dilation: Pair,
     groups: int,
     activation: str | None,
 ) -> View:
-    checks.floats(x=x, weight=weight)
-    if len(x.shape) not in (3, 4) or len(weight.shape) != 4 or 0 in weight.shape[2:]:
+    checks.floats(x=x)
+    checks.weights(weight=weight)
+    checks.blocks_along(weight, -1, "weight", "pass it without .T")
+    filters = _filter_shape(weight.shape, window)
+    if len(x.shape) not in (3, 4) or len(filters) != 4 or 0 in filters[2:]:
         raise ShapeError(
-            f"conv2d needs x in NCHW or CHW and a weight in OIHW, got {x.shape} and {weight.shape}"
+            "conv2d needs x in NCHW or CHW, and a weight in OIHW or a matrix with kernel_size; "
+            f"got {x.shape} and {weight.shape}"
         )
-    outputs, inputs, height, width = weight.shape
+    outputs, inputs, height, width = filters
     if x.shape[-3] != inputs * groups or outputs % groups:
         raise ShapeError(
             f"a weight of shape {weight.shape} in {groups} groups does not fit x of shape {x.shape}"
@@ -88,5 +92,18 @@ def _plan(
         raise LimitError(f"padding {geometry.padding} is past what 32-bit indices reach")
     out = plan.tensor(F32, (*x.shape[:-3], outputs, *size))
     results, images = (view if len(view.shape) == 4 else view.with_axis(0) for view in (out, x))
-    convolve(plan, results, images, weight, bias, geometry, groups, activation)
+    residual = checks.addend("residual", residual, out.shape)
+    if weight.format.quantized and len(weight.shape) == 4:
+        raise FormatError("a quantized weight must be a matrix (O, C / groups * H * W), with kernel_size")
+    if residual and len(residual.shape) == 3:
+        residual = residual.with_axis(0)
+    convolve(plan, results, images, weight, bias, geometry, groups, activation, residual)
     return out
+
+
+def _filter_shape(shape: tuple[int, ...], window: Pair | None) -> tuple[int, ...]:
+    if window and len(shape) == 2 and shape[1] % (window[0] * window[1]) == 0:
+        return shape[0], shape[1] // (window[0] * window[1]), *window
+    if window and shape[2:] != window:
+        raise ShapeError(f"a weight of shape {shape} does not have a kernel_size of {window}")
+    return shape

@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from math import prod
 from types import SimpleNamespace
@@ -15,10 +16,10 @@ from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.storage import Layout, lay_out
 from cera_wgpu.formats.table import F32, Format, lookup
-from cera_wgpu.ops import checks
+from cera_wgpu.ops import checks, kernel_types
 from cera_wgpu.ops.launch import device_of
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.elementwise import contiguous, copied, map_into
+from cera_wgpu.planning.elementwise import as_f32, contiguous, copied, map_into
 from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.runtime.compilers import own_source, spirv
@@ -29,8 +30,16 @@ from cera_wgpu.tensor import Operand, Tensor, array
 Shape = int | tuple[int, ...]
 Scalar = tuple[str, str, int]  # a parameter's name, WGSL type and bits
 _SIZES = ("size", "rows", "columns", "row_stride", "k_stride")  # the last two are for lib/readers.wgsl
+_reader_formats: ContextVar[list[Format]] = ContextVar("reader_formats")
+
+
+def _reader_format(dtype: object) -> Format:
+    _reader_formats.get().append(format := lookup(dtype))
+    return format
+
+
 _HELPERS = SimpleNamespace(
-    lookup=lookup, with_own_k=lambda wgsl, name: re.sub(r"\bp\.k\b", f"p.{name}_columns", wgsl)
+    lookup=_reader_format, with_own_k=lambda wgsl, name: re.sub(r"\bp\.k\b", f"p.{name}_columns", wgsl)
 )
 
 
@@ -112,7 +121,7 @@ class Kernel:
         scalars: Sequence[Scalar],
         zeroed: bool,
     ) -> Program:
-        source = self._source(tuple(layout.format.name for layout in layouts), scalars)
+        source, readers = self._source(tuple(layout.format.name for layout in layouts), scalars)
         read = [name for name, writable in source.bindings if not writable]
         written = [name for name, writable in source.bindings if writable]
         if (len(read), len(written)) != (len(layouts), len(outputs)):
@@ -125,7 +134,14 @@ class Kernel:
                 f"the kernel has {len(source.bindings)} buffers; the device allows {device.storage_buffers}"
             )
         plan = Builder(device, layouts, None)
-        views = {name: _input(plan, name, view) for name, view in zip(read, plan.inputs) if view}
+        types = kernel_types.declared(source)
+        for name, (format, _) in zip(written, outputs):
+            kernel_types.check_output(name, types[name], format)
+        views = {
+            name: _input(plan, name, view, readers.get(name) or types[name])
+            for name, view in zip(read, plan.inputs)
+            if view
+        }
         views |= {name: _output(plan, name, *output, zeroed) for name, output in zip(written, outputs)}
         values = {
             f"{name}_{size}": n for name, view in views.items() for size, n in zip(_SIZES, _sizes(view))
@@ -136,20 +152,26 @@ class Kernel:
             plan.launches.append(Launch(_Shader(source, not self._checked), grid, values, slots))
         return plan.finish([views[name] for name in written])
 
-    def _source(self, dtypes: tuple[str, ...], scalars: Sequence[Scalar]) -> Source:
+    def _source(self, dtypes: tuple[str, ...], scalars: Sequence[Scalar]) -> tuple[Source, dict[str, Format]]:
+        """The shader, and the format that each of its readers was made for."""
         types = {name: type for name, type, _ in scalars}
         if isinstance(self._code, bytes):
-            return own_source.from_spirv(self._code, tuple(types))
+            return own_source.from_spirv(self._code, tuple(types)), {}
+        formats: list[Format] = []
+        token = _reader_formats.set(formats)
         try:
             wgsl = self._code.render({"dtypes": dtypes} | self._constants)
         except Exception as error:  # a template can run any of its author's code
             raise FormatError(
                 f"cannot render the template for inputs of dtypes {dtypes}: {error!r}"
             ) from error
+        finally:
+            _reader_formats.reset(token)
         code = own_source.uncommented(wgsl)
         if "fn start_readers(" in code and code.count("start_readers") == 1:
             raise FormatError("a kernel with readers must call start_readers(thread) first, in every thread")
-        return own_source.from_wgsl(wgsl, types, _SIZES)
+        names = re.findall(r"\bfn (\w+)_run\(row: u32, run: u32\) -> array<vec4<f32>, 8>", wgsl)
+        return own_source.from_wgsl(wgsl, types, _SIZES), dict(zip(names, formats))
 
 
 def _named(what: str, values: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -197,7 +219,9 @@ def _scalar(name: str, value: object) -> Scalar:
         ) from None
 
 
-def _input(plan: Builder, name: str, view: View) -> View:
+def _input(plan: Builder, name: str, view: View, declared: Format | str | None) -> View:
+    if kernel_types.input_format(name, declared, view.format) is not view.format:
+        view = as_f32(plan, view)
     checks.blocks_along(view, -1, name, "pass it without .T")
     view = copied(plan, view) if view.cut() else contiguous(plan, view)
     _require_one_binding(plan, name, view)

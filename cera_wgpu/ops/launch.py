@@ -50,12 +50,14 @@ def device_of(operands: Sequence[object]) -> Device:
     return device or default_device()
 
 
-def launch(planner: Planner, operands: Sequence[Any], *options: Hashable) -> Any:
+def launch(
+    planner: Planner, operands: Sequence[Any], *options: Hashable, device: Device | None = None
+) -> Any:
     """Returns a Tensor for the planner's View, or a tuple of them if it gives several.
 
-    An operand is a Tensor, an array or None.
+    An operand is a Tensor, an array or None. The device is theirs, unless it is given.
     """
-    device = device_of(operands)
+    device = device or device_of(operands)
     layouts: list[Layout | None] = []
     arrays = {}
     for operand in operands:

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cera_wgpu.formats import host, transfer
-from cera_wgpu.formats.storage import Layout, lay_out
-from cera_wgpu.ops.elementwise import packed
+from cera_wgpu.formats.indexing import viewed
+from cera_wgpu.ops.copies import packed
 from cera_wgpu.ops.launch import launch
-from cera_wgpu.ops.take import take
+from cera_wgpu.ops.take import dequantized
 from cera_wgpu.planning.elementwise import as_f32
 from cera_wgpu.tensor import Tensor
 
@@ -48,27 +48,11 @@ def _downloaded(tensor: Tensor, dtype: Any) -> NDArray[Any]:
     return viewed(stored, layout)
 
 
-def viewed(stored: NDArray[Any], layout: Layout) -> NDArray[Any]:
-    """The layout's view of a host copy of its storage: a vector, or a matrix if the format is quantized."""
-    shape, strides = list(layout.shape), [stride * stored.strides[0] for stride in layout.strides]
-    if layout.format.quantized:
-        shape[layout.block_axis], strides[layout.block_axis] = stored.shape[1], stored.itemsize
-    if 0 in shape:
-        return np.empty(shape, stored.dtype)
-    values = np.ndarray(shape, stored.dtype, stored, layout.offset * stored.strides[0], strides)
-    return values.copy() if min(strides, default=0) < 0 else values  # PyTorch takes no negative strides
-
-
 def _decoded(tensor: Tensor) -> NDArray[np.float32]:
     """The rows of a quantized storage, decoded by the same code that matmuls use."""
-    device, layout = tensor.device, tensor._layout
-    rows, k = layout.stored_shape
-    values, step = np.empty((rows, k), np.float32), max(DECODED_AT_ONCE // max(k, 1), 1)
-    # Shard by shard, since `take` looks for each row in every shard.
-    for shard, part in zip(tensor._shards, np.split(values, layout.bounds[1:-1])):
-        matrix = Tensor(
-            device, lay_out(layout.format, part.shape, device._capabilities.binding_bytes), (shard,)
-        )
-        for start in range(0, len(part) if k else 0, step):
-            part[start : start + step] = take(matrix, np.arange(start, min(start + step, len(part)))).numpy()
+    rows, k = shape = tensor._layout.stored_shape
+    matrix = tensor._view(tensor._layout._replace(offset=0, block_axis=-1).reshaped(shape))
+    values, step = np.empty(shape, np.float32), max(DECODED_AT_ONCE // max(k, 1), 1)
+    for start in range(0, rows if k else 0, step):
+        values[start : start + step] = dequantized(matrix[start : start + step]).numpy()
     return values

@@ -1,44 +1,38 @@
-"""The embedding look-up."""
+"""Looking up rows and elements by their indices."""
 
-from cera_wgpu.errors import FormatError, RowIndexError, ShapeError
+from math import prod
+from typing import SupportsIndex
+
+from cera_wgpu.errors import ShapeError
 from cera_wgpu.formats import host
+from cera_wgpu.formats.indexing import axis_of
 from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.kernels.movement import Take
+from cera_wgpu.kernels.movement import Access, Gather, Take
 from cera_wgpu.ops import checks
+from cera_wgpu.ops.arguments import indices_in
 from cera_wgpu.ops.launch import device_of, launch
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.elementwise import contiguous, whole_rows
-from cera_wgpu.planning.views import View, pieces
-from cera_wgpu.tensor import Operand, Tensor, array
+from cera_wgpu.planning.elementwise import as_f32, contiguous, whole_rows
+from cera_wgpu.planning.views import View, addressing, collapsed, counter, pieces
+from cera_wgpu.tensor import Operand, Tensor
+
+NAN, LOWEST_I32 = 0x7FC00000, 0x80000000  # as bits
 
 
 def take(w: Operand, indices: Operand) -> Tensor:
-    """Rows of a matrix, as f32. A host index out of range raises; one in a Tensor gives a row of NaN."""
-    if not isinstance(indices, Tensor):
-        w = w if isinstance(w, Tensor) else host.numbers(w)
-        values = host.numbers(indices)
-        if values.size and values.dtype.kind not in "iu":
-            raise FormatError(f"indices must be integers, got {values.dtype}")
-        _check_matrix(w.shape)
-        if (outside := values[(values < 0) | (values >= w.shape[0])]).size:
-            raise RowIndexError(f"index {outside[0]} is out of range for {w.shape[0]} rows")
-        indices = array(values, "i32", device=device_of([w]))
-    result: Tensor = launch(_plan, (w, indices))
+    """Returns rows of a matrix, as f32. A host index out of range raises; one in a Tensor gives NaN."""
+    w = w if isinstance(w, Tensor) else host.numbers(w)
+    if len(w.shape) != 2:
+        raise ShapeError(f"take needs a matrix, got shape {w.shape}")
+    indices = indices_in(indices, range(w.shape[0]), f"{w.shape[0]} rows", device_of([w, indices]))
+    result: Tensor = launch(_plan_take, (w, indices))
     return result
 
 
-def _check_matrix(shape: tuple[int, ...]) -> None:
-    if len(shape) != 2:
-        raise ShapeError(f"take needs a matrix, got shape {shape}")
-
-
-def _plan(plan: Builder, w: View, indices: View) -> View:
+def _plan_take(plan: Builder, w: View, indices: View) -> View:
     checks.weights(w=w)
-    _check_matrix(w.shape)
     checks.blocks_along(w, -1, "w", "pass it without .T")
-    if indices.format is not I32:
-        raise FormatError(f"indices must be integers, got {indices.format}")
     (rows, k), count = w.shape, indices.size
     out = plan.tensor(F32, (*indices.shape, k))
     if not out.size:
@@ -47,19 +41,71 @@ def _plan(plan: Builder, w: View, indices: View) -> View:
     wanted = contiguous(plan, indices, any_base=True).reshaped(count, 1).broadcast((count, k))
     table = [piece["w"] for piece in pieces({"w": whole_rows(plan, w)})]
     for piece in pieces({"out": out.reshaped(count, k), "indices": wanted}):
-        first, m = 0, piece["out"].shape[0]
+        first = 0
         for part in table:
-            kernel = Take(part.operand)
-            parameters = {
-                "m": m,
-                "n": part.shape[0],
-                "k": k,
-                "first": first,
-                "rows": rows,
-                "w_base": part.base,
-            }
-            parameters |= {"w_row_stride": part.strides[0], "w_k_stride": part.strides[1]}
-            parameters |= {f"{name}_base": view.base for name, view in piece.items()}
-            plan.launch(kernel, ceil_div(m * ceil_div(k, 4), kernel.threads), piece | {"w": part}, parameters)
+            _launch_take(plan, piece | {"w": part}, first, rows)
             first += part.shape[0]
+    return out
+
+
+def _launch_take(plan: Builder, views: dict[str, View], first: int, rows: int) -> None:
+    w, (m, k) = views["w"], views["out"].shape
+    kernel = Take(w=w.operand, indexed="indices" in views)
+    parameters = {"m": m, "n": w.shape[0], "k": k, "first": first, "rows": rows}
+    parameters |= {"w_row_stride": w.strides[0], "w_k_stride": w.strides[1], **addressing(views, 0)}
+    plan.launch(kernel, ceil_div(m * ceil_div(k, 4), kernel.threads), views, parameters)
+
+
+def dequantized(tensor: Tensor) -> Tensor:
+    """Returns a quantized Tensor's values as f32."""
+    axes = tensor._layout.blocks_last
+    rows = tensor.transpose(axes)
+    floats: Tensor = launch(_plan_dequantized, (rows.reshape(prod(rows.shape[:-1]), rows.shape[-1]),))
+    return floats.reshape(rows.shape).transpose(axes)
+
+
+def _plan_dequantized(plan: Builder, w: View) -> View:
+    out = plan.tensor(F32, w.shape)
+    for piece in pieces({"w": w, "out": whole_rows(plan, out)}) if out.size else ():
+        _launch_take(plan, piece, 0, piece["w"].shape[0])
+    return out
+
+
+def take_along_axis(x: Operand, indices: Operand, axis: SupportsIndex | None = -1) -> Tensor:
+    """Returns x's elements at `indices` along an axis, as NumPy does. The other axes broadcast.
+
+    A negative index counts from the end. One out of range raises if it comes from the host; in a Tensor, it
+    gives NaN, or the lowest i32.
+    """
+    values = checks.dense("take_along_axis", x)
+    if axis is None:
+        values, axis = values.reshape(-1), 0
+    along = axis_of(axis, len(values.shape))
+    size = values.shape[along]
+    indices = indices_in(indices, range(-size, size), f"an axis of size {size}", device_of([x, indices]))
+    result: Tensor = launch(_plan_gather, (values, indices), along)
+    return result
+
+
+def _plan_gather(plan: Builder, x: View, indices: View, axis: int) -> View:
+    if len(x.shape) != len(indices.shape):
+        raise ShapeError(f"x and indices need as many axes as each other, got {x.shape} and {indices.shape}")
+    if x.layout.from_host and x.format is I32:
+        x = as_f32(plan, x)
+    start = x.slice(axis, 0, 1)
+    shape = checks.broadcast(f"the other axes of {x.shape} and {indices.shape}", start.shape, indices.shape)
+    out, bounds = plan.tensor(I32 if x.format is I32 else F32, shape), x.layout.bounds
+    views = {"out": out, "indices": indices.broadcast(shape)}
+    views["start"] = counter(shape, start.broadcast(shape).strides, x.offset)
+    along = {
+        "length": x.shape[axis],
+        "step": x.strides[axis],
+        "missing": LOWEST_I32 if x.format is I32 else NAN,
+    }
+    for piece in pieces(collapsed(views, len(shape))) if out.size else ():
+        rank = len(piece["out"].shape)
+        kernel = Gather(x=Access(x.format, "repeated"), rank=rank)
+        for slot, first, last in zip(x.slots, bounds, bounds[1:]):
+            parameters = {**along, **addressing(piece, rank), "first": first, "held": last - first}
+            plan.launch_each(kernel, piece["out"].size, {**piece, "x": slot}, parameters)
     return out

@@ -1,29 +1,15 @@
 """The plan of a convolution: a product of the filters with the patches of the images."""
 
-from dataclasses import dataclass
-
 from cera_wgpu.errors import LimitError
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import contiguous, copied, whole_rows, zeros
+from cera_wgpu.planning.long_sums import product
 from cera_wgpu.planning.product import Options, launch
 from cera_wgpu.planning.views import View, Views, halves, shape_of
+from cera_wgpu.planning.windows import Geometry, Pair, patches, unfold
 
-Pair = tuple[int, int]
 IMAGE, GROUP, CHANNEL, ROW, COLUMN = range(5)
-
-
-@dataclass(frozen=True)
-class Geometry:
-    window: Pair
-    stride: Pair
-    padding: Pair
-    dilation: Pair
-
-    def reach(self, axis: int) -> int:
-        return self.dilation[axis] * (self.window[axis] - 1) + 1
-
-    def outputs(self, axis: int, size: int) -> int:
-        return (size + 2 * self.padding[axis] - self.reach(axis)) // self.stride[axis] + 1
+PATCH_BYTES = 32 << 20  # of patches that are written out at one time
 
 
 def convolve(
@@ -35,22 +21,33 @@ def convolve(
     geometry: Geometry,
     groups: int,
     activation: str | None,
+    residual: View | None = None,
 ) -> None:
     """All in NCHW order. The pieces share the output's axes (image, group, channel, row, column)."""
     if not out.size:
         return
     if not images.size:  # every tap is padding, or there is none
-        channels = max(filters.shape[1], 1)
+        channels = max(images.shape[1] // groups, 1)
         images = zeros(
             plan, (images.shape[0], groups * channels, *(max(size, 1) for size in images.shape[2:]))
         )
         filters = filters if filters.size else zeros(plan, (filters.shape[0], 1, *geometry.window))
+    if filters.format.quantized:
+        addends = {
+            "bias": bias and bias.with_axis(-1).with_axis(-1).broadcast(out.shape),
+            "residual": residual,
+        }
+        views = {name: view.split(1, groups) for name, view in {"out": out, **addends}.items() if view}
+        return _convolve_quantized(plan, views, images, filters.split(0, groups), geometry, activation)
     k = filters.size // filters.shape[0]
     rows = whole_rows(plan, contiguous(plan, filters, any_base=True).reshaped(filters.shape[0], k))
     views = {"out": out.split(1, groups), "x": rows.strided(rows.shape[:1], rows.strides[:1])}
     for name, view in (("x", views["x"]), ("bias", bias)):
         if view:
             views[name] = view.split(0, groups).with_axis(-1).with_axis(-1).broadcast(views["out"].shape)
+    if residual:
+        follow = residual.strides[2] == residual.strides[3] * out.shape[3]  # as a piece's pixels must
+        views["residual"] = (residual if follow else copied(plan, residual)).split(1, groups)
     waiting = [(views, contiguous(plan, images, any_base=True).split(1, groups), (0, 0))]
     while waiting:
         piece, image, corner = waiting.pop()
@@ -67,6 +64,25 @@ def convolve(
             )
             later = corner[0] + at * (axis == ROW), corner[1] + at * (axis == COLUMN)
             waiting += [(second, parts[1], later), (first, parts[0], corner)]
+
+
+def _convolve_quantized(
+    plan: Builder, views: Views, images: View, filters: View, geometry: Geometry, activation: str | None
+) -> None:
+    """A matmul reads blocks only as its weight, so the patches are written out as x, a band at a time."""
+    (groups, _, k), (height, width) = filters.shape, shape_of(views)[ROW:]
+    by_pixel = {name: view.permuted(IMAGE, GROUP, ROW, COLUMN, CHANNEL) for name, view in views.items()}
+    waiting = [(patches(images, (height, width), geometry, groups), by_pixel)]
+    while waiting:
+        source, band = waiting.pop()
+        shape = shape_of(source)[:4]
+        axis = next((axis for axis in (0, 2, 3) if shape[axis] > 1), None)
+        if axis is not None and 4 * source["out"].size > min(PATCH_BYTES, plan.device.binding_bytes):
+            waiting += zip(halves(source, axis, shape[axis] // 2), halves(band, axis, shape[axis] // 2))
+            continue
+        rows = unfold(plan, images, source, geometry.padding).reshaped(*shape, k)
+        options, addends = Options(activation), (band.get("bias"), band.get("residual"))
+        product(plan, band["out"], rows, filters.with_axis(1), options, *addends)
 
 
 def _cropped(image: View, axis: int, first: int, count: int, geometry: Geometry) -> tuple[View, int]:
@@ -101,12 +117,12 @@ def _launch_or_cut(
             return axis, shape[axis] // 2
         image = copied(plan, image)
 
-    product = (*shape[:ROW], shape[ROW] * shape[COLUMN], k)
+    sizes = (*shape[:ROW], shape[ROW] * shape[COLUMN], k)
     views = {
-        name: view.strided(product, (*view.strides[:ROW], int(name == "out"), int(name == "x")))
+        name: view.strided(sizes, (*view.strides[:ROW], view.strides[COLUMN], int(name == "x")))
         for name, view in piece.items()
     }
-    views["w"] = image.strided(product, (*image.strides[:CHANNEL], 0, 0, 0))
+    views["w"] = image.strided(sizes, (*image.strides[:CHANNEL], 0, 0, 0))
     parameters: dict[str, int | float] = {
         "out_width": shape[COLUMN],
         "height": image.shape[ROW],

@@ -1,25 +1,76 @@
 """Plans of copies, and of operations element by element."""
 
+from collections.abc import Sequence
+
 from cera_wgpu.errors import LimitError
 from cera_wgpu.formats.layout import TILE_ROWS, header, tile_bytes
 from cera_wgpu.formats.storage import lay_out
-from cera_wgpu.formats.table import F32
-from cera_wgpu.kernels.movement import CopyPlane, Map
+from cera_wgpu.formats.table import F32, I32
+from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.kernels.functions import Call, Expression, version
+from cera_wgpu.kernels.movement import Access, CopyPlane, Map
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.views import View, addressing, collapsed, pieces
 
 
-def map_into(plan: Builder, operation: str, out: View, *inputs: View) -> View:
-    views = {name: view.broadcast(out.shape) for name, view in zip("ab", inputs)} | {"out": out}
-    for piece in pieces(collapsed(views, len(out.shape))):
-        rank = len(piece["out"].shape)
-        kernel = Map(operation, tuple(view.format for view in inputs), rank)
-        plan.launch_each(kernel, piece["out"].size, piece, addressing(piece, rank))
+def power_of_two(value: int) -> int:
+    """The least one that is no smaller."""
+    return 1 << max(value - 1, 0).bit_length()
+
+
+def workgroup_size(plan: Builder, most: int = 256) -> int:
+    """The threads of a kernel whose threads exchange values: a power of two. Barriers are slow on a CPU."""
+    return power_of_two(min(plan.device.threads, 64 if plan.device.cpu else most) + 1) // 2
+
+
+def evaluate(
+    plan: Builder, expression: Expression, out: View, inputs: Sequence[View], constants: Sequence[float] = ()
+) -> View:
+    """Writes an expression of the inputs, which are broadcast, to `out`."""
+    views = {f"in{i}": view.broadcast(out.shape) for i, view in enumerate(inputs)} | {"out": out}
+    values = {f"constant{i}": value for i, value in enumerate(constants)}
+    for piece in pieces(collapsed(views, len(out.shape))) if out.size else ():
+        piece = collapsed(piece, len(piece["out"].shape))
+        *sources, target = (_access(view, name == "out") for name, view in piece.items())
+        rank, count = len(piece["out"].shape), piece["out"].size
+        vectors = 1 if plan.device.cpu else 2
+        kernel = Map(expression=expression, inputs=tuple(sources), out=target, rank=rank, vectors=vectors)
+        groups = ceil_div(count, 4 * vectors * kernel.threads)
+        plan.launch(kernel, groups, piece, {**addressing(piece, rank), **values, "count": count}, work=count)
     return out
 
 
+def _access(view: View, written: bool) -> Access:
+    """A buffer is padded to whole vectors, so the last one can be read, and written if nothing follows it."""
+    overhang = not written or view.size % 4 == 0 or view.offset + view.size in view.layout.bounds
+    if view.aligned or (view.contiguous and view.base % 4 == 0 and overhang):
+        return Access(view.format, "vector")
+    repeated = not any(view.strides) or (view.strides[-1] == 0 and view.shape[-1] % 4 == 0)
+    return Access(view.format, "repeated" if repeated and not written else "scalars")
+
+
+def map_into(plan: Builder, operation: str, out: View, *inputs: View) -> View:
+    """Writes a function of lib/functions.wgsl to `out`, or does "copy", "convert" or "zero"."""
+    if operation == "zero":
+        return filled(plan, out, 0)
+    types = ["i32" if view.format is I32 else "f32" for view in inputs]
+    wanted = "i32" if out.format is I32 else "f32"
+    if operation in ("copy", "convert"):
+        calls = () if types == [wanted] else (Call(version(f"to_{wanted}", types[0]), (0,)),)
+        return evaluate(plan, Expression(calls=calls), out, inputs)
+    if "f32" in (*types, wanted):
+        inputs = tuple(as_f32(plan, view) if view.format is I32 else view for view in inputs)
+    call = Call(version(operation, "f32" if "f32" in (*types, wanted) else "i32"), tuple(range(len(inputs))))
+    return evaluate(plan, Expression(calls=(call,)), out, inputs)
+
+
+def filled(plan: Builder, out: View, value: float) -> View:
+    type, constant = ("i32", int(value)) if out.format is I32 else ("f32", float(value))
+    return evaluate(plan, Expression(constants=(type,)), out, (), (constant,))
+
+
 def zeros(plan: Builder, shape: tuple[int, ...] = ()) -> View:
-    return map_into(plan, "zero", plan.tensor(F32, shape))
+    return filled(plan, plan.tensor(F32, shape), 0)
 
 
 def copied(plan: Builder, view: View) -> View:
@@ -39,7 +90,7 @@ def _copied_rows(plan: Builder, view: View) -> View:
         words = lay_out(F32, (book // 4,), plan.device.binding_bytes)
         target, source = (View(words, (one,), words.shape, words.strides) for one in (slot, view.slot))
         map_into(plan, "copy", target, source)
-    rows = {name: v.strided(v.shape[:-1], v.strides[:-1]) for name, v in (("w", view), ("out", out))}
+    rows = {name: v.without_last_axis() for name, v in (("w", view), ("out", out))}
     for piece in pieces(collapsed(rows, len(view.shape) - 1)):
         rank, start = len(piece["out"].shape), book
         for plane in format.planes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from cera_wgpu.formats.storage import Layout, is_contiguous, strides_of
-from cera_wgpu.formats.table import Format
+from cera_wgpu.formats.table import I32, Format
 from cera_wgpu.kernels.operands import Operand
 
 
@@ -64,6 +64,13 @@ class View:
         shape[a], shape[b], strides[a], strides[b] = shape[b], shape[a], strides[b], strides[a]
         return self.strided(tuple(shape), tuple(strides))
 
+    def permuted(self, *axes: int) -> "View":
+        return self.strided(tuple(self.shape[i] for i in axes), tuple(self.strides[i] for i in axes))
+
+    def without_last_axis(self) -> "View":
+        """The first element of each row."""
+        return self.strided(self.shape[:-1], self.strides[:-1])
+
     def with_axis(self, at: int, size: int = 1) -> "View":
         """With a new axis, which repeats it."""
         at %= len(self.shape) + 1
@@ -83,17 +90,33 @@ class View:
             (*self.strides[:axis], inner * stride, stride, *self.strides[axis + 1 :]),
         )
 
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The offsets of its lowest and its highest element."""
+        low = high = self.offset
+        for size, stride in zip(self.shape, self.strides):
+            low, high = low + (size - 1) * min(stride, 0), high + (size - 1) * max(stride, 0)
+        return low, high
+
     def cut(self) -> tuple[int, int] | None:
         """None if it lies in one shard; else an axis and a place on it where a cut brings that nearer."""
         first, last = self.layout.bounds[self._shard : self._shard + 2]
-        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides)]
-        below = self.offset - first + sum(reach for reach in reaches if reach < 0)
-        above = last - 1 - self.offset - sum(reach for reach in reaches if reach > 0)
+        low, high = self.extent
+        below, above = low - first, last - 1 - high
         if min(below, above) >= 0 or not self.size:
             return None
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides)]
         step, axis = max((abs(stride), axis) for axis, stride in enumerate(self.strides) if reaches[axis])
         ahead, behind = (above, below) if reaches[axis] > 0 else (below, above)
         return axis, 1 if behind < 0 else max((ahead + abs(reaches[axis])) // step + 1, 1)
+
+    @property
+    def aligned(self) -> bool:
+        """Whether each row is made of aligned vectors of four elements."""
+        steps = [stride for size, stride in zip(self.shape[:-1], self.strides) if size > 1]
+        return self.strides[-1:] == (1,) and all(
+            value % 4 == 0 for value in (self.base, self.shape[-1], *steps)
+        )
 
     @property
     def operand(self) -> Operand:
@@ -102,15 +125,16 @@ class View:
             return Operand("blocks", self.format)
         if self.strides[-1] != 1:
             return Operand("columns", self.format)
-        steps = [stride for size, stride in zip(self.shape[:-1], self.strides) if size > 1]
-        aligned = self.format.name != "i32" and all(
-            value % 4 == 0 for value in (self.base, self.shape[-1], *steps)
-        )
-        return Operand("aligned" if aligned else "rows", self.format)
+        return Operand("aligned" if self.aligned and self.format is not I32 else "rows", self.format)
 
 
 Views = dict[str, View]
 """Views of one shape, by the names of their bindings."""
+
+
+def counter(shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> View:
+    """A view of no buffer. It is cut along with others, and its addresses tell where a piece came from."""
+    return View(Layout(I32, shape, strides, (0, 2**128)), (-1,), shape, strides, offset)
 
 
 def shape_of(views: Views) -> tuple[int, ...]:

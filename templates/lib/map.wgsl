@@ -1,39 +1,64 @@
-{# out = a + b, a * b, a as f32, a copy of a's bits, or zero, over strided views of one shape.
-   A thread an element. Parameters: operation, inputs (the formats of a and b), rank. #}
+{# out = an expression of strided views of one shape, element by element. A thread takes `vectors` groups of four
+   neighbours, and loads them all before it computes any.
+
+   The expression's values are v0, v1 and so on: the inputs, the constants, and then the result of each call. The
+   last is stored. With no call, that is a copy, or a conversion among the float formats.
+   Parameters: expression, inputs and out (how each is accessed), rank, vectors. #}
 {% extends "lib/kernel.wgsl" %}
-{% import "lib/dense.wgsl" as dense %}
-{% set names = ("a", "b")[:inputs | length] %}
-{% set narrow = operation == "copy" and inputs[0].block_bytes == 2 %}
+{% import "lib/elements.wgsl" as elements %}
+{% import "lib/strided.wgsl" as strided %}
+{% set names = kernel.names %}
 
 {% block declarations %}
-{% for name in names %}
-{{ dense.scalars(name, inputs[loop.index0]) }}
+{% if expression.calls %}
+{% include "lib/functions.wgsl" %}
+{% endif %}
+
+{{ elements.conversions() }}
+{% for name, access in names.items() %}
+{{ elements.reader(name, access) }}
 {% endfor %}
-var<storage, read_write> out: array<{{ "atomic<u32>" if narrow else "u32" if operation == "copy" else "f32" }}>;
+{{ elements.writer(out) }}
+{{ strided.addresses(names | list + ["out"], rank) }}
+{% for name, access in dict(names, out=out).items() %}
+fn {{ name }}_at(index: vec4<u32>) -> vec4<u32> {
+    {% if access.kind == "scalars" %}
+    return {{ elements.each(name ~ "_address", ["index"]) }};
+    {% else %}
+    return vec4({{ name }}_address(index.x));
+    {% endif %}
+}
+
+{% endfor %}
+fn compute({% for name in names %}{{ name }}_raw: vec4<u32>, {% endfor %}) -> vec4<u32> {
+{% if kernel.variant == "copy" %}
+    return in0_raw;
+{% else %}
+    {% for name, access in names.items() %}
+    let v{{ loop.index0 }} = from_{{ access.format.name }}({{ name }}_raw);
+    {% endfor %}
+    {% for type in expression.constants %}
+    let v{{ names | length + loop.index0 }} = from_{{ type }}(vec4(p.constant{{ loop.index0 }}));
+    {% endfor %}
+    {% set first = names | length + expression.constants | length %}
+    {% for call in expression.calls %}
+    let v{{ first + loop.index0 }} = {{ elements.each(call.function.symbol, call.names) }};
+    {% endfor %}
+    return to_{{ out.format.name }}(v{{ first + expression.calls | length - 1 }});
+{% endif %}
+}
 {% endblock %}
 
 {% block main %}
-    var rest = group * {{ kernel.threads }}u + thread;
-    if rest >= p.count { return; }
-{% for name in names + ("out",) %}
-    var {{ name }}_i = p.{{ name }}_base;
-{% endfor %}
-{% for axis in range(rank) | reverse %}
-    let i{{ axis }} = rest{% if axis %} % p.size{{ axis }};
-    rest /= p.size{{ axis }}{% endif %};
-    {% for name in names + ("out",) %}
-    {{ name }}_i += i{{ axis }} * p.{{ name }}_stride{{ axis }};
+    let last = p.count - 1u;
+{% for j in range(vectors) %}
+    let wanted{{ j }} = 4u * ((group * {{ vectors }}u + {{ j }}u) * {{ kernel.threads }}u + thread) + vec4(0u, 1u, 2u, 3u);
+    let index{{ j }} = min(wanted{{ j }}, vec4(last));
+    {% for name in names %}
+    let {{ name }}_{{ j }} = {{ name }}_bits({{ name }}_at(index{{ j }}));
     {% endfor %}
 {% endfor %}
-{% if narrow %}
-    // Two threads share a word.
-    atomicAnd(&out[out_i / 2u], ~(0xffffu << (out_i % 2u * 16u)));
-    atomicOr(&out[out_i / 2u], a_bits(a_i) << (out_i % 2u * 16u));
-{% elif operation == "copy" %}
-    out[out_i] = a_bits(a_i);
-{% elif operation == "zero" %}
-    out[out_i] = 0.0;
-{% else %}
-    out[out_i] = a_at(a_i){{ {"add": " + b_at(b_i)", "multiply": " * b_at(b_i)", "convert": ""}[operation] }};
-{% endif %}
+{% for j in range(vectors) %}
+    store(out_at(index{{ j }}), wanted{{ j }} <= vec4(last), compute({% for name in names %}{{ name }}_{{ j }}, {% endfor %}));
+{% endfor %}
 {% endblock %}

@@ -1,11 +1,13 @@
 {# out[i] = row indices[i] of w, as f32. This launch holds rows p.first to p.first + p.n of the table's p.rows,
-   and skips the others. A thread writes four weights. Parameters: w (the operand). #}
+   and skips the others. A thread writes four weights. Parameters: w (the operand), indexed (else indices[i] is i). #}
 {% extends "lib/kernel.wgsl" %}
 {% import "matmul/operands.wgsl" as operands %}
 
 {% block declarations %}
 {{ operands.loaders({"w": w}, kernel.threads) }}
+{% if indexed %}
 var<storage, read> indices: array<u32>;
+{% endif %}
 var<storage, read_write> out: array<u32>;
 {% endblock %}
 
@@ -15,7 +17,7 @@ var<storage, read_write> out: array<u32>;
     let i = (group * {{ kernel.threads }}u + thread) / quads;
     let quad = (group * {{ kernel.threads }}u + thread) % quads;
     if i >= p.m { return; }
-    let index = indices[p.indices_base + i];
+    let index = {{ "indices[p.indices_base + i]" if indexed else "i" }};
     var bits = vec4(0x7fc00000u);
     if index - p.first < p.n {
         let row = w_row(p.w_base, index - p.first);

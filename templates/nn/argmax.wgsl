@@ -9,11 +9,7 @@ var<storage, read_write> out: array<{{ "u32" if last else "vec2<u32>" }}>;
 var<workgroup> best_rank: atomic<u32>;
 var<workgroup> best_place: atomic<u32>;
 
-// An integer in the order of the floats, with both zeros alike.
-fn rank(bits: u32) -> u32 {
-    let size = bits & 0x7fffffffu;
-    return select(select(0x80000000u + size, 0x80000000u - size, bits != size), 0xffffffffu, size > 0x7f800000u);
-}
+{% include "nn/float_rank.wgsl" %}
 {% endblock %}
 
 {% block main %}

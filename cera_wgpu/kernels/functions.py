@@ -1,0 +1,49 @@
+"""The elementwise functions, as templates/lib/functions.wgsl declares them, and expressions made of them."""
+
+import re
+from functools import cache
+from typing import NamedTuple
+
+from cera_wgpu.runtime.source import templates
+
+_ROW = re.compile(r"^fn ((\w+)_([fi]+))\(.*?\) -> ([fi]32)", re.MULTILINE)
+
+
+class Function(NamedTuple):
+    symbol: str  # in WGSL
+    name: str
+    arguments: tuple[str, ...]  # "f32" or "i32"
+    result: str
+
+
+class Call(NamedTuple):
+    function: Function
+    arguments: tuple[int, ...]  # the numbers of earlier values
+
+    @property
+    def names(self) -> list[str]:
+        return [f"v{number}" for number in self.arguments]
+
+
+class Expression(NamedTuple):
+    """Its values are numbered: the inputs, the constants, and then the calls. The last is its result."""
+
+    constants: tuple[str, ...] = ()  # their types
+    calls: tuple[Call, ...] = ()
+
+
+@cache
+def overloads(name: str) -> list[Function]:
+    """The versions of a function, those that take the most integers first."""
+    rows = _ROW.findall(templates().get_template("lib/functions.wgsl").render())
+    found = [
+        Function(symbol, name, tuple(f"{c}32" for c in types), result)
+        for symbol, own, types, result in rows
+        if own == name
+    ]
+    return sorted(found, key=lambda function: -function.arguments.count("i32"))
+
+
+def version(name: str, type: str = "f32") -> Function:
+    """The version of a function whose arguments are all of one type."""
+    return next(function for function in overloads(name) if set(function.arguments) == {type})

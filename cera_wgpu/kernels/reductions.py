@@ -1,0 +1,52 @@
+"""The kernels that reduce an axis, or each window of an image."""
+
+from dataclasses import dataclass
+
+from cera_wgpu.kernels.base import BuiltIn
+from cera_wgpu.kernels.functions import Function
+from cera_wgpu.kernels.movement import Access
+
+
+@dataclass(frozen=True)
+class ReduceAxis(BuiltIn):
+    function: Function  # combines two values
+    x: Access
+    rank: int  # of the axes that are kept
+    rows: bool
+    unroll: int  # 1 or 4
+    width: int
+
+    template = "lib/reduce_axis.wgsl"
+
+    @property
+    def variant(self) -> str:
+        return f"reduce_{self.function.name}"
+
+    @property
+    def outputs(self) -> int:
+        """How many a thread works on."""
+        return 4 if self.x.kind == "vector" and not self.rows else 1
+
+    @property
+    def threads(self) -> int:
+        return self.width
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return 4 * self.outputs * self.threads
+
+
+@dataclass(frozen=True)
+class Unfold(BuiltIn):
+    x: Access
+    rank: int
+
+    template = "nn/unfold.wgsl"
+
+
+@dataclass(frozen=True)
+class Pool(Unfold):
+    function: Function
+    window: tuple[int, int]
+
+    template = "nn/pool.wgsl"

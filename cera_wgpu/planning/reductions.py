@@ -1,0 +1,122 @@
+"""Plans of sums, means, maxima and minima along axes."""
+
+from math import inf, nan, prod
+from typing import NamedTuple
+
+from cera_wgpu.formats.table import lookup
+from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.kernels.functions import Function, version
+from cera_wgpu.kernels.movement import Access
+from cera_wgpu.kernels.reductions import ReduceAxis
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.elementwise import filled, power_of_two, workgroup_size
+from cera_wgpu.planning.views import View, Views, addressing, collapsed, counter, pieces
+
+BUSY = 4096  # workgroups that fill a large GPU several times over, so that the last wave matters little
+FEWEST, MOST = 32, 512  # loads a thread. The upper bound keeps the error of an f32 sum small.
+
+
+class Reduction(NamedTuple):
+    combine: str  # a function of lib/functions.wgsl
+    neutral: dict[str, int | float]  # for each type that it can be taken in
+    averages: bool = False
+
+
+REDUCTIONS = {
+    "sum": Reduction("add", {"f32": 0.0, "i32": 0}),
+    "mean": Reduction("add", {"f32": 0.0}, averages=True),
+    "max": Reduction("maximum", {"f32": -inf, "i32": -(2**31)}),
+    "min": Reduction("minimum", {"f32": inf, "i32": 2**31 - 1}),
+}
+
+
+def reduced(plan: Builder, name: str, x: View, axes: tuple[int, ...], type: str = "f32") -> View:
+    """x without these axes, computed in f32 or i32."""
+    reduction = REDUCTIONS[name]
+    function, neutral = version(reduction.combine, type), reduction.neutral[type]
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    shape, count = tuple(x.shape[axis] for axis in kept), prod(x.shape[axis] for axis in axes)
+    if not x.size:
+        return filled(plan, plan.tensor(lookup(type), shape), nan if reduction.averages else neutral)
+    x = x.permuted(*sorted(axes, key=lambda axis: -abs(x.strides[axis])), *kept)
+    x = (
+        collapsed({"x": x}, len(axes))["x"]
+        if count > 1
+        else x.strided((1, *shape), (0, *x.strides[len(axes) :]))
+    )
+    while left := len(x.shape) - len(shape):  # axes that strides cannot merge take a pass each
+        axis = max(range(left), key=x.shape.__getitem__)
+        x = x.permuted(*(other for other in range(len(x.shape)) if other != axis), axis)
+        out = plan.tensor(lookup(type), x.shape[:-1])
+        _reduce_last_axis(plan, function, neutral, x, out, count if reduction.averages and left == 1 else 1)
+        x = out
+    return x
+
+
+def _reduce_last_axis(
+    plan: Builder, function: Function, neutral: float, x: View, out: View, divisor: int, resumes: bool = False
+) -> None:
+    axes = len(out.shape)
+    order = (*sorted(range(axes), key=lambda axis: -abs(x.strides[axis])), axes)  # x is read in its own order
+    views = {"x": x.permuted(*order), "out": out.with_axis(-1, x.shape[-1]).permuted(*order)}
+    views["place"] = counter(views["x"].shape, (0,) * axes + (1,))
+    for piece in pieces(collapsed(views, axes)):
+        later = piece.pop("place").offset > 0 or resumes
+        _launch(plan, function, neutral, collapsed(piece, len(piece["x"].shape) - 1), divisor, later)
+
+
+def _launch(
+    plan: Builder, function: Function, neutral: float, piece: Views, divisor: int, resumes: bool
+) -> None:
+    x = piece["x"]
+    (*shape, k), (*strides, step) = x.shape, x.strides
+    out, count = piece["out"].without_last_axis(), prod(shape)
+    rows = not shape or (k > 1 and abs(step) < abs(strides[-1]))
+    vector = (x if rows else x.swapped(-1, -2)).aligned
+    outputs, threads = 4 if vector and not rows else 1, workgroup_size(plan)
+    loads = k if outputs == 4 else ceil_div(k, 4)  # of four elements
+    if rows:  # short rows still get a few lanes, whose loads then fall in the same cache lines
+        lanes = min(max(power_of_two(ceil_div(loads, 4)), min(power_of_two(loads), 8)), threads)
+    else:
+        lanes = min(power_of_two(ceil_div(loads, 4)), threads // min(power_of_two(shape[-1] // outputs), 32))
+    tiles = ceil_div(count // outputs, threads // lanes)
+    each = min(max(loads * tiles // (BUSY * lanes), MOST if plan.device.cpu else FEWEST), MOST) // 4 * 4
+    part = each * lanes * 4 // outputs
+    parts = ceil_div(k, part)
+    kernel = ReduceAxis(
+        function=function,
+        x=Access(x.format, "vector" if vector else "scalars"),
+        rank=len(shape),
+        rows=rows,
+        unroll=4 if loads > 2 * lanes else 1,
+        width=threads,
+    )
+    parameters = {"k": k, "step": step, "count": count, "lanes": lanes, "tiles": tiles, "part": part}
+    if parts == 1:
+        target, ending = out.with_axis(-1), {"divisor": float(divisor), "resumes": int(resumes)}
+    else:
+        target, ending = (
+            plan.tensor(lookup(function.result), (count * parts,)),
+            {"divisor": 1.0, "resumes": 0},
+        )
+        target = (
+            target.reshaped(*shape, parts)
+            if rows
+            else target.reshaped(parts, *shape).permuted(*range(1, len(shape) + 1), 0)
+        )
+    views = {"x": x, "out": target}
+    plan.launch(
+        kernel,
+        tiles * parts,
+        views,
+        {
+            **parameters,
+            **ending,
+            **addressing(views, len(shape)),
+            "neutral": neutral,
+            "out_step": target.strides[-1],
+        },
+        work=x.size,
+    )
+    if parts > 1:
+        _reduce_last_axis(plan, function, neutral, target, out, divisor, resumes)
