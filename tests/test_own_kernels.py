@@ -313,7 +313,8 @@ def test_a_quantized_input_needs_its_own_reader():
     with pytest.raises(cw.FormatError, match="readers macro"):
         doubling()(w, shape=1, grid=1)
     reading = doubling(
-        declarations='{% from "lib/readers.wgsl" import readers %}{{ readers(1, w="q4_0") }} // '
+        declarations='{% from "lib/readers.wgsl" import readers %}{{ readers(1, w="q4_0") }}'
+        "fn unused() { start_readers(0u); }"
     )
     with pytest.raises(cw.FormatError, match="reader of w is for q4_0, and got q8_0"):
         reading(w, [1.0], shape=1, grid=1)

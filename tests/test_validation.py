@@ -120,6 +120,21 @@ def test_dense_products(on_every_gpu):
     on_every_gpu(operations)
 
 
+def test_general_operations(on_every_gpu):
+    def operations(blank):
+        for dtype, k in product(("f32", "f16", "i32"), (3, 768, 8191, 32768, 150000)):
+            x, row = blank(dtype, 300, k), blank("f32", k)
+            for axis in 0, 1:
+                cw.mean(x, axis), cw.max(x, axis)
+            cw.nn.layer_norm(x, row, row), cw.nn.log_softmax(x), cw.nn.topk(x, 2)
+            cw.concat([x**row, cw.nn.gelu(x)], 1).astype("bf16").T.astype("f16")
+            cw.nn.max_pool2d(x[None], 3), cw.nn.avg_pool2d(x[None], 2)
+        w = blank("q4_0", 64, 288)
+        w[3::2].reshape(-1, 1, 288).astype("f32"), cw.conv2d(blank("f32", 32, 9, 9), w, kernel_size=3)
+
+    on_every_gpu(operations)
+
+
 def test_convolutions(on_every_gpu):
     def operations(blank):
         for size, groups, outputs in product((1, 3, 7), (1, 64), (64, 256)):

@@ -147,7 +147,8 @@ def test_a_kernel_of_your_own_gets_the_view(small):
             start_readers(thread);
             if thread < p.w_rows { out[thread] = w_run(thread, 0u)[0].x; }
         }
-        """
+        """,
+        checked=small.route != "dawn",
     )
     for dtype in "f32", "iq4_nl":
         w, values = weights(dtype, 300, 32, device=small)

@@ -220,9 +220,9 @@ def _scalar(name: str, value: object) -> Scalar:
 
 
 def _input(plan: Builder, name: str, view: View, declared: Format | str | None) -> View:
+    checks.blocks_along(view, -1, name, "pass it without .T")
     if kernel_types.input_format(name, declared, view.format) is not view.format:
         view = as_f32(plan, view)
-    checks.blocks_along(view, -1, name, "pass it without .T")
     view = copied(plan, view) if view.cut() else contiguous(plan, view)
     _require_one_binding(plan, name, view)
     return view
