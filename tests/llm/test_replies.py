@@ -45,7 +45,7 @@ CITY = 'Zü "a", b:(c=True)}\n'
 CALL = ToolCall("get-weather", {"city": CITY, "days": [1, 2], "hot": True, "place": {"x": -1}, "unit": "1"})
 ARGUMENTS, WHOLE = (json.dumps(value, ensure_ascii=False) for value in (CALL.arguments, CALL._asdict()))
 QUOTED = json.dumps(CITY, ensure_ascii=False)
-XML = {"city": CITY, "days": "[1, 2]", "hot": "true", "place": '{"x": -1}', "unit": "1"}
+XML = {"city": CITY, "days": "[1, 2]", "hot": "True", "place": '{"x": -1}', "unit": "1"}
 # For each form, what its chat template holds, and CALL as its models write it.
 FORMS = {
     "gpt-oss": (

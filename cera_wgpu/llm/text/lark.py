@@ -118,6 +118,8 @@ def xml_call(lark: Lark, name: str, schema: Schema) -> str:
         values = resolved(inner, schema).get("enum")
         if isinstance(values, list) and all(isinstance(value, str) for value in values):
             rest = lark.either(lark.text(value + closing) for value in values)
+        elif json_types(inner, schema) == {"boolean"}:
+            rest = f"/[tT]rue|[fF]alse/ {lark.text(closing)}"
         elif "string" in json_types(inner, schema):
             rest = lark.through(closing)
         else:

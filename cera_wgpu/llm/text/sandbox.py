@@ -18,7 +18,7 @@ from jinja2.visitor import NodeTransformer
 
 from cera_wgpu.errors import FormatError
 
-LONGEST_TEMPLATE = 100_000  # characters; Gemma 4's has 16,000
+LONGEST_TEMPLATE = 64_000  # characters; Gemma 4's has 16,000
 LARGEST_VALUE = 1 << 21  # characters, before the allowance for the messages
 LEAST_SECONDS, MOST_SECONDS = 1.0, 30.0
 ITEM_SIZE = 16  # an item of a list counts as this many characters
@@ -37,6 +37,8 @@ WIDENING = {
     "round",
     "to_bytes",
 }
+# Filters that make an object of each character of a string.
+ITEMWISE = {"list", "sort", "groupby", "unique", "batch", "slice", "title", "wordcount", "min", "max"}
 UNUSED_FILTERS = ("urlize", "wordwrap", "pprint", "striptags")  # whose time and size are hard to bound
 _WIDE_FIELD = re.compile(r"%(\([^%]*?\))?[-+ #0-9.]*(\*|\d{4})|:[^{}:]*(\{|\d{4})")
 
@@ -96,6 +98,8 @@ class Budget:
             self.allow(size + width * len(re.findall("[\t\n-\r\x1c-\x1e\x85\u2028\u2029]", str(subject))))
         elif name == "replace" and len(arguments) > 1:
             self.allow(size + str(subject).count(str(arguments[0])) * self.size(arguments[1]))
+        elif name in ("strip", "lstrip", "rstrip", "trim"):
+            self.allow(size * given / LARGEST_WIDTH)  # which compares each character with each
         elif name == "translate":
             self.allow(size * given)
         elif name in ("format", "format_map"):
@@ -122,6 +126,8 @@ def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     def metered(*given: Any, **options: Any) -> Any:
         budget, (subject, *arguments) = _budget.get(), given[first:]
         budget.foresee(name, subject, [*arguments, *options.values()])
+        if name in ITEMWISE and isinstance(subject, str | bytes):
+            budget.allow(ITEM_SIZE * len(subject))
         if name == "join":
             subject = _joined(options.get("d", arguments[:1]), subject)
         elif name in ("sum", "map", "select", "reject", "selectattr", "rejectattr") and subject:
