@@ -20,7 +20,7 @@ class Trace(Tracer):
 
     def __init__(self) -> None:
         self.executor: Executor | None = None
-        self.kernels: dict[tuple[Shader, str | None], None] = {}  # with routes, of the programs that are new
+        self.kernels: dict[tuple[Shader, str | None], None] = {}  # with their routes, in order
         self._programs: dict[Hashable, Prepared] = {}
         self._pool = Pool(lambda size: Buffer(None, None, size), lambda: None, 2**63, idle_bytes=0)
 
@@ -41,6 +41,7 @@ class Trace(Tracer):
         return self._programs[key]
 
     def run(self, prepared: Prepared, inputs: Sequence[Allocation]) -> list[Any]:
+        self.kernels |= {(step.pipeline.shader, step.pipeline.route): None for step in prepared.steps}
         slots: list[Any] = [*inputs, *prepared.blanks]
         for slot, size in chain(prepared.unwritten, *(step.fresh for step in prepared.steps)):
             slots[slot] = self.placeholder(size)
