@@ -1,19 +1,14 @@
-"""The command line: its options, how it ends, and `info` and `selftest`."""
+"""The command line: its options, how it ends, and `info`."""
 
 import os
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
-from support import DTYPES
 
 import cera_wgpu as cw
 from cera_wgpu.cli import info, main
-from cera_wgpu.cli.selftest_cases import cases
-from cera_wgpu.kernels.staged import Tiled
-from cera_wgpu.ops.launch import forcing
-from cera_wgpu.planning.problem import Choice
 
 COMMAND = [sys.executable, "-m", "cera_wgpu"]
 
@@ -95,45 +90,3 @@ def test_a_reader_that_has_gone_is_no_error():
         ended = subprocess.run([*COMMAND, "info"], stdout=pipe, stderr=subprocess.PIPE, text=True)
     assert ended.returncode == 141
     assert "BrokenPipe" not in ended.stderr
-
-
-def test_selftest_has_each_format_in_each_body_and_with_full_at_each_size():
-    quick, full = ({(case.row, case.label) for case in cases(DTYPES, full)} for full in (False, True))
-    assert {label for _, label in quick} == {label for _, label in full}
-    assert len(full) == len(DTYPES) * len({label for _, label in full})
-    assert len({(case.row, case.column) for case in cases(DTYPES, False)}) == 7 * len(DTYPES)
-
-
-def test_selftest_passes(capsys):
-    assert main(["selftest", "Q4_0", "attention", "conv2d", "argmax"]) == 0
-    lines = capsys.readouterr().out.splitlines()
-    table = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|")]
-    assert [row[0] for row in table[2:]] == ["q4_0", "conv2d", "attention", "argmax"]
-    assert all(0 < float(cell) <= 1e-5 for cell in table[2][1:4])
-    assert lines[-1].startswith("15 of 15 checks passed")
-
-
-def with_changed_kernel(old, new):
-    @dataclass(frozen=True)
-    class Changed(Tiled):
-        def source(self):
-            source = super().source()
-            return replace(source, code=source.code.replace(old, new))
-
-    return forcing(lambda problem, _: Choice(Changed(problem.form, False, 16, 32, 16, 1, 2, 2, False)))
-
-
-def test_selftest_finds_a_wrong_kernel_and_names_it(capsys):
-    with with_changed_kernel("p.k", "(p.k - 32u)"):
-        assert main(["selftest", "q8_0"]) == 1
-    out = capsys.readouterr().out
-    assert "FAILED q8_0, M=1 exact: error" in out
-    assert "from tiled, tile 16x32x16" in out
-    assert "1 of 7 checks passed" in out
-
-
-def test_selftest_reports_a_kernel_that_fell_back(capsys, caplog):
-    with with_changed_kernel("@compute", "@commute"):
-        assert main(["selftest", "f32"]) == 0
-    assert "Warning: falling back toward the baseline kernel" in capsys.readouterr().out
-    caplog.clear()

@@ -10,12 +10,14 @@ import numpy as np
 from tqdm import tqdm
 
 from cera_wgpu.cli.info import describe
-from cera_wgpu.cli.selftest_cases import COLUMNS, Case, Inputs, cases
+from cera_wgpu.cli.selftest_cases import COLUMNS, cases
+from cera_wgpu.cli.selftest_survey import Case, Inputs
 from cera_wgpu.errors import Error
 from cera_wgpu.ops.explain import explain
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.pipelines import logger
-from cera_wgpu.tuning.reference import row_error
+
+AHEAD = 32  # cases whose kernels are compiled in the background
 
 
 @dataclass(frozen=True)
@@ -32,19 +34,21 @@ class _Outcome:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help="only these rows of the table, such as q4_k or conv2d")
-    add("--full", action="store_true", help="every format at every size, which takes several times as long")
+    add("--full", action="store_true", help="every kernel in every format, which takes many times as long")
 
 
 def main(args: argparse.Namespace) -> int:
-    chosen = cases(args.rows, args.full)
     device, start = args.open_device(), time.monotonic()
+    chosen = cases(device, args.rows, args.full)
     print(describe(device), end="\n\n", flush=True)
     fallbacks = BufferingHandler(capacity=1 << 20)
     logger.addHandler(fallbacks)
     try:
         with tqdm(chosen, unit="check", leave=False, disable=None) as progress:
             outcomes = []
-            for case in progress:
+            for done, case in enumerate(progress):
+                coming = chosen[done + AHEAD - 1 if done else 0 : done + AHEAD]
+                device.pipelines._compile_ahead(kernel for later in coming for kernel in later.kernels)
                 progress.set_description(f"{case.row:10}")
                 outcomes.append(_check(case, device))
     finally:
@@ -65,9 +69,8 @@ def main(args: argparse.Namespace) -> int:
 
 def _check(case: Case, device: Device) -> _Outcome:
     try:
-        call, expected = case.prepare(Inputs(device, case.row + case.label))
-        result = np.asarray(call())
-        error = row_error(result, expected) if result.shape == expected.shape else inf
+        call, error_of = case.prepare(Inputs(device, case.row + case.label))
+        error = error_of(np.asarray(call()))
         if error <= case.bound:
             return _Outcome(case, error)
         kernels = "; ".join(map(str, explain(call)))

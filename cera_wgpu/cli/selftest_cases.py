@@ -1,9 +1,9 @@
 """What `selftest` runs: calls that reach each kernel, with what NumPy says they give."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from itertools import product
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from cera_wgpu import nn
+from cera_wgpu.cli.selftest_survey import RMS, Case, Check, Inputs, against, cover
 from cera_wgpu.errors import FormatError
 from cera_wgpu.formats.table import FORMATS, I32
 from cera_wgpu.ops.conv2d import conv2d
@@ -18,65 +19,40 @@ from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.matmul import matmul
 from cera_wgpu.ops.take import take
 from cera_wgpu.runtime.device import Device
-from cera_wgpu.tensor import Tensor, array, from_blocks
-from cera_wgpu.tuning.reference import BOUNDS, RandomWeights
+from cera_wgpu.tensor import Tensor
+from cera_wgpu.tuning.reference import BOUNDS
 
-Prepared = tuple[Callable[[], Tensor], NDArray[Any]]
-"""A call, and its result in float64."""
+_CLASSES = {"1 row": (1,), "few": (3, 2, 7, 13), "many": (150, 27, 50, 100, 300)}  # ragged counts of rows
+COLUMNS = (*(f"{size} {precision}" for precision in BOUNDS for size in _CLASSES), "other")
+_QUANTIZED = [name for name, format in FORMATS.items() if format.quantized]
+_FLOATS = [name for name, format in FORMATS.items() if not format.quantized and format is not I32]
 
-# Ragged counts of rows, one in each class that planning tells apart.
-_SIZES = {"1 row": (1,), "few": (3, 2, 7, 13), "many": (150, 27, 50, 100, 300)}
-COLUMNS = (*(f"{size} {precision}" for precision in BOUNDS for size in _SIZES), "other")
-
-
-class Inputs:
-    """Random operands on a device. Each case has its own, so that a stale result cannot pass."""
-
-    def __init__(self, device: Device, seed: str) -> None:
-        self.device, self._rng = device, np.random.default_rng(list(seed.encode()))
-
-    def normal(self, *shape: int, mean: float = 0, spread: float = 1) -> tuple[Tensor, NDArray[np.float64]]:
-        values = self._rng.normal(mean, spread, shape).astype(np.float32)
-        return array(values, device=self.device), values.astype(np.float64)
+# The grid on which planning is asked. N is ragged too, and K has both odd and even multiples of each power.
+_M = (1, 2, 3, 7, 13, 27, 50, 100, 150, 300, 1030)
+_N = (77, 205, 525, 1037, 2093, 4109, 8205, 16397, 65549, 151949)
+_K = (7, 32, 64, 96, 128, 256, 512, 768, 1024, 1280, 2048, 2304, 4096, 4352, 8192, 16640, 131328)
 
 
-@dataclass(frozen=True)
-class Case:
-    row: str
-    column: str
-    label: str
-    bound: float
-    prepare: Callable[[Inputs], Prepared]
-
-
-def cases(rows: Sequence[str], full: bool) -> list[Case]:
-    every = list(_cases(full))
-    known, wanted = dict.fromkeys(case.row for case in every), [row.lower() for row in rows]
+def cases(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
+    """The cases of these rows of the table, or of all, in the table's order."""
+    known = [*_FLOATS, *_QUANTIZED, *_FUSED, "conv2d", "attention", *_ALONG_ROWS]
+    wanted = [row.lower() for row in rows] or known
     if unknown := [row for row in wanted if row not in known]:
         raise FormatError(f"selftest has no row {unknown[0]!r}; its rows are {', '.join(known)}")
-    return [case for case in every if case.row in (wanted or known)]
+    found = [case.planned(device) for case in _others() if case.row in wanted]
+    for group in _FLOATS, _QUANTIZED, *([row] for row in _FUSED):
+        if asked := [row for row in group if row in wanted]:
+            found += _matmuls(device, asked if full else group, full)
+    if "conv2d" in wanted:
+        found += _convolutions(device, full)
+    return sorted((case for case in found if case.row in wanted), key=lambda case: known.index(case.row))
 
 
-def _cases(full: bool) -> Iterator[Case]:
-    """Each format meets each body. Unless `full`, the formats take turns at the sizes of a body."""
+def _others() -> Iterator[Case]:
     exact = BOUNDS["exact"]
-    dtypes = [name for name, format in FORMATS.items() if format is not I32]
-    for turn, dtype in enumerate(dtypes):
-        for precision, (size, counts) in product(BOUNDS, _SIZES.items()):
-            for m in counts if full else [counts[turn % len(counts)]]:
-                prepare = partial(_linear, dtype, m, precision)
-                yield Case(dtype, f"{size} {precision}", f"M={m} {precision}", BOUNDS[precision], prepare)
+    for dtype in *_FLOATS, *_QUANTIZED:
         yield Case(dtype, "other", "take", exact, partial(_take, dtype))
-    for (row, prepare_product, slack), precision, (size, counts) in product(
-        _PRODUCTS, BOUNDS, _SIZES.items()
-    ):
-        for m in counts if full else counts[:1]:
-            prepare = partial(prepare_product, m, precision)
-            yield Case(row, f"{size} {precision}", f"M={m} {precision}", slack * BOUNDS[precision], prepare)
     yield Case("matmul", "other", "small matrices", exact, _small_matrices)
-    for window, groups in (3, 1), (1, 1), (3, 32):
-        label = f"{window}x{window} in {groups} groups"
-        yield Case("conv2d", "other", label, exact, partial(_convolution, window, groups))
     for (dtype, bound), tokens in product((("f32", exact), ("f16", 5e-3)), (1, 70)):
         label = f"{tokens} tokens, {dtype} cache"
         yield Case("attention", "other", label, bound, partial(_attention, dtype, tokens))
@@ -84,29 +60,39 @@ def _cases(full: bool) -> Iterator[Case]:
         yield Case(name, "other", "rows of 5000", exact, partial(_along_rows, name))
 
 
-@lru_cache(maxsize=2)
-def _weights(device: Device, dtype: str, seed: int = 0) -> tuple[Tensor, NDArray[np.float64]]:
-    """On a GPU, large enough to keep many workgroups in flight."""
-    shape = (205, 768) if device.adapter.kind == "cpu" else (2093, 2304)
-    w = RandomWeights(FORMATS[dtype], shape, seed)
-    return from_blocks(w.blocks, dtype, shape, device=device), w.values()
+def _matmuls(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
+    """A case for each cell of the table, on a GPU with many workgroups in flight, and then the rest."""
+    cpu = device._capabilities.cpu
+    first = [
+        _matmul(counts[turn % len(counts)], *((205, 768) if cpu else (2093, 2304)), precision, row)
+        for turn, row in enumerate(rows)
+        for precision, counts in product(BOUNDS, _CLASSES.values())
+    ]
+    if not full and rows[0] in ("epilogue", "normed"):  # the formats' rows have the settings of these
+        return [case.planned(device) for case in first]
+    largest = 1 << (24 if cpu else 26 if rows[0] in (*_FLOATS, "matmul") else 28)  # elements of a matrix
+    grid = (size for size in product(_M, _N, _K) if prod(size) // min(size) <= largest)
+    grid = (size for size in grid if not cpu or size[1] == _N[0])  # a CPU has time only for narrow weights
+    sizes = (partial(_matmul, *size, precision) for size in sorted(grid, key=prod) for precision in BOUNDS)
+    return cover(device, rows, first, sizes, full)
 
 
-def _linear(dtype: str, m: int, precision: str, inputs: Inputs) -> Prepared:
-    w, values = _weights(inputs.device, dtype)
-    x, rows = inputs.normal(m, w.shape[1])
-    repeats = 1
-    if inputs.device.adapter.kind != "cpu" and precision == "fast" and 4 < m <= 32:
-        repeats = 8  # these counts have kernels of their own only with a larger weight
-        shape = (repeats * w.shape[0], w.shape[1])
-        w = from_blocks(w.to_blocks() * repeats, dtype, shape, device=inputs.device)
-    return partial(linear, x, w, precision=precision), np.tile(rows @ values.T, repeats)
+def _matmul(m: int, n: int, k: int, precision: str, row: str) -> Case:
+    prepare, slack = _FUSED.get(row) or (partial(_linear, row), 1)
+    column = f"{'1 row' if m == 1 else 'few' if m <= 16 else 'many'} {precision}"
+    label = f"M={m} N={n} K={k} {precision}"
+    return Case(row, column, label, slack * BOUNDS[precision], partial(prepare, m, n, k, precision))
 
 
-def _take(dtype: str, inputs: Inputs) -> Prepared:
-    w, values = _weights(inputs.device, dtype)
-    rows = [len(values) - 1, 0, 9]
-    return partial(take, w, rows), values[rows]
+def _linear(dtype: str, m: int, n: int, k: int, precision: str, inputs: Inputs) -> Check:
+    (w, values), (x, rows) = inputs.weights(dtype, n, k), inputs.normal(m, k)
+    checked = np.s_[:, inputs.rows_to_check(n, k)]
+    return against(partial(linear, x, w, precision=precision), lambda: rows @ values.T, checked)
+
+
+def _take(dtype: str, inputs: Inputs) -> Check:
+    w, values = inputs.weights(dtype, 205, 768)
+    return against(partial(take, w, [204, 0, 9]), lambda: values[[204, 0, 9]])
 
 
 def _silu(x: NDArray[Any]) -> Any:
@@ -117,54 +103,95 @@ def _normed(x: NDArray[Any], gains: NDArray[Any]) -> Any:
     return x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + 1e-5) * gains
 
 
-def _epilogue(m: int, precision: str, inputs: Inputs) -> Prepared:
-    w, values = _weights(inputs.device, "q4_0")
-    n, k = w.shape
-    (x, rows), (bias, b), (residual, r) = inputs.normal(m, k), inputs.normal(n), inputs.normal(m, n)
+def _gelu(x: NDArray[Any]) -> Any:
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def _gain(k: int) -> float:
+    """The size of inputs that gives sums of about 1, where an activation bends and a bias matters."""
+    return float(1 / (RMS * k**0.5))
+
+
+def _epilogue(m: int, n: int, k: int, precision: str, inputs: Inputs) -> Check:
+    (w, values), checked = inputs.weights("q4_0", n, k), np.s_[..., inputs.rows_to_check(n, k)]
+    (x, rows), (bias, b), (residual, r) = (
+        inputs.normal(m, k, spread=_gain(k)),
+        inputs.normal(n),
+        inputs.normal(m, n),
+    )
     call = partial(linear, x, w, bias, activation="gelu", residual=residual, precision=precision)
-    y = rows @ values.T + b
-    return call, y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3))) + r
+    return against(call, lambda: _gelu(rows @ values.T + b[checked]) + r[checked], checked)
 
 
-def _normed_linear(m: int, precision: str, inputs: Inputs) -> Prepared:
-    w, values = _weights(inputs.device, "q4_0")
-    (x, rows), (gains, g) = inputs.normal(m, w.shape[1]), inputs.normal(w.shape[1], mean=1, spread=0.2)
-    return partial(nn.normed_linear, x, gains, w, precision=precision), _normed(rows, g) @ values.T
+def _normed_linear(m: int, n: int, k: int, precision: str, inputs: Inputs) -> Check:
+    (w, values), checked = inputs.weights("q4_0", n, k), np.s_[:, inputs.rows_to_check(n, k)]
+    (x, rows), (norm, g) = inputs.normal(m, k), inputs.normal(k, mean=1, spread=0.2)
+    call = partial(nn.normed_linear, x, norm, w, precision=precision)
+    return against(call, lambda: _normed(rows, g) @ values.T, checked)
 
 
-def _swiglu(m: int, precision: str, inputs: Inputs) -> Prepared:
-    (gate, gate_values), (up, up_values) = _weights(inputs.device, "q4_0"), _weights(inputs.device, "q4_0", 1)
-    (x, rows), (gains, g) = inputs.normal(m, gate.shape[1]), inputs.normal(gate.shape[1], mean=1, spread=0.2)
-    rows = _normed(rows, g)
-    expected = _silu(rows @ gate_values.T) * (rows @ up_values.T)
-    return partial(nn.normed_swiglu, x, gains, gate, up, precision=precision), expected
+def _swiglu(m: int, n: int, k: int, precision: str, inputs: Inputs) -> Check:
+    (gate, gate_values), (up, up_values) = inputs.weights("q4_0", n, k), inputs.weights("q4_0", n, k)
+    (x, rows), (norm, g) = inputs.normal(m, k), inputs.normal(k, mean=_gain(k), spread=0.2 * _gain(k))
+
+    def expected() -> Any:
+        normed = _normed(rows, g)
+        return _silu(normed @ gate_values.T) * (normed @ up_values.T)
+
+    call = partial(nn.normed_swiglu, x, norm, gate, up, precision=precision)
+    return against(call, expected, np.s_[:, inputs.rows_to_check(n, k)])
 
 
-def _batched(m: int, precision: str, inputs: Inputs) -> Prepared:
-    (a, a_values), (b, b_values) = inputs.normal(3, m, 301), inputs.normal(3, 301, 133)
-    return partial(matmul, a, b, precision=precision), a_values @ b_values
+def _batched(m: int, n: int, k: int, precision: str, inputs: Inputs) -> Check:
+    (a, a_values), (b, b_values) = inputs.normal(2, m, k + 1), inputs.normal(2, k + 1, n)
+    return against(partial(matmul, a, b, precision=precision), lambda: a_values @ b_values)
 
 
-# Each with a factor on its bound: the promise is for a product, and an activation can drop most of one.
-_PRODUCTS = (
-    ("epilogue", _epilogue, 3),
-    ("normed", _normed_linear, 1),
-    ("swiglu", _swiglu, 3),
-    ("matmul", _batched, 1),
-)
+# Each with a factor on its bound: the promise is for a matmul, and an activation can drop most of one.
+_FUSED: dict[str, tuple[Callable[..., Check], int]] = {
+    "epilogue": (_epilogue, 3),
+    "normed": (_normed_linear, 1),
+    "swiglu": (_swiglu, 3),
+    "matmul": (_batched, 1),
+}
 
 
-def _small_matrices(inputs: Inputs) -> Prepared:
+def _small_matrices(inputs: Inputs) -> Check:
     (a, a_values), (b, b_values) = inputs.normal(50, 4, 4), inputs.normal(50, 4, 4)
-    return lambda: matmul(a, b).reshape(-1), (a_values @ b_values).reshape(-1)
+    return against(lambda: matmul(a, b).reshape(-1), lambda: (a_values @ b_values).reshape(-1))
 
 
-def _convolution(window: int, groups: int, inputs: Inputs) -> Prepared:
-    (x, image), (w, taps) = inputs.normal(32, 19, 70), inputs.normal(96, 32 // groups, window, window)
-    padded = np.pad(image, ((0, 0), (1, 1), (1, 1)))
-    patches = sliding_window_view(padded.reshape(groups, -1, *padded.shape[1:]), (window, window), (2, 3))
-    expected = np.einsum("gchwij,gocij->gohw", patches, taps.reshape(groups, -1, *taps.shape[1:]))
-    return partial(conv2d, x, w, padding=1, groups=groups), expected.reshape(96, *expected.shape[2:])
+def _convolutions(device: Device, full: bool) -> list[Case]:
+    def case(channels: int, filters: int, height: int, window: int, groups: int, row: str = "conv2d") -> Case:
+        label = f"{channels} to {filters} channels in {groups} groups, {window}x{window}, {height} high"
+        return Case(
+            row,
+            "other",
+            label,
+            BOUNDS["exact"],
+            partial(_convolution, channels, filters, height, window, groups),
+        )
+
+    first = [case(32, 96, 19, window, groups) for window, groups in ((3, 1), (1, 1), (3, 32))]
+    heights = (3,) if device._capabilities.cpu else (3, 19, 300)
+    grid = sorted(product((1, 32, 128, 1024), (4, 24, 96, 520), heights, (1, 3), (1,)), key=prod)
+    return cover(device, ["conv2d"], first, (partial(case, *size) for size in grid), full)
+
+
+def _convolution(channels: int, filters: int, height: int, window: int, groups: int, inputs: Inputs) -> Check:
+    (x, image), (w, taps) = (
+        inputs.normal(channels, height, 70),
+        inputs.normal(filters, channels // groups, window, window),
+    )
+
+    def expected() -> Any:
+        padded = np.pad(image, ((0, 0), (1, 1), (1, 1)))
+        patches = sliding_window_view(padded.reshape(groups, -1, *padded.shape[1:]), (window, window), (2, 3))
+        grouped = taps.reshape(groups, -1, *taps.shape[1:])
+        sums = np.einsum("gchwij,gocij->gohw", patches, grouped, optimize=True)
+        return sums.reshape(filters, *sums.shape[2:])
+
+    return against(partial(conv2d, x, w, padding=1, groups=groups), expected)
 
 
 def _rotated(x: NDArray[Any]) -> Any:
@@ -174,18 +201,22 @@ def _rotated(x: NDArray[Any]) -> Any:
     return (np.ascontiguousarray(x).view(np.complex128) * turns).view(np.float64)
 
 
-def _attention(dtype: str, tokens: int, inputs: Inputs) -> Prepared:
+def _attention(dtype: str, tokens: int, inputs: Inputs) -> Check:
     """Four query heads and one KV head, after a prompt."""
     prompt, size, device = 130, 64, inputs.device
     (earlier, first), (later, last) = inputs.normal(prompt, 6, size), inputs.normal(tokens, 6, size)
     cache, rope = nn.KVCache(1, size, 512, dtype=dtype, device=device), nn.Rope(size, device=device)
     nn.attention(cache, earlier, rope=rope)
     cache.advance(prompt)
-    heads = np.concatenate([first, last])
-    turned = _rotated(heads)
-    scores = np.einsum("qhd,kd->hqk", turned[prompt:, :4], turned[:, 4]) / size**0.5
-    shares = _softmax(np.where(np.tri(tokens, len(heads), prompt, dtype=bool), scores, -np.inf))
-    return partial(nn.attention, cache, later, rope=rope), np.einsum("hqk,kd->qhd", shares, heads[:, 5])
+
+    def expected() -> Any:
+        heads = np.concatenate([first, last])
+        turned = _rotated(heads)
+        scores = np.einsum("qhd,kd->hqk", turned[prompt:, :4], turned[:, 4]) / size**0.5
+        shares = _softmax(np.where(np.tri(tokens, len(heads), prompt, dtype=bool), scores, -np.inf))
+        return np.einsum("hqk,kd->qhd", shares, heads[:, 5])
+
+    return against(partial(nn.attention, cache, later, rope=rope), expected)
 
 
 def _softmax(x: NDArray[Any]) -> Any:
@@ -206,7 +237,7 @@ _ALONG_ROWS: dict[str, tuple[Callable[..., Tensor], Callable[..., Any]]] = {
 }
 
 
-def _along_rows(name: str, inputs: Inputs) -> Prepared:
+def _along_rows(name: str, inputs: Inputs) -> Check:
     (x, values), (row, row_values) = inputs.normal(5, 5000), inputs.normal(5000)
     ours, numpys = _ALONG_ROWS[name]
-    return partial(ours, x, row), numpys(values, row_values)
+    return against(partial(ours, x, row), partial(numpys, values, row_values))

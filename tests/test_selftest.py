@@ -1,0 +1,91 @@
+"""`cera-wgpu selftest`: what it reaches, and what it reports."""
+
+import random
+from dataclasses import dataclass, replace
+
+from support import DTYPES, QUANTIZED
+
+import cera_wgpu as cw
+from cera_wgpu.cli import main, selftest_cases
+from cera_wgpu.cli.selftest_cases import cases
+from cera_wgpu.cli.selftest_survey import RMS
+from cera_wgpu.formats.table import lookup
+from cera_wgpu.kernels.staged import Tiled
+from cera_wgpu.ops.launch import forcing
+from cera_wgpu.planning.problem import Choice
+from cera_wgpu.runtime.capabilities import Capabilities, MatrixUnits
+from cera_wgpu.tuning.reference import random_blocks
+
+LARGE_GPU = Capabilities(
+    f16=True,
+    int8_dot=True,
+    subgroups=True,
+    matrix=MatrixUnits(16, 16, 16, 32),
+    threads=1024,
+    workgroup_bytes=48 << 10,
+    storage_buffers=16,
+    binding_bytes=2**31 - 16,
+)
+
+
+def test_each_format_has_each_cell(device):
+    assert len({(case.row, case.column) for case in cases(device, DTYPES, False)}) == 7 * len(DTYPES)
+
+
+def test_whatever_planning_chooses_on_a_gpu_is_reached():
+    gpu, rng = cw.Device(), random.Random(0)
+    gpu._capabilities = gpu._executor.capabilities = LARGE_GPU
+    chosen = cases(gpu, QUANTIZED, False)
+    reached = set().union(*(case.marks(False) for case in chosen))
+    assert max(kernel.tile[:1] for case in chosen for kernel, _ in case.kernels) >= (128,)
+    for _ in range(300):  # sizes off the survey's grid
+        m, n, blocks = (round(2 ** rng.uniform(*powers)) for powers in ((0, 11), (6, 16), (0, 10)))
+        case = selftest_cases._matmul(m, n, 32 * blocks, rng.choice(["fast", "exact"]), "q4_0").planned(gpu)
+        assert case.kernels and case.marks(False) <= reached, case.label
+
+
+def test_with_full_a_format_meets_every_kernel_itself(device):
+    every = {mark for case in cases(device, QUANTIZED, False) for mark in case.marks(False)}
+    assert {mark for case in cases(device, ["q4_0"], True) for mark in case.marks(False)} >= every
+
+
+def test_its_q6_k_weights_have_subnormal_scales():
+    scales = random_blocks(lookup("q6_k"), RMS)[0][:, 208:].copy().view("f2")
+    assert (abs(scales) < 2.0**-14).mean() > 0.9
+
+
+def test_it_passes(capsys):
+    assert main(["selftest", "Q4_0", "conv2d", "argmax"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    table = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|")]
+    assert [row[0] for row in table[2:]] == ["q4_0", "conv2d", "argmax"]
+    assert all(0 < float(cell) <= 1e-5 for cell in table[2][1:4])
+    passed, _, count, *_ = lines[-1].split()
+    assert int(passed) == int(count) >= 11
+
+
+def with_changed_kernel(old, new):
+    @dataclass(frozen=True)
+    class Changed(Tiled):
+        def source(self):
+            source = super().source()
+            assert old in source.code
+            return replace(source, code=source.code.replace(old, new))
+
+    return forcing(lambda problem, _: Choice(Changed(problem.form, False, 16, 32, 16, 1, 2, 2, False)))
+
+
+def test_it_finds_a_wrong_kernel_and_names_it(capsys):
+    with with_changed_kernel("p.k", "(p.k - 32u)"):
+        assert main(["selftest", "q8_0"]) == 1
+    out = capsys.readouterr().out
+    assert "FAILED q8_0, M=1 N=" in out
+    assert "from tiled, tile 16x32x16" in out
+    assert "1 of 7 checks passed" in out
+
+
+def test_it_reports_a_kernel_that_fell_back(capsys, caplog):
+    with with_changed_kernel("@compute", "@commute"):
+        assert main(["selftest", "bf16"]) == 0
+    assert "Warning: falling back toward the baseline kernel" in capsys.readouterr().out
+    caplog.clear()
