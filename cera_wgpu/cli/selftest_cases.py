@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from cera_wgpu import nn
+from cera_wgpu.cli.selftest_general import OPERATIONS, general_cases
 from cera_wgpu.cli.selftest_survey import RMS, Case, Check, Inputs, against, cover
 from cera_wgpu.errors import FormatError
 from cera_wgpu.formats.table import FORMATS, I32
@@ -19,8 +20,7 @@ from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.matmul import matmul
 from cera_wgpu.ops.take import take
 from cera_wgpu.runtime.device import Device
-from cera_wgpu.tensor import Tensor
-from cera_wgpu.tuning.reference import BOUNDS
+from cera_wgpu.tuning.reference import BOUNDS, normed, rotated, silu, softmax
 
 _CLASSES = {"1 row": (1,), "few": (3, 2, 7, 13), "many": (150, 27, 50, 100, 300)}  # ragged counts of rows
 COLUMNS = (*(f"{size} {precision}" for precision in BOUNDS for size in _CLASSES), "other")
@@ -35,7 +35,7 @@ _K = (7, 32, 64, 96, 128, 256, 512, 768, 1024, 1280, 2048, 2304, 4096, 4352, 819
 
 def cases(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
     """The cases of these rows of the table, or of all, in the table's order."""
-    known = [*_FLOATS, *_QUANTIZED, *_FUSED, "conv2d", "attention", *_ALONG_ROWS]
+    known = [*_FLOATS, *_QUANTIZED, *_FUSED, "conv2d", "attention", *OPERATIONS]
     wanted = [row.lower() for row in rows] or known
     if unknown := [row for row in wanted if row not in known]:
         raise FormatError(f"selftest has no row {unknown[0]!r}; its rows are {', '.join(known)}")
@@ -45,6 +45,7 @@ def cases(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
             found += _matmuls(device, asked if full else group, full)
     if "conv2d" in wanted:
         found += _convolutions(device, full)
+    found += [case for row in OPERATIONS if row in wanted for case in general_cases(device, row, full)]
     return sorted((case for case in found if case.row in wanted), key=lambda case: known.index(case.row))
 
 
@@ -56,8 +57,6 @@ def _others() -> Iterator[Case]:
     for (dtype, bound), tokens in product((("f32", exact), ("f16", 5e-3)), (1, 70)):
         label = f"{tokens} tokens, {dtype} cache"
         yield Case("attention", "other", label, bound, partial(_attention, dtype, tokens))
-    for name in _ALONG_ROWS:
-        yield Case(name, "other", "rows of 5000", exact, partial(_along_rows, name))
 
 
 def _matmuls(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
@@ -95,14 +94,6 @@ def _take(dtype: str, inputs: Inputs) -> Check:
     return against(partial(take, w, [204, 0, 9]), lambda: values[[204, 0, 9]])
 
 
-def _silu(x: NDArray[Any]) -> Any:
-    return x * np.exp(-np.logaddexp(0, -x))
-
-
-def _normed(x: NDArray[Any], gains: NDArray[Any]) -> Any:
-    return x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + 1e-5) * gains
-
-
 def _gelu(x: NDArray[Any]) -> Any:
     return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
@@ -127,7 +118,7 @@ def _normed_linear(m: int, n: int, k: int, precision: str, inputs: Inputs) -> Ch
     (w, values), checked = inputs.weights("q4_0", n, k), np.s_[:, inputs.rows_to_check(n, k)]
     (x, rows), (norm, g) = inputs.normal(m, k), inputs.normal(k, mean=1, spread=0.2)
     call = partial(nn.normed_linear, x, norm, w, precision=precision)
-    return against(call, lambda: _normed(rows, g) @ values.T, checked)
+    return against(call, lambda: normed(rows, g) @ values.T, checked)
 
 
 def _swiglu(m: int, n: int, k: int, precision: str, inputs: Inputs) -> Check:
@@ -135,8 +126,7 @@ def _swiglu(m: int, n: int, k: int, precision: str, inputs: Inputs) -> Check:
     (x, rows), (norm, g) = inputs.normal(m, k), inputs.normal(k, mean=_gain(k), spread=0.2 * _gain(k))
 
     def expected() -> Any:
-        normed = _normed(rows, g)
-        return _silu(normed @ gate_values.T) * (normed @ up_values.T)
+        return silu(normed(rows, g) @ gate_values.T) * (normed(rows, g) @ up_values.T)
 
     call = partial(nn.normed_swiglu, x, norm, gate, up, precision=precision)
     return against(call, expected, np.s_[:, inputs.rows_to_check(n, k)])
@@ -194,13 +184,6 @@ def _convolution(channels: int, filters: int, height: int, window: int, groups: 
     return against(partial(conv2d, x, w, padding=1, groups=groups), expected)
 
 
-def _rotated(x: NDArray[Any]) -> Any:
-    """RoPE of (tokens, heads, size), with adjacent pairs."""
-    frequencies = 10000.0 ** (-np.arange(0, x.shape[2], 2) / x.shape[2])
-    turns = np.exp(1j * np.arange(len(x))[:, None, None] * frequencies)
-    return (np.ascontiguousarray(x).view(np.complex128) * turns).view(np.float64)
-
-
 def _attention(dtype: str, tokens: int, inputs: Inputs) -> Check:
     """Four query heads and one KV head, after a prompt."""
     prompt, size, device = 130, 64, inputs.device
@@ -211,33 +194,9 @@ def _attention(dtype: str, tokens: int, inputs: Inputs) -> Check:
 
     def expected() -> Any:
         heads = np.concatenate([first, last])
-        turned = _rotated(heads)
+        turned = rotated(heads, np.arange(len(heads)))
         scores = np.einsum("qhd,kd->hqk", turned[prompt:, :4], turned[:, 4]) / size**0.5
-        shares = _softmax(np.where(np.tri(tokens, len(heads), prompt, dtype=bool), scores, -np.inf))
+        shares = softmax(np.where(np.tri(tokens, len(heads), prompt, dtype=bool), scores, -np.inf))
         return np.einsum("hqk,kd->qhd", shares, heads[:, 5])
 
     return against(partial(nn.attention, cache, later, rope=rope), expected)
-
-
-def _softmax(x: NDArray[Any]) -> Any:
-    powers = np.exp(x - x.max(axis=-1, keepdims=True))
-    return powers / powers.sum(axis=-1, keepdims=True)
-
-
-# Each takes a matrix and a row: ours, and then NumPy's.
-_ALONG_ROWS: dict[str, tuple[Callable[..., Tensor], Callable[..., Any]]] = {
-    "elementwise": (lambda x, row: x * x + row, lambda x, row: x * x + row),
-    "rms_norm": (nn.rms_norm, _normed),
-    "softmax": (lambda x, _: nn.softmax(x), lambda x, _: _softmax(x)),
-    "argmax": (lambda x, _: nn.argmax(x), lambda x, _: x.argmax(axis=-1)),
-    "rope": (
-        lambda x, _: nn.Rope(100, device=x.device)(x.reshape(5, 50, 100)),
-        lambda x, _: _rotated(x.reshape(5, 50, 100)),
-    ),
-}
-
-
-def _along_rows(name: str, inputs: Inputs) -> Check:
-    (x, values), (row, row_values) = inputs.normal(5, 5000), inputs.normal(5000)
-    ours, numpys = _ALONG_ROWS[name]
-    return against(partial(ours, x, row), partial(numpys, values, row_values))

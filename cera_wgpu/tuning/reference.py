@@ -1,4 +1,4 @@
-"""What kernels are checked with: random weights, and the measure of the precision promise."""
+"""What kernels are checked with: random weights, float64 functions, and the measure of error."""
 
 from functools import cache
 from typing import Any
@@ -92,6 +92,31 @@ class RandomWeights:
         picks = self._picks[rows]
         values: NDArray[np.float64] = np.take(self._values.astype(np.float64), picks, axis=0)
         return values.reshape(*picks.shape[:-1], self.shape[-1])
+
+
+def normed(x: NDArray[Any], weight: NDArray[Any]) -> Any:
+    return x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + 1e-5) * weight
+
+
+def silu(x: NDArray[Any]) -> Any:
+    return x * np.exp(-np.logaddexp(0, -x))
+
+
+def softmax(x: NDArray[Any]) -> Any:
+    powers = np.exp(x - x.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def rotated(x: NDArray[Any], positions: NDArray[Any], pairing: str = "adjacent") -> NDArray[np.float64]:
+    """RoPE of (tokens, heads, size), with a base of 10000."""
+    size, result = x.shape[2], np.empty(x.shape)
+    halves = np.s_[..., : size // 2], np.s_[..., size // 2 :]
+    a, b = (np.s_[..., ::2], np.s_[..., 1::2]) if pairing == "adjacent" else halves
+    turned = (x[a] + 1j * x[b]) * np.exp(
+        1j * positions[:, None, None] * 10000.0 ** (-np.arange(0, size, 2) / size)
+    )
+    result[a], result[b] = turned.real, turned.imag
+    return result
 
 
 def row_error(y: NDArray[Any], reference: NDArray[Any], floor: NDArray[Any] | float = 0.0) -> float:

@@ -16,7 +16,7 @@ from cera_wgpu.ops.swiglu import swiglu
 from cera_wgpu.planning.problem import Problem
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor, array, from_blocks
-from cera_wgpu.tuning.reference import BOUNDS, RandomWeights, row_error
+from cera_wgpu.tuning.reference import BOUNDS, RandomWeights, normed, row_error, silu
 
 GPU_CACHE, CPU_CACHE = 160 << 20, 32 << 20
 MOST_COPIES = 2048
@@ -54,12 +54,12 @@ class Workload:
         if form.norm:
             gains = np.linspace(0.5, 1.5, problem.k, dtype=np.float32)
             self._gains = array(gains, device=device)
-            x = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 1e-5) * gains
+            x = normed(x, gains)
         sums = [x @ w.mT for w in ws]
         sizes = [np.sqrt(np.mean(w * w) * w.shape[-2]) * np.linalg.norm(x, axis=-1) for w in ws]
         self._expected, self._floor = sums[0], sizes[0]
         if form.epilogue.gated:
-            self._expected = sums[0] * np.exp(-np.logaddexp(0, -sums[0])) * sums[1]
+            self._expected = silu(sums[0]) * sums[1]
             self._floor = sizes[0] * sizes[1] / np.sqrt(2 * len(self._columns))
         cache = CPU_CACHE if device._capabilities.cpu else GPU_CACHE
         self.copies = min(ceil_div(cache, sum(w.nbytes for w in weights)), MOST_COPIES)
