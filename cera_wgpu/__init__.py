@@ -5,6 +5,8 @@ from importlib import metadata
 from cera_wgpu import llm, nn
 from cera_wgpu.errors import DeviceError, Error, FormatError, LimitError, ShapeError
 from cera_wgpu.io.gguf import load_gguf
+from cera_wgpu.io.gguf_writer import save_gguf
+from cera_wgpu.io.safetensors_tensors import load_safetensors
 from cera_wgpu.ops.compile import compile
 from cera_wgpu.ops.conv2d import conv2d
 from cera_wgpu.ops.copies import concat
@@ -46,6 +48,7 @@ __all__ = [
     "linear",
     "llm",
     "load_gguf",
+    "load_safetensors",
     "log",
     "matmul",
     "max",
@@ -56,6 +59,7 @@ __all__ = [
     "nn",
     "profile",
     "quantize",
+    "save_gguf",
     "sqrt",
     "sum",
     "swiglu",

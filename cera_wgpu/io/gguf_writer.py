@@ -1,0 +1,181 @@
+"""Writing GGUF files."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGUFValueType, GGUFWriter
+
+from cera_wgpu.errors import FormatError, LimitError
+from cera_wgpu.formats import host
+from cera_wgpu.formats.layout import Bytes
+from cera_wgpu.io.entry import Entry
+from cera_wgpu.io.gguf import Tensors
+from cera_wgpu.io.gguf_header import MOST_AXES
+from cera_wgpu.ops.readback import blocks_of
+from cera_wgpu.tensor import Operand, Tensor
+
+BLOCKS_AT_ONCE = 1 << 14  # times 16 for the formats whose block is one value
+_SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")  # would call the one file a part of several
+
+
+def save_gguf(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, "Operand | Entry"],
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes Tensors of any format, or arrays, to a GGUF file. The host holds one of them at a time.
+
+    The file appears whole or not at all, so a failure leaves an older one as it was.
+    """
+    if not isinstance(tensors, Mapping) or not isinstance(metadata, Mapping | None):
+        raise FormatError("save_gguf takes a mapping of names to tensors, and one of keys to metadata")
+    writer = _Writer(None, "")
+    writer.kv_data[0].clear()  # the architecture is for the metadata to name
+    for key, value in (metadata or {}).items():
+        if key not in _SPLIT_KEYS:
+            _add_metadata(writer, _name("a metadata key", key), value)
+    source = tensors._entries if isinstance(tensors, Tensors) else tensors  # which need no device
+    entries = {_name("a tensor's name", name): _entry(name, value) for name, value in source.items()}
+    for name, entry in entries.items():
+        # Any dtype but uint8 makes the writer take the shape as it is.
+        writer.add_tensor_info(name, entry.shape, np.dtype("f4"), entry.nbytes, entry.format.ggml_id)  # type: ignore[arg-type]
+    with _replacing(path) as temporary, closing(writer):
+        writer.write_header_to_file(temporary)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        assert writer.fout
+        (file,) = writer.fout
+        writer.write_padding(file, file.tell())
+        for name in list(entries):
+            entry = entries.pop(name)
+            step = BLOCKS_AT_ONCE * entry.format.block_bytes * (1 if entry.format.quantized else 16)
+            for start in range(0, entry.nbytes, step):
+                file.write(entry.read(start, min(start + step, entry.nbytes)).data)
+            writer.write_padding(file, entry.nbytes)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class _Writer(GGUFWriter):
+    """Also takes what gguf's writer refuses or would cut to 32 bits: empty lists, and those within lists."""
+
+    def _pack_val(self, val: Any, vtype: GGUFValueType, add_vtype: bool, sub_type: Any = None) -> bytes:
+        if vtype == GGUFValueType.ARRAY:
+            sub_type, val = _element_type(val), val.tolist() if isinstance(val, np.ndarray) else val
+            if not val:
+                return self._pack("I", vtype) * add_vtype + self._pack("I", sub_type) + self._pack("Q", 0)
+        return super()._pack_val(val, vtype, add_vtype, sub_type)
+
+
+def _name(what: str, name: object) -> str:
+    if not isinstance(name, str) or not name or name.encode(errors="replace").decode() != name:
+        raise FormatError(f"{what} must be a str of valid Unicode that is not empty, got {name!r:.80}")
+    return name
+
+
+def _add_metadata(writer: _Writer, key: str, value: Any) -> None:
+    try:
+        writer._pack_val(value, kind := _type(value), True)  # so that an error can name its key
+    except (ValueError, OverflowError) as error:
+        raise FormatError(f"metadata {key!r:.80} cannot be stored: {error}") from None
+    if key == "general.alignment":
+        if kind != GGUFValueType.UINT32 or not value or value & (value - 1):
+            raise FormatError(f"general.alignment must be a power of two, got {value!r:.80}")
+        writer.data_alignment = int(value)
+    writer.add_key_value(key, value, kind)
+
+
+def _type(value: Any) -> GGUFValueType:
+    """Python's numbers get the types that llama.cpp asks for. NumPy's keep their own."""
+    if isinstance(value, str):
+        return GGUFValueType.STRING
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        return GGUFValueType.ARRAY
+    if isinstance(value, np.generic):
+        return _numpy_type(value.dtype)
+    if isinstance(value, bool | float):
+        return GGUFValueType.BOOL if isinstance(value, bool) else GGUFValueType.FLOAT32
+    if isinstance(value, int):
+        return _integer_type(value, value, "u4", "i4", "u8", "i8")
+    raise ValueError(f"GGUF has numbers, booleans, strings and lists of them, but no {type(value).__name__}")
+
+
+def _element_type(values: Any) -> GGUFValueType:
+    if isinstance(values, np.ndarray) and values.ndim == 1:
+        return _numpy_type(values.dtype)
+    kinds = set(map(type, values))
+    if kinds <= {int}:
+        return _integer_type(min(values, default=0), max(values, default=0), "i4", "i8", "u8")
+    types = {GGUFValueType.FLOAT32} if kinds == {int, float} else set(map(_type, values))
+    if len(types) > 1:
+        raise ValueError("the items of a list must be of one type")
+    return types.pop()
+
+
+def _integer_type(low: int, high: int, *dtypes: str) -> GGUFValueType:
+    for dtype in dtypes:
+        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+            return _numpy_type(np.dtype(dtype))
+    raise ValueError("an integer does not fit 64 bits")
+
+
+def _numpy_type(dtype: np.dtype[Any]) -> GGUFValueType:
+    name = "STRING" if dtype.kind == "U" else "FLOAT32" if dtype == np.float16 else dtype.name.upper()
+    if name not in GGUFValueType.__members__:
+        raise ValueError(f"GGUF has no {dtype}")
+    return GGUFValueType[name]
+
+
+def _entry(name: str, value: "Operand | Entry") -> Entry:
+    """Nothing is read back or converted before its turn comes."""
+    if isinstance(value, Entry):
+        return value
+    if isinstance(value, Tensor):
+        value._check_block_axis(f"saving {name!r:.80}")
+        format, shape = value._layout.format, value.shape
+    else:
+        try:
+            values = host.numbers(value)
+        except ValueError as error:
+            raise FormatError(f"tensor {name!r:.80}: {error}") from None
+        format, shape = host.natural_format(values), values.shape
+    if len(shape) > MOST_AXES:
+        raise LimitError(f"tensor {name!r:.80} has {len(shape)} axes, and a GGUF file takes {MOST_AXES}")
+
+    @cache
+    def data() -> Bytes:
+        if isinstance(value, Tensor):
+            return blocks_of(value)
+        return host.converted(host.numbers(value), format).reshape(-1).view(np.uint8)
+
+    return Entry(format, shape, lambda start, stop: data()[start:stop])
+
+
+@contextmanager
+def _replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Gives a name beside the file, and renames what was written there unless the block raises."""
+    try:
+        target = Path(os.path.realpath(os.path.expanduser(os.fsdecode(path))))
+    except (TypeError, ValueError):
+        raise FormatError(f"expected the path of a file, got {path!r:.80}") from None
+    temporary = target.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        if target.exists() and not target.is_file():
+            raise FormatError(f"cannot write {path}: it is a folder, pipe or device")
+        temporary.touch(exist_ok=False)
+        try:
+            if target.exists():
+                shutil.copymode(target, temporary)
+            yield temporary
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise FormatError(f"cannot write {path}: {error.strerror or error}") from error

@@ -1,0 +1,103 @@
+"""DLPack, swapped layers, and the values of `nn` against PyTorch's own."""
+
+import copy
+
+import numpy as np
+import pytest
+from support import normal
+
+import cera_wgpu as cw
+
+pytestmark = pytest.mark.models
+
+
+@pytest.fixture(scope="module")
+def torch():
+    import torch
+
+    import cera_wgpu.torch  # noqa: F401
+
+    torch.manual_seed(0)
+    return torch
+
+
+def dequantized(torch, original, swapped):
+    """The original model, with the weights that the swapped one has."""
+    with torch.no_grad():
+        for name, layer in swapped.named_modules():
+            if hasattr(layer, "tensor"):
+                original.get_submodule(name).weight = torch.nn.Parameter(torch.from_dlpack(layer.tensor))
+    return original
+
+
+def test_dlpack(torch):
+    a = normal(4, 32)
+    for t in cw.array(a)[::-1].T, cw.array(a, "f16"), cw.array(3), cw.quantize(a, "q8_0"), cw.array([]):
+        np.testing.assert_array_equal(torch.from_dlpack(t).numpy(), t.numpy(), strict=True)
+
+
+def test_nn_has_pytorchs_values(torch):
+    a = 3 * normal(2, 6, 9)
+    a[0, 0, :2], a[0, 1, 0], a[0, 2, 0], a[0, 3], a[0, 4, 0] = -np.inf, np.nan, np.inf, -np.inf, -1e30
+    f, x = torch.nn.functional, torch.from_numpy(a)
+    pairs = [(getattr(cw.nn, name)(a), getattr(f, name)(x)) for name in ("relu", "sigmoid", "silu")]
+    pairs += [(cw.nn.gelu(a[1], form), f.gelu(x[1], approximate=form)) for form in ("none", "tanh")]
+    for axis in 1, -1:
+        pairs += [
+            (cw.nn.softmax(a, axis), x.softmax(axis)),
+            (cw.nn.log_softmax(a, axis), x.log_softmax(axis)),
+        ]
+    pairs += [(cw.nn.layer_norm(a[:, :4]), f.layer_norm(x[:, :4], (9,))), (cw.nn.topk(a, 4)[0], x.topk(4)[0])]
+    pairs += [
+        (getattr(cw.nn, name)(a, 3, 2, 1), getattr(f, name)(x, 3, 2, 1))
+        for name in ("max_pool2d", "avg_pool2d")
+    ]
+    for ours, theirs in pairs:
+        np.testing.assert_allclose(ours, theirs, 1e-5, 2e-6)
+
+
+def test_formats_dtypes_and_refusals(torch):
+    shared = torch.nn.Linear(96, 96)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(256, 96), shared, shared, torch.nn.Linear(96, 5), torch.nn.Linear(5, 2)
+    )
+    original = copy.deepcopy(model)
+    assert cw.torch.quantize_linears(model, "q4_k") is model
+    assert [layer.tensor.dtype for layer in model] == ["q4_k", "q5_0", "q5_0", "q5_0", "f32"]
+    assert model[1] is model[2]
+    x = torch.randn(2, 3, 256)
+    torch.testing.assert_close(model(x), dequantized(torch, original, model)(x))
+    torch.testing.assert_close(model[0].weight + 0, original[0].weight)
+    assert model(x[0, 0].bfloat16()).dtype == torch.bfloat16
+    with pytest.raises(cw.FormatError, match="no_grad"):
+        model(x.requires_grad_())
+    original[4].weight.data[0, 0] = np.nan
+    with pytest.raises(cw.FormatError, match=r"layer '4'.*NaN"):
+        cw.torch.quantize_linears(original, "q8_0")
+    assert type(original[0]) is torch.nn.Linear
+    assert cw.torch.quantize_linears(torch.nn.Linear(32, 1, False), "q8_0")(torch.zeros(32)).tolist() == [0]
+
+
+def test_modules_that_look_at_their_layers_weights(torch):
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    original = torch.nn.TransformerEncoder(layer, 1).eval()
+    model = cw.torch.quantize_linears(copy.deepcopy(original), "q8_0")
+    x, mask = torch.randn(2, 5, 32), torch.zeros(2, 5, dtype=torch.bool)
+    with torch.no_grad():
+        expected = dequantized(torch, original, model)(x)
+        torch.testing.assert_close(model(x, src_key_padding_mask=mask), expected)
+
+
+def test_a_transformers_model(torch):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+    original = LlamaForCausalLM(LlamaConfig(vocab_size=99, tie_word_embeddings=True, **sizes)).eval()
+    model = cw.torch.quantize_linears(copy.deepcopy(original), "q4_0")
+    assert not any(isinstance(layer, torch.nn.Linear) for layer in model.modules())
+    ids, reference = torch.tensor([[5, 9, 30]]), dequantized(torch, original, model)
+    with torch.inference_mode():
+        torch.testing.assert_close(model(ids).logits, reference(ids).logits)
+    assert (
+        model.generate(ids, max_new_tokens=5).tolist() == reference.generate(ids, max_new_tokens=5).tolist()
+    )
