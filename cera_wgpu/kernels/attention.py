@@ -1,108 +1,198 @@
-"""The kernels of RoPE, the KV cache and attention."""
+"""The kernels that attend to a KV cache."""
 
 from dataclasses import dataclass
-from math import gcd
+from math import gcd, lcm
+from typing import ClassVar, Literal
 
+from cera_wgpu.formats.table import Format
 from cera_wgpu.kernels.base import BuiltIn, ceil_div
-
-LARGEST_HEAD = 256
-
-
-@dataclass(frozen=True)
-class Heads:
-    """How a cache stores a head: in vectors of 16 bytes, padded with zeros."""
-
-    size: int
-    f16: bool
-
-    @property
-    def vectors(self) -> int:
-        return ceil_div(self.size, 8 if self.f16 else 4)
-
-    @property
-    def padded(self) -> int:
-        return self.vectors * (8 if self.f16 else 4)
+from cera_wgpu.kernels.cache import PAGE, BatchLayout, Heads, Preparation
+from cera_wgpu.runtime.capabilities import Capabilities, MatrixUnits
 
 
 @dataclass(frozen=True)
-class Rotate(BuiltIn):
-    head_size: int
-    pairing: str
+class AttentionForm:
+    """What an attention computes, apart from its sizes. The causal rule includes sliding windows."""
 
-    template = "nn/rope.wgsl"
-
-
-@dataclass(frozen=True)
-class Append(BuiltIn):
     heads: Heads
-    pairing: str | None
-    norm: bool
-
-    template = "nn/append.wgsl"
-
-    @property
-    def threads(self) -> int:
-        return 32 * ceil_div(self.heads.padded, 64)
-
-    @property
-    def workgroup_bytes(self) -> int:
-        return 4 * self.heads.padded
+    layout: BatchLayout
+    rule: Literal["none", "causal", "explicit"] = "causal"
+    mask: Format | None = None  # of an explicit mask: i32 keeps, and floats are added
+    softcap: bool = False
+    sinks: bool = False
+    shifted: bool = False  # the values were scaled into f16's range
+    aligned: bool = True  # the output's rows are whole vectors of four
 
 
 @dataclass(frozen=True)
 class Attention(BuiltIn):
-    heads: Heads
-    rows: int  # a power of two
-    keys: int  # a multiple of 32
-    unroll: int
-    staged: bool
-    split: bool
+    form: AttentionForm
+    split: bool  # over the keys, so that it stores partial results
 
-    template = "nn/attention.wgsl"
+    page: ClassVar[int] = PAGE
+
+    @property
+    def arithmetic(self) -> str:
+        return "f32"
+
+
+@dataclass(frozen=True)
+class Decode(Attention):
+    rows: int
+    width: int
+    unroll: int
+    preparation: Preparation | None = None
+
+    template = "attention/decode.wgsl"
+
+    @property
+    def variant(self) -> str:
+        return "attention_decode"
+
+    @property
+    def threads(self) -> int:
+        return self.width
+
+    @property
+    def keys(self) -> int:
+        return self.width // 4 * self.unroll
+
+    @property
+    def lanes(self) -> int:
+        """The threads that span a value."""
+        return max(1 << (self.form.heads.octets - 1).bit_length(), 4)
+
+    @property
+    def groups(self) -> int:
+        return self.width // self.lanes
 
     @property
     def tile(self) -> tuple[int, ...]:
-        return self.rows, self.keys, self.heads.size
-
-    @property
-    def rows_scored(self) -> int:
-        """By each thread."""
-        return ceil_div(self.rows, self.threads // 32)
-
-    @property
-    def vector_unroll(self) -> int:
-        return gcd(self.heads.vectors, max(self.unroll * 32 // self.keys, 1))
-
-    @property
-    def sharers(self) -> int:
-        """The threads that exponentiate one row."""
-        return min(self.threads // self.rows, 32)
-
-    @property
-    def rows_summed(self) -> int:
-        """By each thread."""
-        groups = 1 << ((self.threads // self.heads.vectors).bit_length() - 1)
-        return ceil_div(self.rows, groups)
+        return self.rows, self.keys, self.form.heads.size
 
     @property
     def workgroup_bytes(self) -> int:
-        return 4 * self.rows * (self.heads.padded + self.keys + 5) + 16 * (
-            1 + self.staged * self.keys * self.heads.vectors
+        heads, queries = self.form.heads, 4 * self.rows * self.form.heads.pitch
+        if self.preparation:
+            queries = self.preparation.workgroup_bytes(heads, self.rows) + 16 * self.rows
+        return queries + 16 * self.rows * self.keys + 32 * self.width + 16 * ceil_div(self.groups, 2)
+
+    def fits(self, device: Capabilities) -> bool:
+        return self.width >= max(self.lanes, 4 * self.rows) and super().fits(device)
+
+
+@dataclass(frozen=True)
+class TiledAttention(Attention):
+    rows: int  # a power of two, from 4
+    keys: int  # a multiple of 32
+    unroll: int
+
+    template = "attention/tiled.wgsl"
+
+    @property
+    def variant(self) -> str:
+        return "attention_tiled"
+
+    @property
+    def tile(self) -> tuple[int, ...]:
+        return self.rows, self.keys, self.form.heads.size
+
+    @property
+    def rows_scored(self) -> int:
+        """The rows that one thread scores."""
+        return self.rows // (self.threads // 32)
+
+    @property
+    def rows_summed(self) -> int:
+        """The rows for which one thread adds up values."""
+        groups = 1 << ((self.threads // self.form.heads.octets).bit_length() - 1)
+        return ceil_div(self.rows, groups)
+
+    @property
+    def octet_unroll(self) -> int:
+        return gcd(self.form.heads.octets, max(self.unroll * 32 // self.keys, 1))
+
+    @property
+    def workgroup_bytes(self) -> int:
+        heads = self.form.heads
+        staged = self.keys * (heads.octets + 1) * (32 if heads.dtype == "f32" else 16)
+        return staged + 4 * self.rows * (8 * heads.octets + self.keys + 8) + 4 * self.threads
+
+
+@dataclass(frozen=True)
+class MatrixAttention(Attention):
+    subgroups: int
+    down: int
+    lanes: int
+    keys: int
+    units: MatrixUnits
+
+    template = "attention/matrix.wgsl"
+
+    @property
+    def variant(self) -> str:
+        return "attention_matrix"
+
+    @property
+    def arithmetic(self) -> str:
+        return "f16"
+
+    @property
+    def rows(self) -> int:
+        return self.subgroups * self.down * self.units.m
+
+    @property
+    def threads(self) -> int:
+        return self.rows * self.lanes
+
+    @property
+    def padded(self) -> int:
+        """The head size in whole fragments."""
+        unit = lcm(self.units.k, self.units.n)
+        return ceil_div(8 * self.form.heads.octets, unit) * unit
+
+    @property
+    def tile(self) -> tuple[int, ...]:
+        return self.rows, self.keys, self.form.heads.size
+
+    @property
+    def workgroup_bytes(self) -> int:
+        row = self.padded * (2 if self.units.dtype == "f16" else 4) + 16
+        return 2 * self.keys * row + self.rows * (4 * self.keys + 16) + 16
+
+    def fits(self, device: Capabilities) -> bool:
+        return (
+            self.units == device.matrix
+            and device.subgroups
+            and self.form.heads.dtype != "f32"
+            and self.threads >= self.subgroups * self.units.size
+            and self.keys % lcm(self.lanes * self.units.k, self.units.n) == 0
+            and super().fits(device)
         )
 
 
 @dataclass(frozen=True)
 class Combine(BuiltIn):
-    heads: Heads
-    keys: int
+    form: AttentionForm
+    unroll: int
 
-    template = "nn/combine.wgsl"
+    template = "attention/combine.wgsl"
+
+    @property
+    def threads(self) -> int:
+        return 64
+
+
+@dataclass(frozen=True)
+class Spans(BuiltIn):
+    mask: Format
+
+    template = "attention/spans.wgsl"
+
+    @property
+    def threads(self) -> int:
+        return 64
 
     @property
     def workgroup_bytes(self) -> int:
         return 8 * self.threads
-
-
-@dataclass(frozen=True)
-class Advance(BuiltIn):
-    template = "nn/advance.wgsl"

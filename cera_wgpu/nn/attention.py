@@ -1,19 +1,21 @@
 """Causal grouped-query attention over a KV cache."""
 
 from functools import partial
+from itertools import accumulate
 from math import prod
 
 from cera_wgpu.errors import FormatError, ShapeError
 from cera_wgpu.formats.table import F32
-from cera_wgpu.kernels.attention import Append, Heads
+from cera_wgpu.kernels.cache import Preparation
+from cera_wgpu.nn.batch import FEW_TOKENS
 from cera_wgpu.nn.cache import KVCache
 from cera_wgpu.nn.checks import amount, count, in_one_binding, tokens_in
 from cera_wgpu.nn.rope import Rope
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
-from cera_wgpu.planning.attention import attend
+from cera_wgpu.planning.attention import AttentionLayer, BatchShape, append_and_attend
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.elementwise import as_f32
+from cera_wgpu.planning.elementwise import as_f32, map_into
 from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.executor import effect
 from cera_wgpu.tensor import Operand, Tensor
@@ -31,10 +33,10 @@ def attention(
     eps: float = 1e-5,
     scale: float | None = None,
 ) -> Tensor:
-    """Writes k and v at the cache's position, and lets each query attend to every token up to its own.
+    """Writes k and v at the cache's position, and returns each query's attention to the tokens up to its own.
 
     q, k and v are (tokens, heads, head_size) or (tokens, heads * head_size), and the result is shaped like q.
-    Without k and v, q holds all three side by side, as one product gives them. `gains`, of shape
+    Without k and v, q holds all three side by side, as one matmul gives them. `gains`, of shape
     (2, head_size), applies an RMS norm to the heads of q and of k, and then `rope` rotates them.
     """
     if not isinstance(cache, KVCache) or not isinstance(rope, Rope | None):
@@ -48,10 +50,10 @@ def attention(
         )
     effect(partial(cache._check_room, tokens_in(q)))
     operands = q, k, v, gains, rope and rope._turns, cache._layers[layer], cache._position
-    numbers = amount("eps", eps), heads.size**-0.5 if scale is None else amount("scale", scale)
-    result: Tensor = launch(
-        _plan, operands, heads, cache._kv_heads, cache.context, rope and rope._pairing, *numbers
-    )
+    scale = heads.size**-0.5 if scale is None else amount("scale", scale)
+    settings = AttentionLayer(heads, cache._kv_heads, scale, amount("eps", eps))
+    preparation = Preparation(gains is not None, rope._pairing if rope else None, heads.size if rope else 0)
+    result: Tensor = launch(_plan, operands, settings, preparation, cache.context)
     return result
 
 
@@ -64,66 +66,49 @@ def _plan(
     turns: View | None,
     cache: View,
     position: View,
-    heads: Heads,
-    kv_heads: int,
+    layer: AttentionLayer,
+    preparation: Preparation,
     context: int,
-    pairing: str | None,
-    eps: float,
-    scale: float,
 ) -> View:
-    views = _separated(plan, q, k, v, heads.size, kv_heads)
-    tokens, count, _ = views["q"].shape
-    out = plan.tensor(F32, (tokens, count, heads.size) if len(q.shape) == 3 else (tokens, count * heads.size))
-    bindings: dict[str, View | int] = {
-        **views,
-        "cache": cache,
-        "position": position,
-        "out": in_one_binding(out),
-    }
-    bindings["queries"] = plan.scratch(4 * tokens * count * heads.padded)
+    size = layer.heads.size
+    views = {"qkv": _side_by_side(plan, q, k, v, size, layer.kv_heads), "cache": cache, "position": position}
     if turns:
-        bindings["turns"] = in_one_binding(turns)
+        views["turns"] = turns
     if gains:
         checks.floats(gains=gains)
-        if gains.shape != (2, heads.size):
-            raise ShapeError(f"gains must have shape {(2, heads.size)}, for q and for k, got {gains.shape}")
-        bindings["gains"] = as_f32(plan, gains)
-    sizes = {"heads": count, "kv_heads": kv_heads, "context": context}
-    parameters: dict[str, int | float] = {**sizes, "eps": eps, "scale": scale}
+        if gains.shape != (2, size):
+            raise ShapeError(f"gains must have shape {(2, size)}, for q and for k, got {gains.shape}")
+        views["norm"] = as_f32(plan, gains, any_base=True)
+    views = {name: in_one_binding(view) for name, view in views.items()}
+    tokens = q.shape[0]
+    singles = tokens if tokens <= FEW_TOKENS else 0
+    shape = BatchShape(tokens, singles, int(not singles), context, tokens == 1)
+    out = append_and_attend(plan, views, layer, shape, "running", preparation, context)
+    return out.reshaped(tokens, out.shape[1] // size, size) if len(q.shape) == 3 else out
+
+
+def _side_by_side(plan: Builder, q: View, k: View | None, v: View | None, size: int, kv_heads: int) -> View:
+    """Checks the shapes, and returns an f32 matrix whose rows hold the heads of q, k and v."""
+    given = {"q": q} if k is None and v is None else {"q": q, "k": k, "v": v}
+    checks.floats(**given)
+    views = {name: view for name, view in given.items() if view}
     for name, view in views.items():
-        parameters |= {f"{name}_base": view.base, f"{name}_stride": view.strides[0]}
-    if tokens:
-        plan.launch(
-            Append(heads, pairing, gains is not None), tokens * (count + 2 * kv_heads), bindings, parameters
-        )
-        attend(plan, heads, tokens, bindings, sizes)
-    return out
-
-
-def _separated(
-    plan: Builder, q: View, k: View | None, v: View | None, size: int, kv_heads: int
-) -> dict[str, View]:
-    """q, k and v as f32 views of shape (tokens, heads, size)."""
-
-    def by_head(name: str, view: View | None) -> View:
-        checks.floats(**{name: view})
-        assert view
         if len(view.shape) not in (2, 3) or view.shape[2:] not in ((), (size,)) or view.shape[-1] % size:
             raise ShapeError(
                 f"{name} needs shape (tokens, heads, {size}) or (tokens, heads * {size}), got {view.shape}"
             )
-        return in_one_binding(as_f32(plan, view)).reshaped(view.shape[0], prod(view.shape[1:]) // size, size)
-
-    views = {"q": by_head("q", q)}
-    if k is None and v is None:
-        ends = [0, *(max(views["q"].shape[1] - later * kv_heads, 0) for later in (2, 1, 0))]
-        views = {name: views["q"].slice(1, *ends[i : i + 2]) for i, name in enumerate("qkv")}
-    else:
-        views |= {"k": by_head("k", k), "v": by_head("v", v)}
-    tokens, count, _ = views["q"].shape
-    if not count or count % kv_heads or {views["k"].shape, views["v"].shape} != {(tokens, kv_heads, size)}:
+    tokens, widths = q.shape[0], [prod(view.shape[1:]) for view in views.values()]
+    heads = sum(widths) // size - 2 * kv_heads
+    others = {(view.shape[0], prod(view.shape[1:])) for view in (k, v) if view}
+    if heads < 1 or heads % kv_heads or others - {(tokens, kv_heads * size)}:
         shapes = ", ".join(f"{name} {view.shape}" for name, view in views.items())
         raise ShapeError(
             f"k and v need q's tokens and {kv_heads} heads, and q a multiple of that; got {shapes}"
         )
-    return views
+    if len(views) == 1:
+        return as_f32(plan, q, any_base=True).reshaped(tokens, widths[0])
+    qkv = plan.tensor(F32, (tokens, sum(widths)))
+    for view, end, width in zip(views.values(), accumulate(widths), widths):
+        columns = qkv.slice(1, end - width, end)
+        map_into(plan, "convert", columns.split(1, view.shape[1]) if view.shape[2:] else columns, view)
+    return qkv

@@ -1,4 +1,4 @@
-"""The KV cache: the one thing on a device that changes."""
+"""The KV cache of a single sequence."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,17 +6,19 @@ from functools import partial
 import numpy as np
 
 from cera_wgpu.errors import DeviceError, FormatError, LimitError, ShapeError
-from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.table import F16, F32, I32, lookup
-from cera_wgpu.kernels.attention import LARGEST_HEAD, Advance, Heads
+from cera_wgpu.kernels.cache import LARGEST_HEAD, Advance, Heads
+from cera_wgpu.nn.batch import mutable, overwrite
 from cera_wgpu.nn.checks import count
+from cera_wgpu.nn.paged import check_cache_size
 from cera_wgpu.ops.launch import launch
-from cera_wgpu.planning.attention import LONGEST_CONTEXT
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.executor import effect, recorder
-from cera_wgpu.tensor import Tensor, array, resolve_device
+from cera_wgpu.tensor import array, resolve_device
+
+LONGEST_CONTEXT = 1 << 19
 
 
 class KVCache:
@@ -38,36 +40,29 @@ class KVCache:
     ) -> None:
         if lookup(dtype) not in (F16, F32):
             raise FormatError(f"a KV cache is 'f16' or 'f32', got {dtype!r}")
-        self._heads = Heads(count("head_size", head_size), lookup(dtype) is F16)
+        self._heads = Heads(count("head_size", head_size), lookup(dtype).name)
         kv_heads, context = count("kv_heads", kv_heads), count("context", context)
         self._kv_heads, self._context = kv_heads, context
         device = resolve_device(device)
-        size, room = 32 * kv_heads * context * self._heads.vectors, device._capabilities.binding_bytes
         if head_size > LARGEST_HEAD or context > LONGEST_CONTEXT:
             raise LimitError(
                 f"a KV cache takes a head size up to {LARGEST_HEAD} and a context up to {LONGEST_CONTEXT}, "
                 f"got {head_size} and {context}"
             )
-        if size > room:
-            raise LimitError(
-                f"a layer's KV cache for a context of {context} takes {size} bytes, and one binding of this "
-                f"device holds {room}; use a context of {context * room // size} or less"
-            )
-        layout = lay_out(I32, (size // 4,), room)
-        self._layers = [
-            Tensor(device, layout, (device._executor.allocate(size, reusable=False),))
-            for _ in range(count("layers", layers))
-        ]
+        check_cache_size(device, self._heads, kv_heads, context, step=1)
+        words = context * self._heads.token_bytes(kv_heads) // 4
+        self._layers = [mutable(device, I32, words) for _ in range(count("layers", layers))]
         self._position = array([0], device=device)
         self._length = 0
 
     @property
     def length(self) -> int:
-        """The tokens that it holds."""
+        """The number of tokens that it holds."""
         return self._length
 
     @property
     def context(self) -> int:
+        """The number of tokens that it has room for."""
         return self._context
 
     def advance(self, tokens: int) -> None:
@@ -82,8 +77,7 @@ class KVCache:
             raise DeviceError("a KV cache cannot be truncated inside a compiled function")
         if count("length", length, 0) > self._length:
             raise ShapeError(f"cannot truncate a cache of {self._length} tokens to {length}")
-        position = np.array([length], np.int32).view(np.uint8)
-        self._position.device._stream.write(self._position._shards[0].buffer, 0, position.data)
+        overwrite(self._position, np.array([length], np.int32).data)
         self._length = int(length)
 
     def _check_room(self, tokens: int) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.formats.table import F32
-from cera_wgpu.kernels.attention import Rotate
+from cera_wgpu.kernels.cache import Rotate
 from cera_wgpu.nn.checks import amount, count, in_one_binding, tokens_in
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
@@ -53,7 +53,7 @@ class Rope:
         self._head_size, self._pairing = int(head_size), pairing
 
     def __call__(self, x: Operand, position: int = 0) -> Tensor:
-        """x of shape (tokens, heads, head_size), rotated. Its first token is at `position`."""
+        """Returns x, of shape (tokens, heads, head_size), rotated. Its first token is at `position`."""
         if count("position", position, 0) + tokens_in(x) > POSITIONS:
             raise LimitError(f"RoPE takes positions below {POSITIONS}, got {position}")
         first = array([position], device=self._turns.device)
@@ -90,6 +90,12 @@ def _plan(plan: Builder, x: View, turns: View, position: View, head_size: int, p
     if len(x.shape) != 3 or x.shape[2] != head_size:
         raise ShapeError(f"RoPE needs x of shape (tokens, heads, {head_size}), got {x.shape}")
     out = in_one_binding(plan.tensor(F32, x.shape))
-    bindings = {"x": as_f32(plan, x), "turns": in_one_binding(turns), "position": position, "out": out}
-    plan.launch_each(Rotate(head_size, pairing), x.size // 2, bindings, {"heads": x.shape[1]})
+    bindings = {
+        "x": in_one_binding(as_f32(plan, x)),
+        "turns": in_one_binding(turns),
+        "position": position,
+        "out": out,
+    }
+    kernel = Rotate(rotary=head_size, pairing=pairing)
+    plan.launch_each(kernel, x.size // 2, bindings, {"heads": x.shape[1]})
     return out

@@ -1,48 +1,126 @@
-"""The plan of attention over a KV cache: tiled for a prompt, and split over the context for a few tokens."""
+"""The plan of attention: writing a step's keys and values to a cache, and attending to it."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from math import e, log2
 
-from cera_wgpu.kernels.attention import Attention, Combine, Heads
+from cera_wgpu.formats.table import F32
+from cera_wgpu.kernels.attention import AttentionForm, Combine, Decode
 from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.planning.builder import Builder
+from cera_wgpu.kernels.cache import Append, BatchLayout, Heads, Preparation
+from cera_wgpu.planning.attention_choice import attention_choice
+from cera_wgpu.planning.attention_defaults import AttentionChoice, AttentionProblem
+from cera_wgpu.planning.builder import Bindings, Builder, Parameters
 from cera_wgpu.planning.views import View
-from cera_wgpu.runtime.capabilities import Capabilities
 
-BUSY = 512  # workgroups that fill a large GPU
-MOST_SPLITS = 32
-CPU_TILES = 128  # a workgroup, which keeps its loops under Mesa 22's cap of 65535 trips
-LONGEST_CONTEXT = 1 << 19  # so that `Combine` has a thread for each of a CPU's parts
+UNBOUNDED = 1 << 30  # a window, or a context, that no position reaches
 
 
-def _tiles(rows: int, device: Capabilities) -> Iterator[tuple[int, int, int, bool]]:
-    """(rows, keys, unroll, staged), the preferred first."""
-    few = min(1 << (rows - 1).bit_length(), 8)
-    if not device.cpu:
-        if rows > 16:
-            yield from ((32, 64, 4, True), (32, 32, 4, True), (16, 64, 4, False))
-        yield from ((few, 32, 4, True), (few, 32, 4, False))
-    yield few, 32, 1, False
+@dataclass(frozen=True)
+class BatchShape:
+    """The sizes of a step, padding included. Steps of one shape share their plans and their recording."""
+
+    tokens: int
+    singles: int  # the first tokens, which attend one by one
+    chunks: int  # the runs of tokens after those, each of one sequence
+    depth: int  # the most keys that a token sees; it only guides the choice of kernels
+    apart: bool  # no two tokens are of one sequence, so each can write its own key while it attends
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """The settings of one layer's attention."""
+
+    heads: Heads
+    kv_heads: int
+    scale: float
+    eps: float = 1e-5  # of the norm of q and k
+    window: int | None = None  # the latest tokens that a query sees, itself included
+    softcap: float | None = None
+    fast: bool = False
 
 
 def attend(
-    plan: Builder, heads: Heads, tokens: int, bindings: dict[str, View | int], sizes: dict[str, int]
+    plan: Builder,
+    problem: AttentionProblem,
+    choice: AttentionChoice,
+    bindings: Bindings,
+    parameters: Parameters,
 ) -> None:
-    """`sizes` has heads, kv_heads and context; `bindings` has queries, cache, position and out."""
-    ratio, device = sizes["heads"] // sizes["kv_heads"], plan.device
-    rows = tokens * ratio
-    options = [Attention(heads, *tile, split=False) for tile in _tiles(rows, device)]
-    kernel = next((option for option in options if option.fits(device)), options[-1])
-    groups, tiles = sizes["kv_heads"] * ceil_div(rows, kernel.rows), ceil_div(sizes["context"], kernel.keys)
-    if device.cpu:
-        splits = max(ceil_div(tiles, CPU_TILES), min(8 // groups, tiles))
-    else:
-        splits = max(min(BUSY // groups, MOST_SPLITS, tiles), 1)
-    parameters = sizes | {"ratio": ratio, "rows": rows, "splits": splits}
-    count = tokens * sizes["heads"]
-    if splits > 1:
-        kernel = replace(kernel, split=True)
-        bindings = bindings | {"partials": plan.scratch(4 * count * splits * (heads.padded + 4))}
-    plan.launch(kernel, groups * splits, bindings, parameters, work=2 * count * sizes["context"] * heads.size)
-    if splits > 1:
-        plan.launch(Combine(heads, kernel.keys), count, bindings, parameters)
+    """Launches the chosen kernel, and merges its parts if it is split."""
+    heads, splits, rows = problem.form.heads, choice.splits, problem.tokens * problem.heads
+    size = 16 * rows * (2 * heads.octets + 1)
+    splits = max(min(splits, plan.device.binding_bytes // size), 1) if not plan.device.cpu else splits
+    kernel = replace(choice.kernel, split=splits > 1)
+    parameters = {
+        **parameters,
+        "heads": problem.heads,
+        "kv_heads": problem.kv_heads,
+        "ratio": problem.ratio,
+        "chunks": problem.chunks,
+        "row_tiles": problem.row_tiles(kernel),
+        "splits": splits,
+    }
+    if kernel.split:
+        bindings = {**bindings, "partials": plan.scratch(splits * size)}
+    work = 2 * rows * problem.depth * heads.size
+    plan.launch(kernel, problem.groups(kernel) * splits, bindings, parameters, work=work, route=choice.route)
+    if kernel.split:
+        combine = Combine(form=problem.form, unroll=1 if plan.device.cpu else 8)
+        plan.launch_each(combine, rows * 2 * heads.octets, bindings, parameters)
+
+
+def append_and_attend(
+    plan: Builder,
+    views: dict[str, View],
+    layer: AttentionLayer,
+    shape: BatchShape,
+    layout: BatchLayout,
+    preparation: Preparation,
+    context: int = UNBOUNDED,
+) -> View:
+    """Returns causal attention of shape (tokens, heads * head size).
+
+    `views` has `qkv`, an f32 matrix with a token's heads of q, k and v side by side; `cache`; what the layout
+    reads (`batch` or `position`); and where they apply `turns`, `norm` and `sinks`.
+    """
+    heads, tokens = layer.heads, shape.tokens
+    count = views["qkv"].shape[1] // heads.size - 2 * layer.kv_heads
+    out = plan.tensor(F32, (tokens, count * heads.size))
+    if not tokens:
+        return out
+    form = AttentionForm(
+        heads, layout, softcap=bool(layer.softcap), sinks="sinks" in views, aligned=heads.size % 4 == 0
+    )
+    bindings: dict[str, View | int] = {**views, "out": out}
+    parameters: dict[str, int | float] = {f"{name}_base": view.base for name, view in views.items()}
+    parameters |= {
+        "tokens": tokens,
+        "length": tokens,
+        "context": context,
+        "window": layer.window or UNBOUNDED,
+    }
+    parameters |= {"scale": layer.scale * log2(e), "eps": layer.eps, "softcap": layer.softcap or 0.0}
+    parameters |= {"qkv_stride": views["qkv"].strides[0], "out_base": 0, "out_size": heads.size}
+    parameters |= {"out_stride0": 0, "out_stride1": heads.size, "out_stride2": out.shape[1]}
+    depth = min(shape.depth, layer.window or UNBOUNDED)
+    singles = AttentionProblem(form, shape.singles, 0, count, layer.kv_heads, depth, layer.fast)
+    if shape.apart:
+        problem = replace(singles, preparation=preparation)
+        attend(plan, problem, attention_choice(plan, problem), bindings, parameters)
+        return out
+
+    bindings["queries"] = plan.scratch(32 * tokens * count * heads.octets)
+    row_tiles = ceil_div(singles.ratio, max(min(1024 // heads.pitch, 8), 1))
+    append = Append(
+        heads=heads, layout=layout, preparation=preparation, rows=ceil_div(singles.ratio, row_tiles)
+    )
+    sizes = {"heads": count, "kv_heads": layer.kv_heads, "ratio": singles.ratio, "row_tiles": row_tiles}
+    plan.launch(append, tokens * layer.kv_heads * row_tiles, bindings, parameters | sizes)
+    if shape.chunks:  # first, because merging its parts writes every token's output
+        problem = replace(singles, tokens=tokens, chunks=shape.chunks)
+        attend(plan, problem, choice := attention_choice(plan, problem), bindings, parameters)
+        if isinstance(choice.kernel, Decode):  # which has served every token
+            return out
+    if shape.singles:
+        attend(plan, singles, attention_choice(plan, singles), bindings, parameters)
+    return out

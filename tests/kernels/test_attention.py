@@ -1,11 +1,9 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
+from attending import attention_as_on_a_gpu
 from support import normal, normed, rotated
 
 import cera_wgpu as cw
-from cera_wgpu.planning import attention as planning
 from cera_wgpu.tuning.reference import row_error
 
 
@@ -45,10 +43,9 @@ def test_a_prompt_in_pieces_and_then_single_tokens(shape, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "shape"), [("f16", (8, 2, 128)), ("f32", (6, 2, 24))])
-def test_the_tiles_that_a_gpu_gets(monkeypatch, dtype, shape):
-    tiles = planning._tiles
-    monkeypatch.setattr(planning, "_tiles", lambda rows, device: tiles(rows, replace(device, cpu=False)))
-    check_in_pieces(*shape, dtype, [150, 1, 21])
+def test_the_tiles_that_a_gpu_gets(dtype, shape):
+    with attention_as_on_a_gpu():
+        check_in_pieces(*shape, dtype, [150, 1, 21])
 
 
 def test_decoding_is_split_over_a_long_context():
@@ -57,7 +54,7 @@ def test_decoding_is_split_over_a_long_context():
     cw.nn.attention(cache, k, k, v)  # only to fill the cache, so one query head will do
     cache.advance(2999)
     dispatches = cw.explain(cw.nn.attention, cache, q, k[-1:], v[-1:])
-    assert [dispatch.variant for dispatch in dispatches] == ["append", "attention", "combine"]
+    assert [dispatch.variant for dispatch in dispatches[-2:]] == ["attention_decode", "combine"]
     assert row_error(cw.nn.attention(cache, q, k[-1:], v[-1:]).numpy(), attended(q, k, v)) <= 1e-5
 
 
@@ -111,3 +108,16 @@ def test_a_full_cache_refuses_more_also_in_a_replay():
 def test_wrong_shapes(shapes):
     with pytest.raises(cw.ShapeError):
         cw.nn.attention(cw.nn.KVCache(2, 8, 50), *(normal(*shape) for shape in shapes))
+
+
+def test_views_with_offsets():
+    wide, gains = cw.array(normal(12, 3, 40)), cw.array(normal(3, 8))
+    q, k, v = wide[1:, :2, 3:11], wide[1:, 2, 30:22:-1], wide[:-1, 1:2, ::5]
+    rope = cw.nn.Rope(8)
+    results = [
+        cw.nn.attention(cw.nn.KVCache(1, 8, 70, dtype="f32"), *operands[:3], rope=rope, gains=operands[3])
+        for operands in ([q, k, v, gains[1:]], [t.numpy() for t in (q, k, v, gains[1:])])
+    ]
+    assert np.isfinite(results[0].numpy()).all()
+    np.testing.assert_array_equal(*results)
+    np.testing.assert_array_equal(rope(q, 3), rope(q.numpy(), 3))

@@ -1,0 +1,118 @@
+"""The description of a step's tokens, in a buffer that the kernels read."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from cera_wgpu.formats.storage import lay_out
+from cera_wgpu.formats.table import I32, Format
+from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.kernels.sampling import Feed, Keep
+from cera_wgpu.nn.checks import in_one_binding
+from cera_wgpu.ops.launch import launch
+from cera_wgpu.planning.attention import BatchShape
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.elementwise import as_f32
+from cera_wgpu.planning.views import View
+from cera_wgpu.runtime.device import Device
+from cera_wgpu.tensor import Tensor
+
+FEW_TOKENS = 8  # of one sequence, which attend one by one
+NO_OUTPUT = -1
+_PADDED = (1, 2, 3, 4, 6, 8, 16, 24, 32, 48, 64, 96, 128)
+
+
+def mutable(device: Device, format: Format, *shape: int) -> Tensor:
+    """Returns a Tensor of no content, which kernels or `overwrite` change in place."""
+    layout = lay_out(format, shape, device._capabilities.binding_bytes)
+    shards = tuple(device._executor.allocate(size, reusable=False) for size in layout.shard_bytes())
+    return Tensor(device, layout, shards)
+
+
+def overwrite(tensor: Tensor, data: memoryview) -> None:
+    """Replaces the first bytes of a mutable Tensor, after everything that was launched so far."""
+    tensor.device._stream.write(tensor._shards[0].buffer, 0, data.cast("B"))
+
+
+def padded(count: int) -> int:
+    """Rounds a number of rows up to one of a few, so that a new number seldom needs a new plan."""
+    return next((size for size in _PADDED if size >= count), ceil_div(count, 64) * 64) if count else 0
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    ids: Sequence[int]  # -1 - i stands for the id that row i of the step before chose
+    position: int  # of the first
+    pages: Sequence[int]  # the sequence's block table
+    outputs: int = 0  # how many of the last tokens have their final states kept
+    first_output: int = 0  # the row that the first of those goes to
+
+
+class Batch:
+    """`table` holds vectors of four integers, and `describe` rewrites it for each step.
+
+    A token's is (position, block table, id, output row), and then a chunk's is (first token, count, position,
+    block table). The block tables follow, and are named by their offsets in words. Offset 0 marks padding.
+    """
+
+    def __init__(self, device: Device, tokens: int, sequences: int, pages: int) -> None:
+        self.table = mutable(device, I32, 4 * padded(tokens) + 8 * sequences + 4 + sequences * pages)
+        self.shape = BatchShape(0, 0, 0, 0, False)
+
+    def describe(self, spans: Sequence[Span]) -> None:
+        singles = [span for span in spans if len(span.ids) <= FEW_TOKENS]
+        chunks = [span for span in spans if len(span.ids) > FEW_TOKENS]
+        self.shape = shape = shape_of([len(span.ids) for span in spans], _depth(spans))
+        tokens, records, tables = array("i"), array("i"), array("i")
+        for span in singles + chunks:
+            count, table = len(span.ids), 4 * (shape.tokens + shape.chunks) + len(tables)
+            if count > FEW_TOKENS:
+                records.extend((len(tokens) // 4, count, span.position, table))
+            for i, id in enumerate(span.ids):
+                output = i - count + span.outputs
+                tokens.extend(
+                    (span.position + i, table, id, span.first_output + output if output >= 0 else NO_OUTPUT)
+                )
+            tables.extend(span.pages)
+        tokens.extend((0, 0, 0, NO_OUTPUT) * (shape.tokens - len(tokens) // 4))
+        records.extend((shape.tokens, 0, 0, 0) * (shape.chunks - len(chunks)))
+        overwrite(self.table, memoryview(tokens + records + tables))
+
+    def ids(self, chosen: Tensor) -> Tensor:
+        """Returns the tokens' ids. `chosen` is what sampling wrote in the step before."""
+        result: Tensor = launch(_plan_ids, (self.table, chosen), self.shape.tokens)
+        return result
+
+    def keep(self, x: Tensor, states: Tensor) -> None:
+        """Copies the rows of x to their tokens' output rows of the mutable matrix `states`."""
+        launch(_plan_keep, (self.table, x, states))
+
+
+def _depth(spans: Iterable[Span]) -> int:
+    return max(span.position + len(span.ids) for span in spans)
+
+
+def shape_of(counts: Sequence[int], depth: int) -> BatchShape:
+    """The shape of a step whose sequences bring these numbers of tokens."""
+    chunks = sum(count > FEW_TOKENS for count in counts)
+    singles = sum(count for count in counts if count <= FEW_TOKENS)
+    deep = 512 << 2 * ceil_div(max((depth - 1).bit_length() - 9, 0), 2)  # 512 times a power of four
+    return BatchShape(
+        padded(sum(counts)),
+        padded(singles),
+        chunks and 1 << (chunks - 1).bit_length(),
+        deep,
+        max(counts) == 1,
+    )
+
+
+def _plan_ids(plan: Builder, batch: View, chosen: View, tokens: int) -> View:
+    ids = plan.tensor(I32, (tokens,))
+    plan.launch_each(Feed(), tokens, {"batch": batch, "chosen": chosen, "ids": ids}, {})
+    return ids
+
+
+def _plan_keep(plan: Builder, batch: View, x: View, states: View) -> None:
+    bindings = {"batch": batch, "x": in_one_binding(as_f32(plan, x)), "states": states}
+    plan.launch_each(Keep(), x.size, bindings, {"width": x.shape[1], "pitch": states.strides[0]})

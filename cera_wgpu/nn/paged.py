@@ -1,0 +1,79 @@
+"""Attention over a pool of pages, for the sequences of a Batch."""
+
+from cera_wgpu.errors import LimitError
+from cera_wgpu.formats.table import I32
+from cera_wgpu.kernels.cache import PAGE, CopyRows, Heads, Preparation
+from cera_wgpu.nn.batch import Batch, mutable
+from cera_wgpu.nn.checks import in_one_binding
+from cera_wgpu.nn.rope import Rope
+from cera_wgpu.ops.launch import launch
+from cera_wgpu.planning.attention import AttentionLayer, BatchShape, append_and_attend
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.views import View
+from cera_wgpu.runtime.device import Device
+from cera_wgpu.tensor import Tensor
+
+
+def check_cache_size(device: Device, heads: Heads, kv_heads: int, context: int, step: int = PAGE) -> None:
+    """Refuses a layer's cache that exceeds one binding. It grows by `step` tokens."""
+    size, room = heads.token_bytes(kv_heads), device._capabilities.binding_bytes
+    if context > (most := room // (size * step) * step):
+        raise LimitError(
+            f"a layer's KV cache for a context of {context} takes {size * context} bytes, and one binding of "
+            f"this device holds {room}; use a context of {most} or less"
+        )
+
+
+def new_pages(device: Device, heads: Heads, kv_heads: int, pages: int) -> Tensor:
+    """Returns one layer's cache, with a row for each page."""
+    return mutable(device, I32, pages, PAGE * heads.token_bytes(kv_heads) // 4)
+
+
+def paged_attention(
+    qkv: Tensor,
+    pages: Tensor,
+    batch: Batch,
+    layer: AttentionLayer,
+    *,
+    rope: Rope | None = None,
+    norm: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Writes the batch's keys and values to their pages, and returns causal attention for its tokens.
+
+    A row of `qkv` holds a token's heads of q, k and v side by side. `norm`, of shape (2, head size), has the
+    weights of an RMS norm of q and of k. `sinks` has a score for each head, which competes with its keys.
+    """
+    operands = qkv, pages, batch.table, rope and rope._turns, norm, sinks
+    preparation = Preparation(
+        norm is not None, rope._pairing if rope else None, rope._head_size if rope else 0
+    )
+    result: Tensor = launch(_plan, operands, layer, batch.shape, preparation)
+    return result
+
+
+def _plan(
+    plan: Builder,
+    qkv: View,
+    cache: View,
+    batch: View,
+    turns: View | None,
+    norm: View | None,
+    sinks: View | None,
+    layer: AttentionLayer,
+    shape: BatchShape,
+    preparation: Preparation,
+) -> View:
+    named = {"qkv": qkv, "cache": cache, "batch": batch, "turns": turns, "norm": norm, "sinks": sinks}
+    views = {name: in_one_binding(view) for name, view in named.items() if view}
+    return append_and_attend(plan, views, layer, shape, "paged", preparation)
+
+
+def copy_rows(table: Tensor, pairs: Tensor) -> None:
+    """Copies rows of a mutable matrix. `pairs` has a (source, target) for each copy, and no row is both."""
+    launch(_plan_copy, (table, pairs))
+
+
+def _plan_copy(plan: Builder, table: View, pairs: View) -> None:
+    width = table.strides[0] // 4
+    plan.launch_each(CopyRows(), pairs.shape[0] * width, {"table": table, "pairs": pairs}, {"width": width})

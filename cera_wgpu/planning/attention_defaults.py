@@ -1,0 +1,113 @@
+"""The question that an attention puts to planning, and the kernel that it gets when nothing was measured."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cera_wgpu.kernels.attention import Attention, AttentionForm, Decode, MatrixAttention, TiledAttention
+from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.kernels.cache import Preparation
+from cera_wgpu.runtime.capabilities import Capabilities
+
+AttentionKernel = Decode | TiledAttention | MatrixAttention
+
+CORES = 128  # of a large GPU
+MOST_SPLITS = 32
+SHALLOW = 512  # keys, up to which one workgroup is done sooner than several and their merging
+CPU_TILES = 1024  # a workgroup, which keeps its loops under Mesa 22's cap of 65535 trips
+
+SETTINGS: dict[type[Attention], dict[str, tuple[Any, ...]]] = {
+    Decode: {"rows": (1, 2, 3, 4, 5, 6, 7, 8), "width": (32, 64, 128, 256, 512), "unroll": (1, 2, 4)},
+    TiledAttention: {"rows": (8, 16, 32, 64), "keys": (32, 64), "unroll": (1, 2, 4)},
+    MatrixAttention: {"subgroups": (1, 2, 4, 8), "down": (1, 2, 4), "lanes": (1, 2, 4), "keys": (16, 32, 64)},
+}
+"""Each kernel's possible settings: what the tuner tries, and what a stored choice may hold."""
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """`tokens` queries over at most `depth` keys each. With no `chunks`, they attend one by one."""
+
+    form: AttentionForm
+    tokens: int
+    chunks: int
+    heads: int
+    kv_heads: int
+    depth: int
+    fast: bool
+    preparation: Preparation | None = None  # that the kernel has to do itself
+
+    @property
+    def ratio(self) -> int:
+        return self.heads // self.kv_heads
+
+    def row_tiles(self, kernel: AttentionKernel) -> int:
+        """The tiles of one token for Decode, and otherwise those of all, with room for partly empty ones."""
+        if isinstance(kernel, Decode):
+            return ceil_div(self.ratio, kernel.rows)
+        return ceil_div(self.tokens * self.ratio, kernel.rows) + self.chunks - 1
+
+    def groups(self, kernel: AttentionKernel) -> int:
+        return self.kv_heads * self.row_tiles(kernel) * (self.tokens if isinstance(kernel, Decode) else 1)
+
+    def suits(self, kernel: AttentionKernel, device: Capabilities) -> bool:
+        """Whether the kernel computes this, in arithmetic that the precision permits, on this device."""
+        serves = kernel.preparation == self.preparation if isinstance(kernel, Decode) else self.chunks > 0
+        return serves and (self.fast or kernel.arithmetic == "f32") and kernel.fits(device)
+
+
+@dataclass(frozen=True)
+class AttentionChoice:
+    kernel: AttentionKernel
+    splits: int = 1  # of the keys, to give a few queries more workgroups
+    route: str | None = None
+
+
+def choices(problem: AttentionProblem, device: Capabilities) -> Iterator[AttentionChoice]:
+    """The kernels that the device can run, the preferred one first."""
+    for kernel in (*_chunked(problem, device), *_single(problem, device)):
+        if problem.suits(kernel, device):
+            yield AttentionChoice(kernel, _splits(problem, kernel, device))
+
+
+def _chunked(problem: AttentionProblem, device: Capabilities) -> Iterator[AttentionKernel]:
+    form, rows = problem.form, problem.tokens * problem.ratio // max(problem.chunks, 1)
+    if rows <= 8:
+        return
+    if units := device.matrix:
+        lanes = min(max(units.size // units.m, 1), 2)
+        down = max(units.size // lanes // units.m, 1)
+        wide = problem.tokens * problem.heads >= CORES * 96 or problem.depth > 4 * problem.tokens
+        for subgroups in (2,) if device.cpu else (8, 4, 2) if wide and rows > 64 else (4, 2):
+            for keys in 32, 16:
+                yield MatrixAttention(
+                    form, False, subgroups=subgroups, down=down, lanes=lanes, keys=keys, units=units
+                )
+    if not device.cpu:
+        for tile_rows, keys in (32, 64), (32, 32), (16, 32), (8, 32):
+            yield TiledAttention(form, False, rows=tile_rows, keys=keys, unroll=4)
+
+
+def _single(problem: AttentionProblem, device: Capabilities) -> Iterator[AttentionKernel]:
+    form, heads = problem.form, problem.form.heads
+    rows = ceil_div(problem.ratio, ceil_div(problem.ratio, 7))
+    if not device.cpu:
+        if problem.depth <= SHALLOW and problem.tokens * problem.heads <= CORES:
+            rows = 1
+        unroll = max(min((256 if heads.dtype != "f32" else 128) // heads.pitch, 4 if rows == 1 else 2), 1)
+        for width in (256, 128) if problem.tokens * problem.kv_heads <= 2 * CORES else (128,):
+            yield Decode(form, False, rows=rows, width=width, unroll=unroll, preparation=problem.preparation)
+    for fewer in rows, 1:
+        yield Decode(form, False, rows=fewer, width=64, unroll=1, preparation=problem.preparation)
+
+
+def _splits(problem: AttentionProblem, kernel: AttentionKernel, device: Capabilities) -> int:
+    tiles = ceil_div(problem.depth, kernel.keys)
+    if device.cpu:
+        return ceil_div(tiles, CPU_TILES)
+    if problem.depth <= SHALLOW:
+        return 1
+    busy = CORES * (1 if isinstance(kernel, MatrixAttention) and kernel.threads > 128 else 2)
+    busy *= 1 if isinstance(kernel, MatrixAttention) or kernel.threads > 128 else 2
+    most = tiles if isinstance(kernel, Decode) else tiles // 4
+    return max(min(busy // problem.groups(kernel), MOST_SPLITS, most), 1)

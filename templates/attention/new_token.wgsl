@@ -1,0 +1,117 @@
+{# Readies one token in shared memory: `rows` query heads that share a KV head, then its key, then its value.
+   Queries and the key are normalized and rotated, and queries are scaled.
+   Needs: heads, rows, preparation, and cache.wgsl. #}
+{% set pairing, rotary = preparation.pairing, preparation.rotary %}
+const PITCH = {{ heads.pitch }}u;
+const KEY = {{ rows }}u;
+const VALUE = {{ rows + 1 }}u;
+
+var<storage, read> qkv: array<f32>;
+{% if preparation.norm %}
+var<storage, read> norm: array<f32>;
+var<workgroup> squares: array<f32, {{ (rows + 2) * heads.pitch // 2 }}>;
+{% endif %}
+{% if pairing %}
+{% include "attention/turn.wgsl" %}
+{% else %}
+fn places(pair: u32) -> vec2<u32> { return vec2(2u * pair, 2u * pair + 1u); }
+{% endif %}
+var<workgroup> head_tile: array<f32, {{ (rows + 2) * heads.pitch }}>;
+
+fn head_quad(row: u32, quad: u32) -> vec4<f32> {
+    let at = row * PITCH + 4u * quad;
+    return vec4(head_tile[at], head_tile[at + 1u], head_tile[at + 2u], head_tile[at + 3u]);
+}
+
+fn head_octet(row: u32, octet: u32) -> Octet { return Octet(head_quad(row, 2u * octet), head_quad(row, 2u * octet + 1u)); }
+
+fn ready_token(thread: u32, token: Chunk, kv_head: u32, row0: u32) {
+{% for first in range(0, (rows + 2) * heads.pitch // 2, kernel.threads) %}
+    ready_pair(thread + {{ first }}u, token, kv_head, row0);
+{% endfor %}
+    workgroupBarrier();
+{% if preparation.norm %}
+    // The rotation is linear, so the norm's divisor can come after it. Threads take 8 elements of a head each.
+    for (var i = thread; i < VALUE * PITCH / 8u; i += {{ kernel.threads }}u) {
+        var sums = vec4(0.0);
+        for (var j = 0u; j < PITCH / 2u; j += 4u) {
+            let at = i / (PITCH / 8u) * (PITCH / 2u) + j;
+            sums += vec4(squares[at], squares[at + 1u], squares[at + 2u], squares[at + 3u]);
+        }
+        let factor = inverseSqrt(dot(sums, vec4(1.0)) / {{ heads.size }}.0 + bitcast<f32>(p.eps));
+        for (var j = 0u; j < 8u; j++) { head_tile[8u * i + j] *= factor; }
+    }
+    workgroupBarrier();
+{% endif %}
+}
+
+fn ready_pair(i: u32, token: Chunk, kv_head: u32, row0: u32) {
+    let row = min(i / (PITCH / 2u), VALUE);
+    let pair = i % (PITCH / 2u);
+    let query_head = kv_head * p.ratio + min(row0 + row, p.ratio - 1u);
+    let head = select(p.heads + (row - KEY) * p.kv_heads + kv_head, query_head, row < KEY);
+    let start = p.qkv_base + token.first * p.qkv_stride + head * {{ heads.size }}u;
+    let at = places(pair);
+    let element = min(at, vec2({{ heads.size - 1 }}u));
+    let given = select(vec2(0.0), vec2(qkv[start + element.x], qkv[start + element.y]), at == element);
+    var values = given * select(1.0, bitcast<f32>(p.scale), row < KEY);
+{% if preparation.norm %}
+    let weights = p.norm_base + select({{ heads.size }}u, 0u, row < KEY) + element;
+    values *= vec2(norm[weights.x], norm[weights.y]);
+{% endif %}
+{% if pairing %}
+    values = turned(values, pair, token.position);
+{% endif %}
+    values = select(values, given, row == VALUE);
+    if i < (VALUE + 1u) * PITCH / 2u {
+        head_tile[row * PITCH + at.x] = values.x;
+        head_tile[row * PITCH + at.y] = values.y;
+{% if preparation.norm %}
+        squares[i] = dot(given, given);
+{% endif %}
+    }
+}
+
+{% if heads.dtype == "q8_0" %}
+var<workgroup> block_scales: array<u32, {{ 2 * heads.blocks }}>;
+
+fn block_max_abs(row: u32, block: u32) -> u32 {
+    var bits = 0u;
+    for (var i = 0u; i < 4u; i++) { bits = max(bits, max_abs_bits(head_octet(row, 4u * block + i))); }
+    return bits;
+}
+
+fn to_bytes(values: vec4<f32>, scale: f32) -> u32 {
+    let steps = select(clamp(round(values / scale), vec4(-127.0), vec4(127.0)), vec4(0.0), scale == 0.0);
+    let bytes = (vec4<u32>(steps + 128.0) & vec4(255u)) << vec4(0u, 8u, 16u, 24u);
+    return bytes.x | bytes.y | bytes.z | bytes.w;
+}
+
+// Every thread of the workgroup calls it.
+fn store_token(thread: u32, row: u32) {
+    const BLOCKS = {{ heads.blocks }}u;
+    if thread < BLOCKS {
+        let largest = vec2(block_max_abs(KEY, thread), block_max_abs(VALUE, thread));
+        let bad = max(largest.x, largest.y) > bitcast<u32>(127.0f * 65504.0f);
+        let scales = select(pack2x16float(bitcast<vec2<f32>>(largest) / 127.0), 0x7e00u, bad);
+        block_scales[thread] = scales & 0xffffu;
+        block_scales[BLOCKS + thread] = scales >> 16u;
+    }
+    workgroupBarrier();
+    for (var i = thread; i < 2u * ROW; i += {{ kernel.threads }}u) {
+        let first = i / ROW * BLOCKS;
+        if i % ROW < OCTETS {
+            let values = head_octet(KEY + i / ROW, i % ROW);
+            let scale = unpack2x16float(block_scales[first + i % ROW / 4u]).x;
+            cache[row + i] = vec2(to_bytes(values.lo, scale), to_bytes(values.hi, scale));
+        } else {
+            let at = first + min(4u * (i % ROW - OCTETS) + vec4(0u, 1u, 2u, 3u), vec4(BLOCKS - 1u));
+            cache[row + i] = vec2(block_scales[at.x], block_scales[at.z]) | (vec2(block_scales[at.y], block_scales[at.w]) << vec2(16u));
+        }
+    }
+}
+{% else %}
+fn store_token(thread: u32, row: u32) {
+    for (var i = thread; i < OCTETS; i += {{ kernel.threads }}u) { store_octets(row, i, head_octet(KEY, i), head_octet(VALUE, i)); }
+}
+{% endif %}

@@ -1,0 +1,73 @@
+"""Attention in float64, and forcing its kernels."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import cera_wgpu as cw
+from cera_wgpu.kernels.attention import Decode, MatrixAttention, TiledAttention
+from cera_wgpu.planning import attention_choice
+from cera_wgpu.planning.attention_defaults import AttentionChoice, choices
+
+BOUNDS = {"exact": 1e-5, "fast": 5e-3}
+
+
+def reference(q, k, v, keep=True, added=0.0, scale=None, softcap=None, sinks=None):
+    """For (..., heads, tokens, size). What is not kept cannot reach the result, even if it is NaN."""
+    k, v = (a.astype(np.float64).repeat(q.shape[-3] // a.shape[-3], axis=-3) for a in (k, v))
+    scores = q.astype(np.float64) @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = np.where(keep, (softcap * np.tanh(scores / softcap) if softcap else scores) + added, -np.inf)
+    largest = scores.max(axis=-1, keepdims=True, initial=-1e300)
+    weights = np.exp(scores - largest)
+    total = weights.sum(axis=-1, keepdims=True) + (
+        0 if sinks is None else np.exp(sinks[:, None, None] - largest)
+    )
+    return weights / np.maximum(total, 1e-300) @ np.nan_to_num(v)
+
+
+def _matrix(problem, device):
+    if not (units := device.matrix):
+        pytest.skip("needs matrix units")
+    down = max(units.size // 2 // units.m, 1)
+    return MatrixAttention(problem.form, False, subgroups=2, down=down, lanes=2, keys=32, units=units)
+
+
+KERNELS = {
+    "decode": lambda problem, device: Decode(problem.form, False, 2, 64, 2, problem.preparation),
+    "tiled": lambda problem, device: TiledAttention(problem.form, False, rows=8, keys=32, unroll=2),
+    "matrix": _matrix,
+}
+
+
+@contextmanager
+def _choosing(chooser):
+    programs = cw.default_device()._executor.programs
+    programs.clear()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(attention_choice, "choices", chooser)
+            yield
+    finally:
+        programs.clear()
+
+
+@contextmanager
+def attention_on(name, splits=1):
+    """Runs attention on one kernel where that applies, and gives its precision."""
+    used = []
+
+    def chooser(problem, device):
+        if problem.suits(kernel := KERNELS[name](problem, device), device):
+            used.append(kernel)
+            yield AttentionChoice(kernel, splits)
+        yield from (replace(choice, splits=splits) for choice in choices(problem, device))
+
+    with _choosing(chooser):
+        yield "fast" if name == "matrix" else "exact"
+    assert used
+
+
+def attention_as_on_a_gpu():
+    return _choosing(lambda problem, device: choices(problem, replace(device, cpu=False)))
