@@ -1,7 +1,7 @@
 """A loaded model: text in, text out."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from cera_wgpu.errors import FormatError, RowIndexError, ShapeError
 from cera_wgpu.formats import host
 from cera_wgpu.llm.generation.engine import Engine
-from cera_wgpu.llm.generation.sampling import Sample, sampler, whole_number
+from cera_wgpu.llm.generation.sampling import Sampling, whole_number
+from cera_wgpu.llm.generation.sequence import Sequence as Job
 from cera_wgpu.llm.text import streaming
 from cera_wgpu.llm.text.chat import rendered
 from cera_wgpu.llm.text.tokenizer import Tokenizer
@@ -28,6 +29,23 @@ class Options(TypedDict, total=False):
     min_p: float
     seed: int | None
     stop: Stop
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What `complete` gives for one prompt."""
+
+    text: str
+    ids: list[int]
+    finish: str
+    prompt_tokens: int
+    logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[int, float] | None] | None = None
 
 
 @dataclass
@@ -73,7 +91,37 @@ class Model:
 
     def logits(self, ids: Ids) -> NDArray[np.float32]:
         """The next token's logits after each of the ids, from an empty context: (len(ids), vocabulary)."""
-        return self._engine.logits(self._checked_ids(ids))
+        prompt = self._checked_ids(ids)
+        logits = np.empty((min(len(prompt), self.context), self._engine.vocabulary), np.float32)
+        self._engine.run([Job(prompt, 0, logits=logits)] if prompt else [])
+        return logits
+
+    def complete(
+        self,
+        prompts: Sequence[Any],
+        max_tokens: int | None = 128,
+        temperature: float = 0,
+        **options: Unpack[Options],
+    ) -> list[Reply]:
+        """Returns a Reply for each prompt, in order. They are computed together."""
+        count, sampling, stops = checked_options(max_tokens, temperature, **options)
+        jobs = []
+        for i, prompt in enumerate(prompts):
+            ids = self._text().prompt(prompt) if isinstance(prompt, str) else self._checked_ids(prompt)
+            seeded = replace(sampling, seed=None if sampling.seed is None else sampling.seed + i)
+            jobs.append(Job(ids, self.context if count is None else count, seeded, ends=self._ends))
+        self._engine.run(jobs)
+        replies = []
+        for job in jobs:
+            tokens = [token for token in job.tokens if token.id not in self._ends]
+            ids, wanted = [token.id for token in tokens], sampling.logprobs is not None
+            text = (
+                "".join(streaming.characters(self._tokenizer, ids, stops, False)) if self._tokenizer else ""
+            )
+            logprobs = [token.logprob for token in tokens] if wanted else None
+            top = [token.alternatives for token in tokens] if wanted else None
+            replies.append(Reply(text, ids, str(job.finish), job.prompt_length, logprobs, top))
+        return replies
 
     @overload
     def generate(
@@ -156,7 +204,7 @@ class Model:
         return [int(id) for id in array.tolist()]
 
     def _reply(
-        self, prompt: str, count: int | None, sample: Sample | None, stops: tuple[str, ...], fresh: bool
+        self, prompt: str, count: int | None, sample: Sampling, stops: tuple[str, ...], fresh: bool
     ) -> Iterator[str]:
         """`fresh` says that the reply is a text of its own, and does not continue a sentence."""
         tokenizer = self._text()
@@ -164,36 +212,29 @@ class Model:
         strip = fresh and tokenizer.space_prefix
         return streaming.until(stops, streaming.characters(tokenizer, ids, stops, strip))
 
-    def _continuation(self, prompt: list[int], count: int | None, sample: Sample | None) -> Iterator[int]:
+    def _continuation(self, prompt: list[int], count: int | None, sample: Sampling) -> Iterator[int]:
         """Bad arguments raise here, and the work starts with the first `next`."""
-        new = self._engine.continuation(prompt, sample, self.context if count is None else count)
+        job = Job(prompt, self.context if count is None else count, sample, ends=self._ends)
+        self._engine.check(job)
 
         def until_end() -> Iterator[int]:
-            cached = self._engine.tokens
-            reused = next((i for i, (a, b) in enumerate(zip(prompt, cached)) if a != b), len(cached))
-            usage = self._usage = Usage(len(prompt), min(reused, len(prompt) - 1), perf_counter())
-            for id in new:
+            usage = self._usage = Usage(len(prompt), 0, perf_counter())
+            for token in self._engine.stream(job):
                 usage.times.append(perf_counter())
-                if id in self._ends:
+                usage.reused = job.reused
+                if token.id in self._ends:
                     return
-                yield id
+                yield token.id
             usage.cut_off = True
 
         return until_end()
 
 
 def checked_options(
-    max_tokens: int | None,
-    temperature: float,
-    *,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    min_p: float = 0.0,
-    seed: int | None = None,
-    stop: Stop = None,
-) -> tuple[int | None, Sample | None, tuple[str, ...]]:
+    max_tokens: int | None, temperature: float, *, stop: Stop = None, **sampling: Any
+) -> tuple[int | None, Sampling, tuple[str, ...]]:
     count = None if max_tokens is None else whole_number("max_tokens", max_tokens)
-    return count, sampler(temperature, top_k, top_p, min_p, seed), streaming.stop_strings(stop)
+    return count, Sampling(temperature, **sampling), streaming.stop_strings(stop)
 
 
 def _checked_text(text: object) -> str:

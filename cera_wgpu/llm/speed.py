@@ -1,34 +1,43 @@
-"""Tokens a second by the wall clock, in the two tests of llama-bench."""
+"""Tokens a second by the wall clock, in the tests of llama-bench and llama-batched-bench."""
 
 import time
-from collections import deque
+from itertools import count
+from typing import Any
 
 import numpy as np
 
+from cera_wgpu.llm.generation.sampling import Sampling
+from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.model import Model
 
-
-def _random_ids(model: Model, count: int, first: int) -> list[int]:
-    vocabulary = model._engine.vocabulary
-    return [first % vocabulary, *np.random.default_rng(0).integers(0, vocabulary, count - 1).tolist()]
+_seeds = count()
 
 
-def _seconds(model: Model, ids: list[int], count: int) -> float:
+def random_ids(model: Model, tokens: int, seed: int | None = None) -> list[int]:
+    """Without a seed they are new each time, so that the cache does not hold them."""
+    rng = np.random.default_rng([0, next(_seeds)] if seed is None else [1, seed])
+    ids: list[int] = rng.integers(0, model._engine.vocabulary, tokens).tolist()
+    return ids
+
+
+def _seconds(model: Model, prompts: list[list[int]], new: int, **options: Any) -> float:
+    """End tokens are ignored, as in llama-bench."""
     start = time.perf_counter()
-    deque(model._engine.continuation(ids, None, count), maxlen=0)
-    seconds = time.perf_counter() - start
-    model._engine.device.synchronize()
-    return seconds
+    model._engine.run([Sequence(prompt, new, Sampling(**options)) for prompt in prompts])
+    return time.perf_counter() - start
 
 
-def prompt_rate(model: Model, tokens: int) -> float:
-    """Reading a prompt, up to the choice of the next token. Its first id is new, so nothing is cached."""
-    first = 1 + sum(model._engine.tokens[:1])
-    return tokens / _seconds(model, _random_ids(model, tokens, first), 1)
+def prompt_rate(model: Model, tokens: int, depth: int = 0) -> float:
+    """Reading a prompt, after `depth` tokens that are read beforehand, up to the choice of the next token."""
+    before = random_ids(model, depth, seed=0)
+    if before:
+        _seconds(model, [before], 1)
+    return tokens / _seconds(model, [before + random_ids(model, tokens)], 1)
 
 
-def decode_rate(model: Model, tokens: int, depth: int = 0) -> float:
-    """Generating one token at a time, after `depth` tokens that are read beforehand."""
-    ids = _random_ids(model, depth + 1, 0)
-    _seconds(model, ids, 1)
-    return tokens / _seconds(model, ids, tokens)
+def decode_rate(model: Model, tokens: int, depth: int = 0, sequences: int = 1, **options: Any) -> float:
+    """Generating for all the sequences together, each after `depth` tokens that are read beforehand."""
+    prompts = [random_ids(model, max(depth, 1), seed) for seed in range(sequences)]
+    _seconds(model, prompts, 1)
+    # The first token comes from the prompt's kept state, so it is timed and not counted.
+    return sequences * tokens / _seconds(model, prompts, tokens + 1, **options)

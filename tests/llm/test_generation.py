@@ -16,7 +16,6 @@ from tiny import CHATML, IDS, VOCABULARY, Tiny, assert_logits
 
 import cera_wgpu as cw
 from cera_wgpu.cli import run
-from cera_wgpu.llm.generation import engine
 
 GREEDY = Tiny().greedy(IDS, 10)
 SAMPLED = {"temperature": 1.0, "top_k": 50, "top_p": 0.95, "seed": 3}
@@ -34,14 +33,14 @@ def model(path):
 
 @pytest.fixture
 def fed(model, monkeypatch):
-    """The number of tokens in each piece of a prompt."""
-    sizes, states = [], model._engine._decoder.states
+    """The number of tokens in each chunk of a prompt."""
+    sizes, forward = [], model._engine.runner.forward
 
-    def counting(ids, cache):
-        sizes.extend([] if isinstance(ids, cw.Tensor) else [len(ids)])
-        return states(ids, cache)
+    def counting(step):
+        sizes.extend(len(span.ids) for span in step.spans if len(span.ids) > 1)
+        forward(step)
 
-    monkeypatch.setattr(model._engine._decoder, "states", counting)
+    monkeypatch.setattr(model._engine.runner, "forward", counting)
     return sizes
 
 
@@ -62,14 +61,14 @@ def test_a_chat_runs_only_its_new_tokens(model, fed):
     messages = [{"role": "user", "content": "hello"}]
     messages += [{"role": "assistant", "content": "".join(model.chat(messages, 3))}, messages[0]]
     second = list(model.chat(messages, 6))
-    model.logits([0])
+    model._engine.scheduler.reset()
     assert list(model.chat(messages, 6)) == second
-    opening, continued, _, whole = fed
+    opening, continued, whole = fed
     assert continued <= whole - opening
 
 
-def test_a_long_prompt_runs_in_pieces(model, fed, monkeypatch):
-    monkeypatch.setattr(engine, "PIECE", 12)
+def test_a_long_prompt_runs_in_chunks(model, fed):
+    model._engine.scheduler.limits = model._engine.scheduler.limits._replace(tokens=12)
     assert_logits(model.logits(IDS * 3), Tiny().logits(IDS * 3))
     assert fed == [12, 12, 12]
 
@@ -110,6 +109,7 @@ def test_after_ctrl_c_anywhere_the_next_call_is_right(model, options):
                 if seen[place] <= 3 and (count := count + 1) >= interruption:
                     raise KeyboardInterrupt
 
+        model._engine.scheduler.reset()
         model.logits(other)
         sys.setprofile(hook)
         try:

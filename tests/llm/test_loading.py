@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import tracemalloc
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,8 +13,9 @@ from tiny import BASE, HEAD, IDS, WIDTH, Tiny, assert_logits, rounding
 import cera_wgpu as cw
 from cera_wgpu.formats.table import lookup
 from cera_wgpu.io.safetensors import open_safetensors
+from cera_wgpu.llm.loading.assembly import default_context
 from cera_wgpu.llm.loading.checkpoint import Checkpoint
-from cera_wgpu.llm.loading.load import default_context, read
+from cera_wgpu.llm.loading.load import read
 from cera_wgpu.llm.loading.quantizing import floats, quantized
 from cera_wgpu.llm.loading.sources import locate
 
@@ -153,19 +153,21 @@ def test_what_a_checkpoint_stores_without_using_is_left_out(tmp_path):
         ({"llama.attention.layer_norm_rms_epsilon": float("nan")}, {}, "epsilon"),
         ({"llama.rope.freq_base": "1.0); evil("}, {}, "freq_base"),
         ({"tokenizer.ggml.pre": "novel"}, {}, "pre-tokenizer 'novel'"),
-        ({"tokenizer.ggml.pre": None}, {}, "tokenizer.ggml.pre is missing"),
         ({"tokenizer.ggml.model": "bert"}, {}, "'bert'"),
         ({"tokenizer.ggml.token_type": [1]}, {}, "token_type"),
         ({"tokenizer.ggml.tokens": [1]}, {}, "tokens"),
         ({"tokenizer.ggml.eos_token_id": 9999}, {}, "eos_token_id"),
         ({}, {"blk.1.ffn_up.weight": None}, "blk.1.ffn_up.weight"),
         ({}, {"blk.1.ffn_up.weight": normal(3, WIDTH)}, "blk.1.ffn_up.weight"),
-        ({}, {"blk.0.attn_q.bias": normal(128)}, "blk.0.attn_q.bias"),
+        ({}, {"blk.0.attn_q.bias": normal(128)}, "blk.0.attn_k.bias"),
+        ({}, {"blk.1.attn_q.bias": normal(128)}, "blk.1.attn_q.bias"),
+        ({"prism.hadamard.size": 64}, {}, "prism.hadamard.size"),
         ({}, {"rope_freqs.weight": normal(3)}, "rope_freqs"),
         ({}, {"rope_freqs.weight": normal(HEAD // 2)}, "rope_freqs"),
     ],
 )
-def test_a_gguf_is_refused(tmp_path, keys, tensors, named):
+def test_a_gguf_is_refused_before_any_upload(tmp_path, monkeypatch, keys, tensors, named):
+    monkeypatch.delattr("cera_wgpu.io.entry.Entry.upload")
     with pytest.raises(cw.FormatError, match=named):
         cw.llm.load(Tiny().gguf(tmp_path / "m", keys, tensors))
 
@@ -241,9 +243,11 @@ def test_weights_that_cannot_be_quantized(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ({"quantize": "q9"}, "q9"),
+        ({"quantize": "q9"}, "q9(?!.*iq2).*q4_0"),
         ({"quantize": "iq2_s"}, "iq2_s"),
         ({"quantize": "i32"}, "i32"),
+        ({"cache": "q4_0"}, "f32, f16, q8_0"),
+        ({"draft": "small"}, "ngram"),
         ({"context": 0}, "context"),
         ({"context": 1.5}, "context"),
         ({"precision": "best"}, "best"),
@@ -259,10 +263,14 @@ def test_arguments_are_checked_before_the_source(tmp_path, arguments, named):
 def test_the_default_context_bounds_the_cache(tmp_path):
     path = Tiny().gguf(tmp_path / "m")
     assert (cw.llm.load(path).context, cw.llm.load(path, context=300).context) == (128, 300)
-    config = replace(checkpoint(path).config, context=131072)
-    assert default_context(config, fast=True) == 8192
-    llama2_7b = replace(config, layers=32, kv_heads=32, head_size=128)
-    assert (default_context(llama2_7b, fast=True), default_context(llama2_7b, fast=False)) == (2048, 1024)
+    assert default_context(131072, 1024) == 8192
+    llama2_7b = 32 * 2 * 32 * 128 * 2  # bytes a token: layers, keys and values, heads, head size, f16
+    assert (default_context(131072, llama2_7b), default_context(131072, 2 * llama2_7b)) == (2048, 1024)
+
+
+def test_a_llama_with_biases(tmp_path):
+    tiny = Tiny("qwen2")
+    assert_logits(exact(tiny.folder(tmp_path, {"model_type": "llama"})), tiny.logits(IDS))
 
 
 def test_importing_needs_no_extra():

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from support import DATA
+from tiny import decoded
 
 import cera_wgpu as cw
 from cera_wgpu.io.gguf import open_gguf
@@ -42,20 +43,28 @@ def test_logits_are_llama_cpps(folder, kind):
     size = (folder / f"SmolLM2-135M-Instruct-{kind}.gguf").stat().st_size
     assert model.device.memory_used - before <= 1.15 * size + cache
     for run in REFERENCE["runs"][kind]:
-        prompt, greedy, stepwise = run["prompt_ids"], run["greedy_ids"], []
+        prompt, greedy = run["prompt_ids"], run["greedy_ids"]
         assert model.tokenize(run["prompt"]) == prompt
         whole = model.logits(prompt + greedy[:-1])[len(prompt) - 1 :]
-
-        def likeliest(logits, seen=stepwise):
-            seen.append(logits)
-            return int(logits.argmax())
-
-        list(model._engine.continuation(prompt, likeliest, len(greedy)))
-        for logits in whole, np.stack(stepwise):
+        for logits in whole, decoded(model, prompt, greedy):
             assert logits.argmax(axis=1).tolist() == greedy
-            print(f"{kind}: off by at most {np.abs(logits.max(axis=1) - run['greedy_logits']).max():.1e}")
             np.testing.assert_allclose(logits.max(axis=1), run["greedy_logits"], rtol=0, atol=5e-3)
+            np.testing.assert_allclose(logits[0, run["top_ids"]], run["top_logits"], rtol=0, atol=5e-3)
         assert model.generate(run["prompt"], 8) == model.detokenize(greedy[:8])
+
+
+def test_a_batch_in_a_short_pool_gives_what_each_gives_alone(folder):
+    runs = REFERENCE["runs"]["Q8_0"]
+    model = cw.llm.load(folder / "SmolLM2-135M-Instruct-Q8_0.gguf", context=64, precision="exact")
+    next(neighbour := model.stream(runs[0]["prompt_ids"][::-1]))
+    neighbour.close()
+    replies = model.complete([run["prompt"] for run in runs] * 2, 8)
+    assert [reply.ids for reply in replies] == [run["greedy_ids"][:8] for run in runs] * 2
+
+
+def test_a_seeded_call_repeats_in_fast_precision(folder):
+    model = smollm2(folder, "Q8_0", "fast")
+    assert len({model.generate("Once upon a time", 16, 1.0, seed=1) for _ in range(2)}) == 1
 
 
 @pytest.mark.parametrize("kind", REFERENCE["runs"])

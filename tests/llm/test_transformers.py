@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tiny import assert_logits, rounding
+from tiny import assert_logits, decoded, rounding
 
 import cera_wgpu as cw
 
@@ -42,7 +42,7 @@ def saved(case, folder, stored="float32", dtype=None):
     architecture, settings = CASES[case]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **SIZES | settings))
-    # Left at 1 and 0, gains and biases would go untested.
+    # Left at 1 and 0, the weights of norms and biases would go untested.
     for weight in model.requires_grad_(False).parameters():
         weight.normal_(0, weight.shape[1] ** -0.5) if weight.ndim == 2 else weight.uniform_(0.5, 1.5)
     model.to(getattr(torch, stored)).save_pretrained(folder, max_shard_size="2MB")
@@ -52,18 +52,6 @@ def saved(case, folder, stored="float32", dtype=None):
         if dtype and weight.ndim == 2:
             weight.copy_(torch.from_numpy(rounding(dtype)(weight.float().numpy())))
     return lambda ids: model(torch.tensor([ids])).logits[0].numpy()
-
-
-def decoded(model, prompt, rest):
-    """The logits that generation sees, when it is made to take the given tokens."""
-    rows = []
-
-    def follow(logits):
-        rows.append(logits)
-        return rest[len(rows) - 1]
-
-    assert list(model._engine.continuation(prompt, follow, len(rest))) == rest
-    return np.stack(rows)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +77,7 @@ def test_as_one_prompt_and_token_by_token(tmp_path, case, stored, dtype):
     assert new == reference(IDS[:5] + new)[4:-1].argmax(axis=1).tolist()
 
 
-def test_a_prompt_of_several_pieces_and_decoding_after_it(tmp_path):
+def test_a_prompt_of_several_chunks_and_decoding_after_it(tmp_path):
     expected = saved("llama-3", tmp_path, "bfloat16", "q4_0")(ids := IDS * 9)
     model = cw.llm.load(tmp_path, "q4_0", precision="exact")
     assert_logits(model.logits(ids), expected)

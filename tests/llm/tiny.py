@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from support import ACTIVATIONS
 
+from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.text.tokenizer import BYTE_CHARACTERS
 
 WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD, LAYERS, EPS, BASE = 64, 96, 4, 2, 32, 2, 1e-3, 500.0
@@ -193,3 +194,21 @@ def rounding(dtype):
 def assert_logits(actual, expected, bound=1e-4):
     assert (actual.dtype, actual.shape) == (np.float32, expected.shape)
     assert (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max() <= bound
+
+
+def decoded(model, prompt, rest):
+    """The logits that generation sees one token at a time, when it is made to take the given tokens."""
+    runner, rows = model._engine.runner, []
+
+    class Follow:
+        def mask(self):
+            rows.append(runner.logits(0, 1).numpy()[0])
+            return np.packbits(
+                np.arange(-(-runner.vocabulary // 32) * 32) == rest[len(rows) - 1], bitorder="little"
+            ).view("u4")
+
+        def accept(self, id):
+            assert id == rest[len(rows) - 1]
+
+    model._engine.run([Sequence(prompt, len(rest), constraint=Follow())])
+    return np.stack(rows)

@@ -1,14 +1,24 @@
-"""Qwen2 and Qwen2.5."""
+"""Qwen2 and Qwen2.5: Llama with a bias on Q, K and V."""
 
-import numpy as np
-from numpy.typing import NDArray
-
-from cera_wgpu.llm.decoder import Decoder
+from cera_wgpu.llm.blocks import Attention, Cache, Embedding, GatedMLP, Head, rope_of
+from cera_wgpu.llm.loading.checkpoint import Config
 from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.nn.batch import Batch
+from cera_wgpu.tensor import Tensor
 
 
-class Qwen2(Decoder):
-    """Adds a bias to Q, K and V."""
+class Qwen2:
+    def __init__(self, config: Config, weights: Weights, cache: Cache) -> None:
+        rope = rope_of(config, weights)
+        self.embedding = Embedding(config, weights)
+        self.layers = [
+            (Attention(config, weights, block, cache, rope, bias=True), GatedMLP(config, weights, block))
+            for block in config.blocks()
+        ]
+        self.head = Head(config, weights, self.embedding)
 
-    def biases(self, weights: Weights, sizes: dict[str, int]) -> list[NDArray[np.float32]]:
-        return [weights.values(f"{name}.bias", size) for name, size in sizes.items()]
+    def __call__(self, ids: Tensor, batch: Batch) -> Tensor:
+        x = self.embedding(ids)
+        for attention, mlp in self.layers:
+            x = mlp(attention(x, batch))
+        return x

@@ -1,147 +1,231 @@
-"""Running a decoder on token ids: prompts in pieces, and then one compiled step for each new token."""
+"""The loop that serves sequences, which the threads that wait for them take turns to drive."""
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import takewhile
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from cera_wgpu import nn
-from cera_wgpu.errors import FormatError, LimitError, ShapeError
-from cera_wgpu.llm.architectures import ARCHITECTURES
-from cera_wgpu.llm.decoder import Decoder
-from cera_wgpu.llm.loading.checkpoint import Checkpoint
-from cera_wgpu.llm.loading.weights import Weights
-from cera_wgpu.ops.checks import is_fast
-from cera_wgpu.ops.compile import compile
-from cera_wgpu.ops.take import take
-from cera_wgpu.runtime.device import Device
-from cera_wgpu.tensor import Tensor, array, resolve_device
+from cera_wgpu.errors import Error, LimitError, RowIndexError, ShapeError
+from cera_wgpu.llm.generation.drafts import Drafter
+from cera_wgpu.llm.generation.runner import Results, Runner
+from cera_wgpu.llm.generation.scheduler import Draw, Limits, Read, Scheduler, Step
+from cera_wgpu.llm.generation.sequence import Sequence, Token
+from cera_wgpu.nn.sampling import RowSettings
 from cera_wgpu.tuning.report import Report
 from cera_wgpu.tuning.search import tune
 
-PIECE = 512  # tokens of a prompt at a time, which bounds both memory and the length of a dispatch
-Sampler = Callable[[NDArray[np.float32]], int]
-
-
-def _step(decoder: Decoder, cache: nn.KVCache, token: Tensor, greedy: bool) -> Tensor:
-    logits = decoder.logits(decoder.states(token, cache))
-    return nn.argmax(logits) if greedy else logits
+NO_TOKEN = "the model's logits hold NaN or infinity, so its weights are probably damaged"
 
 
 class Engine:
-    """A decoder with its KV cache. `tokens` are the ids that the cache is known to hold."""
+    """Any thread may call any method. There is no thread of its own: steps run inside `step` and `wait`.
 
-    def __init__(self, checkpoint: Checkpoint, context: int, precision: str, device: Device | None) -> None:
-        config, dtype = checkpoint.config, "f16" if is_fast(precision) else "f32"
-        if config.architecture not in ARCHITECTURES:
-            raise FormatError(
-                f"unknown architecture {config.architecture!r}; there are {', '.join(ARCHITECTURES)}"
+    Each step is launched before the host waits for the one before, so the device is never idle between them.
+    """
+
+    def __init__(self, runner: Runner, limits: Limits, context: int, drafter: Drafter | None = None) -> None:
+        self.runner, self.scheduler, self.drafter = runner, Scheduler(limits), drafter
+        self.device, self.vocabulary, self.context = runner.device, runner.vocabulary, context
+        self.steps = 0
+        self._lock = threading.Lock()
+        self._running: tuple[Step, Results] | None = None
+        self._interrupted = False  # while the books were being changed
+
+    def check(self, sequence: Sequence) -> None:
+        """Raises if the sequence cannot be served."""
+        if sequence.prompt_length > self.context:
+            raise LimitError(
+                f"a prompt of {sequence.prompt_length} tokens is longer than the context of {self.context}"
             )
-        self.device, self.context = resolve_device(device), context
-        weights = Weights(checkpoint.tensors, self.device)
-        self._decoder = ARCHITECTURES[config.architecture](config, weights, precision)
-        weights.close()
-        self._cache = nn.KVCache(
-            config.kv_heads, config.head_size, context, layers=config.layers, dtype=dtype, device=self.device
-        )
-        self.vocabulary = self._decoder.embeddings.shape[0]
-        self.tokens: list[int] = []
-        self._step = compile(partial(_step, self._decoder, self._cache))
-        self._lock = threading.RLock()
-        self._user: object = None  # whose tokens are in flight
-
-    def _check_room(self, ids: list[int]) -> None:
-        if len(ids) > self.context:
-            raise LimitError(f"a prompt of {len(ids)} tokens is longer than the context of {self.context}")
-
-    def _keep(self, count: int) -> None:
-        self._user = None
-        del self.tokens[count:]
-        self._cache.truncate(count)
-
-    def _feed(self, ids: list[int], kept: int) -> Iterator[Tensor]:
-        """Runs the ids after the first `kept`, which the cache holds, and gives each piece's states."""
-        self._keep(kept)
-        for start in range(kept, len(ids), PIECE):
-            states = self._decoder.states(ids[start : start + PIECE], self._cache)
-            self.tokens += ids[start : start + PIECE]
-            yield states
-
-    def logits(self, ids: list[int]) -> NDArray[np.float32]:
-        """After each of the ids, from an empty context."""
-        self._check_room(ids)
-        result = np.empty((len(ids), self.vocabulary), np.float32)
-        with self._lock:
-            for i, states in enumerate(self._feed(ids, 0)):
-                result[i * PIECE : (i + 1) * PIECE] = self._decoder.logits(states).numpy()
-        return result
-
-    def continuation(self, ids: list[int], sample: Sampler | None, count: int) -> Iterator[int]:
-        """Up to `count` new ids, fewer if the context fills. Without `sample`, the likeliest are taken."""
-        self._check_room(ids)
-        if not ids:
+        if not sequence.ids:
             raise ShapeError("generation needs a prompt of one token or more")
-        return self._continue(ids.copy(), sample, min(len(ids) + count, self.context + 1))
+        ids = [*sequence.ids, *(sequence.sampling.logit_bias or ())]
+        for id in min(ids), max(ids):
+            if not 0 <= id < self.vocabulary:
+                raise RowIndexError(f"token id {id} is outside the vocabulary of {self.vocabulary}")
 
-    def _continue(self, ids: list[int], sample: Sampler | None, end: int) -> Iterator[int]:
-        tokens: Iterator[int] = iter(())
-        user = object()
-        while len(ids) < end:
-            with self._lock:
-                if self._user is not user:  # at the start, or another call took the cache
-                    logits, count = self._last_logits(ids), end - len(ids)
-                    tokens = self._sampled(logits, sample, count) if sample else self._greedy(logits, count)
-                    self._user = user
-                ids.append(next(tokens))
-            yield ids[-1]
+    def submit(self, sequences: list[Sequence]) -> None:
+        """Queues sequences, without waiting. A reply also ends when it fills the context."""
+        cohort = object()
+        for sequence in sequences:
+            self.check(sequence)
+        for sequence in sequences:
+            sequence.cohort = cohort
+            sequence.max_tokens = min(sequence.max_tokens, self.context + 1 - sequence.prompt_length)
+            if not sequence.max_tokens and not sequence.wanted:
+                sequence.end("length")
+        self.scheduler.sequences.extend(sequences)
 
-    def _last_logits(self, ids: list[int]) -> Tensor:
-        kept = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(self.tokens, ids[:-1]))))
-        if kept == len(ids) - 1:
-            self._keep(kept)
-            return self._logits_after(ids[-1])
-        (states,) = deque(self._feed(ids, kept), maxlen=1)
-        return self._decoder.logits(take(states, [states.shape[0] - 1]))
+    def cancel(self, sequences: list[Sequence]) -> None:
+        """Ends those that have not ended, and frees their pages, now or at the end of the running step."""
+        for sequence in sequences:
+            sequence.end("cancelled")
+        if self._lock.acquire(blocking=False):  # a finalizer can call this while its own thread drives
+            try:
+                self._carefully(self.scheduler.reap)
+            finally:
+                self._lock.release()
 
-    def _logits_after(self, token: int) -> Tensor:
-        logits = self._step(array([token], device=self.device), greedy=False)
-        self.tokens.append(token)
-        return logits
+    def run(self, sequences: list[Sequence]) -> None:
+        """Serves sequences to their ends, and raises the first one's error."""
+        try:
+            self.submit(sequences)
+            for sequence in sequences:
+                self.wait(sequence, sequence.max_tokens + 1)
+        finally:
+            self.cancel(sequences)
 
-    def _sampled(self, logits: Tensor, sample: Sampler, count: int) -> Iterator[int]:
-        for _ in range(count):
-            yield (token := sample(logits.numpy()[0]))
-            logits = self._logits_after(token)
+    def stream(self, sequence: Sequence) -> Iterator[Token]:
+        """Yields a sequence's tokens. The work starts with the first `next`, and ends with the iterator."""
+        try:
+            self.submit([sequence])
+            count = 0
+            while self.wait(sequence, count + 1):
+                yield sequence.tokens[count]
+                count += 1
+        finally:
+            self.cancel([sequence])
 
-    def _greedy(self, logits: Tensor, count: int) -> Iterator[int]:
-        """Each token stays on the GPU for the next step, which is submitted before the host waits for it."""
-        stream, chosen = self.device._stream, np.zeros(1, np.int32)
-        token = nn.argmax(logits)
-        reading = stream.start_read(token._shards[0].buffer, 4)
-        for later in reversed(range(count)):
-            finish = reading
-            if later:
-                token = self._step(token, greedy=True)
-                reading = stream.start_read(token._shards[0].buffer, 4)
-            finish(chosen.view(np.uint8).data)
-            if later:
-                self.tokens.append(int(chosen[0]))
-            yield int(chosen[0])
+    def wait(self, sequence: Sequence, count: int) -> bool:
+        """Returns True once the sequence has `count` tokens. If it ends first: False, or its error."""
+        while len(sequence.tokens) < count and not sequence.finish:
+            if self._lock.locked():
+                sequence.bell = sequence.bell or SimpleQueue()
+                with suppress(Empty):
+                    if len(sequence.tokens) < count and not sequence.finish and self._lock.locked():
+                        sequence.bell.get(timeout=0.1)
+            else:
+                self.step()
+        self._hand_over()
+        if len(sequence.tokens) < count and sequence.error:
+            raise sequence.error
+        return len(sequence.tokens) >= count
+
+    def _hand_over(self) -> None:
+        """Wakes the threads that left the driving to this one."""
+        for sequence in self.scheduler.sequences[: self.scheduler.limits.sequences + 1]:
+            if sequence.bell and sequence.bell.empty():
+                sequence.bell.put(None)
+
+    def step(self) -> bool:
+        """Launches a step and takes the results of the one before. Returns whether any sequence is left."""
+        with self._lock:
+            try:
+                self._carefully(self._step)
+            except Exception as error:  # such as a lost device, which is no one sequence's fault
+                for sequence in self.scheduler.sequences[: max(self.scheduler.running, 1)]:
+                    sequence.end("error", error)
+                self._carefully(self.scheduler.reap)
+        return bool(self.scheduler.sequences)
+
+    def _carefully(self, action: Callable[[], object]) -> None:
+        """After an exception or Ctrl-C anywhere in an action, the next one starts from an empty cache."""
+        if self._interrupted:
+            self._running = None
+            self.scheduler.reset()
+        self._interrupted = True
+        action()
+        self._interrupted = False
+
+    def _step(self) -> None:
+        scheduler = self.scheduler
+        if self.drafter:
+            guessing = self._running and any(draw.guesses for draw in self._running[0].draws)
+            if guessing or self.drafter.candidates(scheduler.sequences[: scheduler.running]):
+                self._collect()
+                self.drafter.propose(scheduler.sequences[: scheduler.running], self.vocabulary)
+        step = scheduler.schedule()
+        if not (step.spans or step.draws or step.page_copies):
+            self._collect()
+            return
+        self.steps += 1
+        self.runner.forward(step)
+        if any(draw.sequence.needs_history for draw in step.draws):
+            self.device._stream.flush()
+            self._collect()
+        for read in step.reads:
+            self._read(read)
+        rows = [row for draw in step.draws for row in _settings(draw)]
+        wanted = [count for draw in step.draws if (count := draw.sequence.sampling.logprobs) is not None]
+        results = self.runner.sample(rows, max(wanted, default=None))
+        self._collect()
+        self._running = step, results
+
+    def _collect(self) -> None:
+        if self._running:
+            (step, results), self._running = self._running, None
+            tokens = results()
+            for draw in step.draws:
+                self._deliver(draw, tokens[draw.row : draw.row + 1 + len(draw.guesses)])
+            self.scheduler.reap()
+
+    def _deliver(self, draw: Draw, tokens: list[Token]) -> None:
+        """A guess counts only if it is the very token that was drawn in its place, so it changes nothing."""
+        sequence, accepted = draw.sequence, 0
+        try:
+            for token, guess in zip(tokens, [*draw.guesses, None]):
+                if sequence.finish:
+                    break
+                sequence.add(_as_asked(token, sequence.sampling.logprobs))
+                if token.id != guess:
+                    break
+                accepted += 1
+        except Exception as error:
+            sequence.end("error", error)
+        if draw.guesses and self.drafter:
+            sequence.drawn = len(sequence.tokens)
+            sequence.computed = min(sequence.computed, len(sequence.ids) - 1)
+            self.drafter.note(sequence, len(draw.guesses), accepted)
+
+    def _read(self, read: Read) -> None:
+        sequence, stop = read.sequence, read.position + read.tokens
+        if sequence.logits is not None:
+            sequence.logits[read.position : stop] = self.runner.logits(read.row, read.tokens).numpy()
+        else:
+            alternatives = sequence.sampling.logprobs or 0
+            tokens = self.runner.score(read.row, sequence.ids[read.position + 1 : stop + 1], alternatives)
+            if any(token.id < 0 for token in tokens):
+                sequence.end("error", Error(NO_TOKEN))
+            sequence.prompt_tokens[read.position :] = tokens
+        sequence.received = stop
+        if stop == sequence.wanted and not sequence.max_tokens:
+            sequence.end("length")
+
+    def continuations(self, prompts: list[list[int]], counts: list[int]) -> list[list[int]]:
+        """Returns the likeliest next ids after each prompt, or none if this model cannot take it."""
+        sequences = [Sequence(prompt, count) for prompt, count in zip(prompts, counts)]
+        self.run([s for s in sequences if s.prompt_length <= self.context and max(s.ids) < self.vocabulary])
+        return [sequence.ids[sequence.prompt_length :] for sequence in sequences]
 
     def tune(self, **options: Any) -> Report:
-        """Tunes the products of one token and of a piece of a prompt."""
+        """Tunes the kernels of one token and of a chunk of a prompt."""
 
         def workload() -> None:
-            for size in 1, min(PIECE, self.context):
-                states = self._decoder.states([0] * size, self._cache)
-                self._decoder.logits(take(states, [0]))
+            for tokens in 1, min(512, self.context):
+                self.runner.trace([tokens], tokens)
 
         with self._lock:
             report = tune(workload, **options)
-            self._step = compile(partial(_step, self._decoder, self._cache))
+            self.runner.forget()
         return report
+
+
+def _settings(draw: Draw) -> list[RowSettings]:
+    try:
+        if not draw.sequence.finish:
+            return [draw.sequence.settings(draw.guesses[:i]) for i in range(len(draw.guesses) + 1)]
+    except Exception as error:  # from its constraint
+        draw.sequence.end("error", error)
+    return [RowSettings()] * (len(draw.guesses) + 1)
+
+
+def _as_asked(token: Token, alternatives: int | None) -> Token:
+    """A step gives every row as many log-probabilities as any wants."""
+    if token.id < 0:
+        raise Error(NO_TOKEN)
+    if token.alternatives is None:
+        return token
+    if alternatives is None:
+        return Token(token.id)
+    return token._replace(alternatives=dict(list(token.alternatives.items())[:alternatives]))

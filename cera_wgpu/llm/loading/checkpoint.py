@@ -1,6 +1,6 @@
 """A model's description and weights, the same whichever kind of file they came from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,10 @@ class Config:
     rope_base: float
     rope_pairing: str  # "adjacent" or "halves"
     rope_scaling: Mapping[str, Any] | None  # as nn.Rope takes it
+
+    def blocks(self) -> Iterator[str]:
+        """Yields the start of the names of each layer's tensors."""
+        return (f"blk.{i}" for i in range(self.layers))
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,10 @@ def gguf_checkpoint(metadata: Settings, entries: Mapping[str, Entry]) -> Checkpo
     if model.get("attention.sliding_window") and model.size("attention.sliding_window") < context:
         raise model.unsupported("attention.sliding_window", "a sliding window")
 
+    for key in metadata.values:
+        if key.startswith("prism.hadamard."):
+            raise metadata.unsupported(key, "a Hadamard rotation of the activations")
+
     tensors = dict(entries)
     config = Config(
         architecture=architecture,

@@ -2,11 +2,15 @@
 
 import os
 from pathlib import Path
+from typing import Literal
 
+from cera_wgpu.errors import FormatError
 from cera_wgpu.io.gguf import open_gguf
-from cera_wgpu.llm.generation.engine import Engine
+from cera_wgpu.kernels.cache import CACHE_DTYPES
+from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.sampling import whole_number
-from cera_wgpu.llm.loading.checkpoint import Checkpoint, Config
+from cera_wgpu.llm.loading.assembly import assembled
+from cera_wgpu.llm.loading.checkpoint import Checkpoint
 from cera_wgpu.llm.loading.from_gguf import gguf_checkpoint
 from cera_wgpu.llm.loading.from_safetensors import safetensors_checkpoint, safetensors_config
 from cera_wgpu.llm.loading.quantizing import quantized, target_format
@@ -17,12 +21,8 @@ from cera_wgpu.llm.text.tokenizer import Tokenizer
 from cera_wgpu.llm.text.tokenizer_gguf import gguf_tokenizer
 from cera_wgpu.llm.text.tokenizer_json import configured_ends, json_tokenizer
 from cera_wgpu.ops.checks import is_fast
-from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.device import Device, model_device
 from cera_wgpu.tensor import resolve_device
-
-LONGEST_DEFAULT_CONTEXT = 8192
-DEFAULT_CACHE_BYTES = 1 << 30
-CONTEXT_STEP = 256
 
 
 def load(
@@ -31,23 +31,52 @@ def load(
     context: int | None = None,
     precision: str = "fast",
     device: Device | None = None,
+    *,
+    cache: str | None = None,
+    draft: Literal["ngram"] | Model | None = None,
 ) -> Model:
-    """Loads a GGUF file, `owner/repo:Q4_K_M` on the Hugging Face hub, or a safetensors folder or repository.
+    """Returns the model of a GGUF file, of `owner/repo:Q4_K_M` on the hub, or of a safetensors checkpoint.
 
-    `quantize` is the dtype for float weights. `context` defaults to the model's, cut to 8192 tokens and to
-    1 GiB of KV cache.
+    `quantize` is the dtype for float weights. `context` is the number of tokens in the KV cache, which all
+    sequences share; it defaults to the model's, cut to 8192 tokens and to 1 GiB. `cache` is its dtype: "f32",
+    "f16" or "q8_0". `draft` guesses tokens ahead: "ngram", or a smaller Model with the same vocabulary.
     """
     # The arguments are checked first, because a download can take an hour.
     format = None if quantize is None else target_format(quantize)
     context = None if context is None else whole_number("context", context, 1)
-    fast = is_fast(precision)
-    device = resolve_device(device)
+    usual = "f16" if is_fast(precision) else "f32"
+    if (cache_dtype := usual if cache is None else str(cache).lower()) not in CACHE_DTYPES:
+        raise FormatError(f"unknown cache {cache!r:.80}; it is one of {', '.join(CACHE_DTYPES)}")
+    if not isinstance(draft, Model | None) and draft != "ngram":
+        raise FormatError(f"draft must be 'ngram' or a Model, got {draft!r:.80}")
+    device = model_device() if device is None else resolve_device(device)
 
     checkpoint, tokenizer, ends = read(locate(source))
     if format is not None:
         checkpoint = quantized(checkpoint, format)
-    context = context or default_context(checkpoint.config, fast)
-    return Model(Engine(checkpoint, context, precision, device), tokenizer, ends)
+    drafter = Drafter(None) if draft else None
+    if isinstance(draft, Model):
+        _check_draft(draft, checkpoint, tokenizer)
+        drafter = Drafter(draft._engine.continuations)
+    return Model(assembled(checkpoint, device, precision, cache_dtype, context, drafter), tokenizer, ends)
+
+
+def _check_draft(draft: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:
+    """Models of one family can pad the same vocabulary to different sizes."""
+    if tokenizer and draft._tokenizer:
+        theirs = draft._tokenizer.tokens
+        for id, token in tokenizer.tokens.items():
+            if theirs.get(id, token) != token:
+                raise FormatError(
+                    f"the draft has another vocabulary: its token {id} is {theirs[id]!r:.80}, "
+                    f"not {token!r:.80}"
+                )
+    elif (table := checkpoint.tensors.get("token_embd.weight")) and table.shape[
+        0
+    ] != draft._engine.vocabulary:
+        raise FormatError(
+            f"the draft has another vocabulary, of {draft._engine.vocabulary} tokens and not {table.shape[0]}"
+        )
 
 
 def read(place: Path | Folder) -> tuple[Checkpoint, Tokenizer | None, frozenset[int]]:
@@ -65,9 +94,3 @@ def read(place: Path | Folder) -> tuple[Checkpoint, Tokenizer | None, frozenset[
             frozenset(),
         )
     return checkpoint, tokenizer, (ends | tokenizer.ends) if tokenizer else ends
-
-
-def default_context(config: Config, fast: bool) -> int:
-    token_bytes = 2 * config.layers * config.kv_heads * config.head_size * (2 if fast else 4)
-    affordable = max(DEFAULT_CACHE_BYTES // max(token_bytes, 1) // CONTEXT_STEP, 1) * CONTEXT_STEP
-    return min(config.context, LONGEST_DEFAULT_CONTEXT, affordable)

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from cera_wgpu.errors import FormatError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.layout import Bytes
-from cera_wgpu.formats.quantizers import check_finite, encode
-from cera_wgpu.formats.table import BF16, F16, F32, FORMATS, I32, Format, lookup
+from cera_wgpu.formats.quantizers import QUANTIZERS, check_finite, encode
+from cera_wgpu.formats.table import BF16, F16, F32, FORMATS, Format, lookup
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.llm.loading.checkpoint import Checkpoint
 
@@ -19,10 +19,13 @@ SUBSTITUTES = tuple(FORMATS[name] for name in ("q4_0", "q5_0", "q8_0"))  # block
 
 def target_format(dtype: str) -> Format:
     """Raises for a format that has no quantizer, before anything is downloaded."""
-    if (format := lookup(dtype)) is I32:
-        raise FormatError("weights cannot be quantized to i32")
-    _encoded(np.zeros(format.block, np.float32), format)
-    return format
+    known = [name for name, format in FORMATS.items() if format in FLOATS or format.name in QUANTIZERS]
+    if not isinstance(dtype, str) or dtype.lower() not in known:
+        raise FormatError(
+            f"weights cannot be quantized to {dtype!r:.80} here; the formats are {', '.join(known)}. "
+            "llama.cpp's llama-quantize makes the others"
+        )
+    return lookup(dtype)
 
 
 def quantized(checkpoint: Checkpoint, format: Format) -> Checkpoint:
