@@ -7,6 +7,7 @@ from cera_wgpu.nn.norm import normed_linear, normed_swiglu, rms_norm
 from cera_wgpu.nn.pooling import avg_pool2d, max_pool2d
 from cera_wgpu.nn.rope import Rope
 from cera_wgpu.nn.rows import argmax, layer_norm, log_softmax, softmax, topk
+from cera_wgpu.nn.sdpa import scaled_dot_product_attention
 
 __all__ = [
     "KVCache",
@@ -22,6 +23,7 @@ __all__ = [
     "normed_swiglu",
     "relu",
     "rms_norm",
+    "scaled_dot_product_attention",
     "sigmoid",
     "silu",
     "softmax",
