@@ -1,9 +1,9 @@
-"""The body for one input row or a few."""
+"""The matmul kernel for one input row or a few."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from cera_wgpu.kernels.operands import INT8, Operand
+from cera_wgpu.kernels.operands import ROUNDED_INT8, Operand
 from cera_wgpu.kernels.product import Product
 from cera_wgpu.runtime.capabilities import Capabilities
 
@@ -34,11 +34,15 @@ class FewRow(Product):
 
     @property
     def x(self) -> Operand:
-        return INT8 if self.rounding == "before" else self.form.x
+        return ROUNDED_INT8 if self.rounding == "before" else self.form.x
 
     @property
     def threads(self) -> int:
         return self.lanes * self.slices
+
+    @property
+    def grouped(self) -> bool:
+        return self.rows > 1
 
     @property
     def step(self) -> int:
@@ -62,12 +66,12 @@ class FewRow(Product):
 
     @property
     def scales_sums(self) -> bool:
-        """With one row, scaling a run's sum is less work than scaling its weights."""
+        """With one row, scaling a block's sum is less work than scaling its weights."""
         return self.rows == 1 and not any(weight.format.offsets for weight in self.form.weights)
 
     @property
     def rows_a_round(self) -> int:
-        """The rows whose sums meet in workgroup memory at one time."""
+        """The rows whose sums meet in shared memory at one time."""
         slots = _SUM_SLOTS * (3 if self.threads > 256 else 1)  # or in 32 KiB, for a large workgroup
         return max(min(slots // (self.slices * len(self.form.weights) * self.tile_n), self.rows), 1)
 
@@ -83,7 +87,7 @@ class FewRow(Product):
 
     @property
     def workgroup_bytes(self) -> int:
-        return super().workgroup_bytes + 4 * (self.sum_slots + self.slices * self.form.norm)
+        return super().workgroup_bytes + 4 * (self.sum_slots + self.rows * self.slices * self.form.norm)
 
     def fits(self, device: Capabilities) -> bool:
         if self.rounding == "inline" and not (device.subgroups and self.lanes == 8):

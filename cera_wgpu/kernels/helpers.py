@@ -1,4 +1,4 @@
-"""The kernels around a product: rounding before it, and adding up after it."""
+"""The kernels around a matmul: rounding before it, and adding up after it."""
 
 from dataclasses import dataclass
 
@@ -10,12 +10,17 @@ from cera_wgpu.kernels.operands import Epilogue, Operand
 class RoundInt8(BuiltIn):
     x: Operand
     batch_axes: int
+    norm: bool = False
 
     template = "matmul/round_int8.wgsl"
 
     @property
     def threads(self) -> int:
-        return 64
+        return 256 if self.norm else 64
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return 4 * (self.threads + 32) * self.norm
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class RoundF16(BuiltIn):
     batch_axes: int
     convert: bool
     width: int
+    norm: bool = False
 
     template = "matmul/round_f16.wgsl"
 
@@ -33,7 +39,7 @@ class RoundF16(BuiltIn):
 
     @property
     def workgroup_bytes(self) -> int:
-        return self.x.workgroup_bytes + 16
+        return self.x.workgroup_bytes + 16 + 4 * (self.threads + 32) * self.norm
 
 
 @dataclass(frozen=True)

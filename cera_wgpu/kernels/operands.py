@@ -1,4 +1,4 @@
-"""The form of a product: how its operands are loaded, and what becomes of its sums."""
+"""The form of a matmul: how its operands are loaded, and what becomes of its sums."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,16 +13,16 @@ ACTIVATIONS = ("relu", "gelu", "silu")
 class Operand:
     """The kinds: quantized `blocks`; `aligned`, `rows` and `columns`, which are dense and lie in vectors
     along K, in single elements along K, or otherwise; the `patches` of an image; x rounded to `int8` or to
-    `halves`.
+    `f16`.
     """
 
-    kind: Literal["blocks", "aligned", "rows", "columns", "patches", "int8", "halves"]
+    kind: Literal["blocks", "aligned", "rows", "columns", "patches", "int8", "f16"]
     format: Format
     window: tuple[int, int] | None = None
 
     @property
     def prepared(self) -> bool:
-        return self.kind in ("int8", "halves")
+        return self.kind in ("int8", "f16")
 
     @property
     def row_type(self) -> str:
@@ -30,7 +30,7 @@ class Operand:
 
     @property
     def along_k(self) -> bool:
-        """Whether neighbouring threads should take neighbouring pieces of a row, not of a column."""
+        """Whether neighbouring threads should take neighbouring chunks of a row, not of a column."""
         return self.kind not in ("blocks", "columns", "patches")
 
     @property
@@ -38,34 +38,46 @@ class Operand:
         return len(header(self.format))
 
 
-INT8, HALVES = Operand("int8", F32), Operand("halves", F16)
+ROUNDED_INT8, ROUNDED_F16 = Operand("int8", F32), Operand("f16", F16)
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """act(sum + bias) + residual, or act(sum) * up when `gated`."""
+    """act(sum + bias) + residual, or act(sum + bias) * (up + up_bias) when `gated`."""
 
     bias: Format | None = None
     residual: Format | None = None
     activation: str | None = None
     gated: bool = False
+    up_bias: Format | None = None
 
     @property
     def addends(self) -> dict[str, Format]:
-        return {name: format for name, format in (("bias", self.bias), ("residual", self.residual)) if format}
+        formats = {"bias": self.bias, "up_bias": self.up_bias, "residual": self.residual}
+        return {name: format for name, format in formats.items() if format}
 
 
 @dataclass(frozen=True)
 class Form:
     x: Operand
-    weights: tuple[Operand, ...]  # two in a gated product
+    weights: tuple[Operand, ...]  # two in a gated matmul
     epilogue: Epilogue = Epilogue()
     batch_axes: int = 0
     norm: bool = False  # an RMS norm of x comes first
+    experts: bool = False  # the batch axis is experts, and each row of the result names its own
 
     @property
     def named_weights(self) -> dict[str, Operand]:
         return dict(zip(("w", "up"), self.weights))
+
+    @property
+    def whole_sums(self) -> bool:
+        """Whether K cannot be split."""
+        return self.norm or self.experts
+
+    def weight_columns(self, count: int) -> list[tuple[str, int]]:
+        """Each weight's name with each index below `count`."""
+        return [(name, i) for name in self.named_weights for i in range(count)]
 
     @property
     def quantized(self) -> bool:

@@ -1,4 +1,4 @@
-"""The frame of the matmul bodies, and the body that needs no tile."""
+"""What the matmul kernels have in common, and those that need no tile."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -25,8 +25,13 @@ class Product(BuiltIn):
 
     @property
     def x(self) -> Operand:
-        """x as the body reads it."""
+        """x as the kernel reads it."""
         return self.form.x
+
+    @property
+    def grouped(self) -> bool:
+        """Whether a matmul over experts needs its rows sorted by expert."""
+        return True
 
     @property
     def operands(self) -> dict[str, Operand]:

@@ -1,36 +1,48 @@
-"""The bodies that stage their operands in workgroup memory: register tiles, and matrix units."""
+"""The matmul kernels that stage their operands in shared memory: register tiles, and matrix units."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import cached_property
 
 from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.kernels.operands import HALVES, INT8, Operand
+from cera_wgpu.kernels.operands import ROUNDED_F16, ROUNDED_INT8, Operand
 from cera_wgpu.kernels.product import Product
 from cera_wgpu.runtime.capabilities import Capabilities, MatrixUnits
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One operand's tile, cut into pieces along K that are dealt out to the threads."""
+    """One operand's tile, cut along K into chunks that are dealt out to the threads."""
 
     name: str
     operand: Operand
     rows: int
-    piece: int  # elements
-    pieces: int  # in a row of the tile
-    turns: int  # pieces a thread
+    chunk: int  # elements
+    chunks: int  # in a row of the tile
+    turns: int  # chunks a thread
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.chunks
 
     @property
     def along_k(self) -> bool:
         return self.operand.along_k
 
     @property
-    def pieces_a_fetch(self) -> int:
-        return 32 // self.piece if self.operand.kind == "blocks" else 1
+    def chunks_a_fetch(self) -> int:
+        return 32 // self.chunk if self.operand.kind == "blocks" else 1
+
+    @property
+    def _two_fetches(self) -> bool:
+        return self.chunk == 8 and not self.operand.prepared
 
     @property
     def fetch(self) -> str:
-        return self.name + ("_fetch_octet" if self.piece == 8 and not self.operand.prepared else "_fetch")
+        return self.name + ("_fetch_octet" if self._two_fetches else "_fetch")
+
+    @property
+    def raw_type(self) -> str:
+        return f"array<{self.name}_Raw, 2>" if self._two_fetches else f"{self.name}_Raw"
 
 
 @dataclass(frozen=True)
@@ -40,31 +52,33 @@ class Staged(Product):
     tile_k: int
     buffers: int
 
-    pins_loads: ClassVar[bool] = False
-
     @property
     def tile(self) -> tuple[int, ...]:
         return self.tile_m, self.tile_n, self.tile_k
 
-    def piece(self, operand: Operand) -> int:
+    def chunk(self, operand: Operand) -> int:
         sizes = {"f32": (4, 16), "f16": (8, 32), "int8": (32, 32)}[self.arithmetic]
         return sizes[operand.kind == "blocks"]
 
-    @property
+    @cached_property
     def stages(self) -> list[Stage]:
         stages = []
         for name, operand in self.operands.items():
-            rows, piece = self.tile_m if name == "x" else self.tile_n, self.piece(operand)
-            pieces = self.tile_k // piece
-            stages.append(Stage(name, operand, rows, piece, pieces, ceil_div(rows * pieces, self.threads)))
+            rows, chunk = self.tile_m if name == "x" else self.tile_n, self.chunk(operand)
+            chunks = self.tile_k // chunk
+            stages.append(Stage(name, operand, rows, chunk, chunks, ceil_div(rows * chunks, self.threads)))
         return stages
 
+    @property
+    def turns(self) -> list[tuple[Stage, int]]:
+        return [(stage, i) for stage in self.stages for i in range(stage.turns)]
+
     def fits(self, device: Capabilities) -> bool:
-        return all(self.tile_k % stage.piece == 0 for stage in self.stages) and super().fits(device)
+        return all(self.tile_k % stage.chunk == 0 for stage in self.stages) and super().fits(device)
 
 
-def _in_runs(tile: int, count: int, run: int) -> list[int]:
-    return [first + i for first in range(0, tile, tile * run // count) for i in range(run)]
+def _in_groups(tile: int, count: int, group: int) -> list[int]:
+    return [first + i for first in range(0, tile, tile * group // count) for i in range(group)]
 
 
 @dataclass(frozen=True)
@@ -81,39 +95,39 @@ class Tiled(Staged):
 
     @property
     def x(self) -> Operand:
-        return INT8 if self.int8 else self.form.x
+        return ROUNDED_INT8 if self.int8 else self.form.x
 
     @property
     def threads(self) -> int:
         return self.tile_m // self.thread_m * (self.tile_n // self.thread_n)
 
     @property
-    def run_m(self) -> int:
+    def adjacent_m(self) -> int:
         """How many of a thread's rows are neighbours."""
         return 1 if self.int8 else min(self.thread_m, 4)
 
     @property
-    def run_n(self) -> int:
+    def adjacent_n(self) -> int:
         return 1 if self.int8 else min(self.thread_n, 4)
 
     @property
     def own_rows(self) -> list[int]:
         """Counted from a thread's first."""
-        return _in_runs(self.tile_m, self.thread_m, self.run_m)
+        return _in_groups(self.tile_m, self.thread_m, self.adjacent_m)
 
     @property
     def own_columns(self) -> list[int]:
-        return _in_runs(self.tile_n, self.thread_n, self.run_n)
+        return _in_groups(self.tile_n, self.thread_n, self.adjacent_n)
 
     @property
     def interleaves(self) -> bool:
-        """Whether a thread's run of four in the tile stands for columns eight apart.
+        """Whether a thread's four neighbours in the tile stand for columns eight apart.
 
         Neighbouring threads then store neighbouring outputs. For a weight that is staged along K, it would
         cost bank conflicts.
         """
         across = self.tile_n // self.thread_n
-        return self.run_n == 4 and across % 8 == 0 and not self.form.weights[0].along_k
+        return self.adjacent_n == 4 and across % 8 == 0 and not self.form.weights[0].along_k
 
     @property
     def depth(self) -> int:
@@ -124,10 +138,10 @@ class Tiled(Staged):
         """Padded so that threads that store along K spread over the banks."""
         if not self.int8:
             return stage.rows + 4
-        return stage.rows + (max(8 // self.depth, 1) if stage.along_k and stage.pieces > 1 else 0)
+        return stage.rows + (max(8 // self.depth, 1) if stage.along_k and stage.chunks > 1 else 0)
 
     def factors(self, stage: Stage) -> list[str]:
-        """The members of a run, other than its bytes, that the int8 product reads."""
+        """The members of a Run, other than its bytes, that the int8 kernel reads."""
         if stage.name == "x":
             return ["scale", "sums"] if any(w.format.offsets for w in self.form.weights) else ["scale"]
         format = stage.operand.format
@@ -140,7 +154,7 @@ class Tiled(Staged):
     def workgroup_bytes(self) -> int:
         total = sum((16 if self.int8 else 4) * self.depth * self.pitch(stage) for stage in self.stages)
         if self.int8:
-            total += sum(4 * len(self.factors(stage)) * stage.pieces * stage.rows for stage in self.stages)
+            total += sum(4 * len(self.factors(stage)) * stage.size for stage in self.stages)
         return super().workgroup_bytes + self.buffers * total
 
     def fits(self, device: Capabilities) -> bool:
@@ -153,17 +167,17 @@ class Matrix(Staged):
     groups_n: int
     groups_k: int
     units: MatrixUnits
+    prefetch: int = 1
 
     template = "matmul/matrix.wgsl"
-    pins_loads = True  # its steps are too short, and its workgroups too few, to hide a load otherwise
 
     @property
     def arithmetic(self) -> str:
-        return "f16"
+        return self.units.dtype
 
     @property
     def x(self) -> Operand:
-        return HALVES
+        return ROUNDED_F16 if self.arithmetic == "f16" else self.form.x
 
     @property
     def subgroups(self) -> int:
@@ -173,18 +187,75 @@ class Matrix(Staged):
     def threads(self) -> int:
         return self.subgroups * self.units.size
 
+    def chunk(self, operand: Operand) -> int:
+        """Threads share a block's 32 weights in pairs if there would be too few to go round."""
+        idle = operand.kind == "blocks" and self.tile_n * self.tile_k < 32 * self.threads
+        return 16 if idle else super().chunk(operand)
+
+    @property
+    def vector(self) -> int:
+        """The elements in 16 bytes, the unit in which shared memory is laid out."""
+        return 8 if self.arithmetic == "f16" else 4
+
+    @property
+    def pitch(self) -> int:
+        return self.tile_k // self.vector + 1
+
+    def first_row(self, stage: Stage) -> int:
+        return sum(earlier.rows for earlier in self.stages[: self.stages.index(stage)])
+
+    @property
+    def buffer_vectors(self) -> int:
+        return sum(stage.rows for stage in self.stages) * self.pitch
+
+    @property
+    def steps_along_k(self) -> range:
+        """Where a subgroup's fragments start in a row, from its first."""
+        return range(0, self.tile_k // self.groups_k // self.vector, self.units.k // self.vector)
+
+    @property
+    def columns(self) -> list[int]:
+        """The same across the weights' tiles, which lie side by side."""
+        own = range(0, self.tile_n // self.groups_n, self.units.n)
+        return [i * self.tile_n + column for i in range(len(self.form.weights)) for column in own]
+
+    @property
+    def strip_rows(self) -> int:
+        """The rows of one fragment from each subgroup."""
+        return self.groups_m * self.units.m
+
+    @property
+    def down(self) -> int:
+        return self.tile_m // self.strip_rows
+
+    @property
+    def strip_pitch(self) -> int:
+        return len(self.form.weights) * self.tile_n // 4 + 2
+
+    @property
+    def stores(self) -> int:
+        """The outputs that a thread finishes at a time."""
+        return min(ceil_div(self.strip_rows * self.tile_n, self.threads), max(8, self.tile_n // self.threads))
+
+    @property
+    def vectors(self) -> int:
+        return max(self.buffers * self.buffer_vectors, self.groups_k * self.strip_rows * self.strip_pitch)
+
     @property
     def workgroup_bytes(self) -> int:
-        tiles = self.buffers * sum(stage.rows for stage in self.stages) * (2 * self.tile_k + 16)
-        return super().workgroup_bytes + tiles + 4 * self.subgroups * self.units.m * self.units.n
+        return super().workgroup_bytes + 16 * self.vectors
+
+    @property
+    def bindings(self) -> int:
+        operands = len(self.operands) * (1 + self.x.prepared)  # with their shifts
+        return operands + len(self.form.epilogue.addends) + self.form.experts + 1
 
     def fits(self, device: Capabilities) -> bool:
         groups = self.groups_m, self.groups_n, self.groups_k
         return (
             self.units == device.matrix
             and self.form.weights[0].kind != "patches"
-            and all(
-                size % (count * unit) == 0 for size, count, unit in zip(self.tile, groups, self.units[:3])
-            )
+            and all(size % (n * unit) == 0 for size, n, unit in zip(self.tile, groups, self.units[:3]))
+            and self.bindings <= device.storage_buffers
             and super().fits(device)
         )

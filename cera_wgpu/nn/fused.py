@@ -1,15 +1,20 @@
 """The matmuls of a transformer layer, each group planned as one program so that steps can share kernels."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from cera_wgpu.errors import FormatError, ShapeError
+from cera_wgpu.formats.table import F32
 from cera_wgpu.nn.checks import amount
-from cera_wgpu.nn.norm import plan_normed_gated, plan_normed_projections
+from cera_wgpu.nn.norm import check_norm, plan_normed_gated
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
-from cera_wgpu.ops.linear import plan_linear
+from cera_wgpu.ops.linear import check_operands, plan_linear
 from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.elementwise import whole_rows
+from cera_wgpu.planning.product import Options, multiply, spread
+from cera_wgpu.planning.rounding import Norm
 from cera_wgpu.planning.views import View
 from cera_wgpu.tensor import Operand, Tensor
 
@@ -56,7 +61,20 @@ def gated_mlp(
 
 def _plan_projections(plan: Builder, x: View, norm: View, bias: View | None, *rest: Any) -> View:
     *weights, eps, fast = rest
-    return plan_normed_projections(plan, x, norm, weights, bias, eps, fast)
+    check_norm(x, norm)
+    for w in weights:
+        check_operands(x, {"w": w})
+        if len(w.shape) != 2:
+            raise ShapeError(f"each weight must have shape (N, K), got {w.shape}")
+    ends = list(accumulate(w.shape[0] for w in weights))
+    out = plan.tensor(F32, (*x.shape[:-1], ends[-1]))
+    bias = checks.addend("bias", bias, out.shape)
+    rows, options = whole_rows(plan, x).with_axis(0), Options(fast=fast, norm=Norm(norm, eps))
+    for w, end in zip(weights, ends):
+        columns = -1, end - w.shape[0], end
+        part, addend = out.slice(*columns).with_axis(0), bias and bias.slice(*columns).with_axis(0)
+        multiply(plan, spread(plan, part, rows, [w], bias=addend), options)
+    return out
 
 
 def _plan_mlp(

@@ -12,7 +12,7 @@ from cera_wgpu.tensor import Operand, Tensor
 
 
 def matmul(a: Operand, b: Operand, *, precision: str = "exact") -> Tensor:
-    """a @ b, with 1-D operands and batch broadcasting. One of them may be quantized along the summed axis."""
+    """Returns a @ b, with 1-D operands and batch broadcasting. One may be quantized along the summed axis."""
     result: Tensor = launch(_plan, (a, b), checks.is_fast(precision))
     return result
 

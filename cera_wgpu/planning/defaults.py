@@ -1,8 +1,9 @@
-"""The kernel that a product gets when nothing was measured on the device."""
+"""The kernel that a matmul gets when nothing was measured on the device."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from math import ceil, sqrt
 
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.few_row import FewRow, Rounding
@@ -13,7 +14,8 @@ from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.runtime.capabilities import Capabilities
 
 FEW_ROWS = 16
-BUSY = 256  # workgroups that give each core of a large GPU two
+CORES = 132  # of a large GPU
+BUSY = 256  # workgroups that give each core two
 READERS = 1 << 17  # threads that keep its memory busy
 LARGE_WEIGHT = 1 << 22  # elements, beyond which a split tile repays its extra launch
 BRIEF = 1 << 27  # multiplications, which take a large GPU as long as a few launches
@@ -30,21 +32,31 @@ def choices(problem: Problem, device: Capabilities) -> Iterator[Choice]:
             yield Choice(kernel, _splits(problem, kernel, device))
 
 
+def rows_an_expert(pairs: int, experts: int) -> int:
+    """The rows to choose a kernel for, which most experts get no more than. With 1, pairs go unsorted."""
+    if pairs <= max(experts // 4, 8):
+        return 1
+    mean = pairs / experts
+    return max(ceil(mean + sqrt(mean) * (mean > 4)), 2)
+
+
 def _rounded_up(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
 def _preferred(problem: Problem, device: Capabilities) -> Iterator[Product]:
     form, m, n, k = problem.form, problem.m, problem.n, problem.k
-    if form.quantized and not device.cpu and _is_brief(problem):
+    if form.quantized and not device.cpu and _is_brief(problem, device):
         yield _few_quantized_rows(problem, device, 4, "inline")
+    if form.quantized and m > FEW_ROWS // 2 and _has_large_fragments(device):
+        yield from _matrix(problem, device)
     if form.weights[0].kind == "patches":
         if m < 8 or k < 16:
             yield Direct(form, False, 4)
-    elif not form.quantized and (k <= 8 or (m * n <= 256 and k <= 64)):
+    elif not form.quantized and not form.experts and (k <= 8 or (m * n <= 256 and k <= 64)):
         yield Tiny(form, False)
     elif m <= (FEW_ROWS if form.quantized or device.cpu or n < 64 else FEW_ROWS // 2):
-        if m > FEW_ROWS // 2 and n * k > LARGE_WEIGHT and not device.cpu:
+        if m > FEW_ROWS // 2 and (n * k > LARGE_WEIGHT or form.experts) and not device.cpu:
             yield _tiled(form, FEW_ROWS, 64, 128, 2, 4, True)
         yield from few_rows(problem, device)
     if device.matrix:
@@ -52,10 +64,11 @@ def _preferred(problem: Problem, device: Capabilities) -> Iterator[Product]:
     yield from _tiles(problem, device)
 
 
-def _is_brief(problem: Problem) -> bool:
+def _is_brief(problem: Problem, device: Capabilities) -> bool:
     """Whether a launch that rounds x costs more than it saves, so that few_row takes 4 rows at a time."""
     work = problem.batch * problem.m * problem.n * problem.k * len(problem.form.weights)
-    return 2 < problem.m <= 4 * FEW_ROWS and work <= (2 * BRIEF if problem.m <= FEW_ROWS else BRIEF)
+    unrivalled = FEW_ROWS // 2 if _has_large_fragments(device) else FEW_ROWS
+    return 2 < problem.m <= 4 * FEW_ROWS and work <= (2 * BRIEF if problem.m <= unrivalled else BRIEF)
 
 
 def few_rows(problem: Problem, device: Capabilities) -> Iterator[Product]:
@@ -79,13 +92,14 @@ def few_rows(problem: Problem, device: Capabilities) -> Iterator[Product]:
 
 def _few_quantized_rows(problem: Problem, device: Capabilities, rows: int, rounding: Rounding) -> FewRow:
     """The fewer rows the weight has, the more threads share each."""
-    form, runs, outputs = problem.form, problem.k // 32, problem.batch * problem.n
-    columns = 2 if outputs >= 4096 and not form.epilogue.gated else 1
+    form, runs, passes = problem.form, problem.k // 32, ceil_div(problem.m, rows)
+    outputs = problem.batch * problem.n * passes
+    columns = 2 if (outputs >= 4096 or passes > 1) and not form.epilogue.gated else 1
     slices = _rounded_up(READERS * columns // outputs + 1) // 2
-    slices = max(slices, 32 if rows == FEW_ROWS or rounding == "none" else 16)
+    slices = max(slices, 32 if rows == FEW_ROWS or rounding == "none" else 8 if form.experts else 16)
     most = 32 if rows == FEW_ROWS or device.workgroup_bytes < 32 << 10 else 64
     slices = min(slices, most, _rounded_up(runs), device.threads // 8)
-    if wide := (rows, rounding) in ((4, "inline"), (8, "before")):  # a run of x costs more than a weight's
+    if wide := (rows, rounding) in ((4, "inline"), (8, "before")):  # x costs more to load than a weight
         columns = 4 // len(form.weights)
     paired = rows == FEW_ROWS or (rows == 1 and (rounding != "inline" or form.epilogue.gated))
     unroll = 2 if paired and slices < 64 and runs % (2 * slices) == 0 else 1
@@ -94,22 +108,58 @@ def _few_quantized_rows(problem: Problem, device: Capabilities, rows: int, round
 
 
 def _matrix(problem: Problem, device: Capabilities) -> Iterator[Product]:
-    assert device.matrix
-    form, gated = problem.form, len(problem.form.weights)
-    if not device.cpu:
-        # A step has to give every thread a run of each weight to decode.
-        large = Matrix(form, False, 128, 128 // gated, 32 * gated, 1, 2, 2, 1, device.matrix)
-        steps = problem.tiles(large) * problem.k // 32
-        if problem.m > 64 and problem.k >= 2048 and steps >= BUSY * 48:
-            if steps < BUSY * 128 and problem.tiles(large) < BUSY * 3 // 4 and gated == 1:
-                yield replace(large, tile_k=64, groups_k=2)  # too few for two a core, so each is doubled
+    """On NVIDIA a core has only one workgroup's limit of shared memory, so tiles leave room for others."""
+    units, form, m = device.matrix, problem.form, problem.m
+    assert units
+
+    def matrix(tile: tuple[int, int, int], groups: tuple[int, int, int], prefetch: int = 1) -> Matrix:
+        return Matrix(
+            form=form,
+            split=False,
+            tile_m=tile[0],
+            tile_n=tile[1] // len(form.weights),
+            tile_k=tile[2],
+            buffers=1,
+            groups_m=groups[0],
+            groups_n=groups[1],
+            groups_k=groups[2],
+            units=units,
+            prefetch=prefetch if form.quantized else 1,
+        )
+
+    if _has_large_fragments(device):
+        if m <= 16:
+            if form.experts or (problem.n * problem.k > 4 * LARGE_WEIGHT and not form.epilogue.gated):
+                yield matrix((16, 64, 64), (1, 2, 2), 2)
+            yield matrix((16, 32, 128), (1, 1, 4), 2)
+        if m <= 32:
+            wide = matrix((32, 128, 64), (1, 4, 1))
+            if problem.tiles(wide) >= CORES * 3 // 2:
+                yield wide
+            yield matrix((32, 64, 64), (1, 2, 2), 2)
+        small, large = matrix((64, 64, 128), (2, 2, 2)), matrix((128, 128, 32), (2, 2, 1))
+        if problem.tiles(small) <= CORES and problem.k < 4096:
+            yield small
+        splits_well = problem.k >= 2048 and not 0 < m % 128 <= 64
+        if m > 64 and problem.tiles(large) >= (CORES // 2 if splits_well else CORES):
+            if not form.quantized and problem.tiles(large) <= CORES:
+                yield matrix((128, 128, 64), (2, 2, 2))
             yield large
-        yield Matrix(form, False, 64, 64 // gated, 64 * gated, 1, 2, 2, 1, device.matrix)
-    yield Matrix(form, False, 32, 32, 32, 1, 2, 2, 1, device.matrix)
+        if not form.quantized:  # whose rows are read in whole cache lines
+            yield matrix((64, 64, 64), (2, 2, 1))
+        yield matrix((64, 128, 32), (1, 4, 1), 2)
+    if not device.cpu:
+        yield matrix((32 if m <= 32 else 64, 64, 32), (2, 2, 1))
+    yield replace(matrix((32, 32, 32), (2, 2, 1)), tile_n=32)
+
+
+def _has_large_fragments(device: Capabilities) -> bool:
+    units = device.matrix
+    return bool(units and units.dtype == "f16" and units.m == 16 and not device.cpu)
 
 
 def _tiled(form: Form, m: int, n: int, k: int, thread_m: int, thread_n: int, int8: bool) -> Tiled:
-    """The two weights of a gated product share the tile's columns."""
+    """The two weights of a gated matmul share the tile's columns."""
     gated = len(form.weights)
     return Tiled(form, False, m, n // gated, k, 1, thread_m, thread_n // gated, int8)
 
@@ -118,6 +168,12 @@ def _tiles(problem: Problem, device: Capabilities) -> Iterator[Product]:
     form, m = problem.form, problem.m
     tiled = partial(_tiled, form)
     if not device.cpu:
+        if (
+            32 < m <= 64
+            and problem.batch * problem.n * problem.k <= 2 * LARGE_WEIGHT
+            and not form.epilogue.gated
+        ):
+            yield tiled(32, 32, 128, 4, 2, True)
         square = tiled(64, 64, 64, 8, 4, True)
         if m > 32 and problem.tiles(square) >= (BUSY if m > 64 else BUSY // 8):
             yield square
@@ -133,6 +189,15 @@ def _tiles(problem: Problem, device: Capabilities) -> Iterator[Product]:
     yield tiled(32, 32, 16, 4, 4, False)
 
 
+def _matrix_splits(problem: Problem, kernel: Matrix, device: Capabilities) -> int:
+    """As many as run in one wave, if that repays the launch that adds them up."""
+    resident = min(device.workgroup_bytes // kernel.workgroup_bytes, 3)
+    if kernel.tile_m >= 64 and problem.form.epilogue.gated:
+        resident = min(resident, 2)  # for want of registers
+    splits = max(min(CORES * resident // problem.tiles(kernel), problem.k // 256), 1)
+    return splits if problem.k - problem.k // splits >= 1024 else 1
+
+
 def _splits(problem: Problem, kernel: Product, device: Capabilities) -> int:
     if device.cpu or not kernel.tile:
         return 1
@@ -141,6 +206,6 @@ def _splits(problem: Problem, kernel: Product, device: Capabilities) -> int:
         busy, shortest = BUSY // 2, 4 * kernel.tile_k
     elif isinstance(kernel, Tiled):
         busy *= 4 if problem.m <= 64 else 2
-    elif isinstance(kernel, Matrix):  # a core holds two large tiles, and a second wave doubles the time
-        busy = (BUSY * 9 // 8 if kernel.tile_m <= 64 else BUSY) // kernel.groups_k
+    elif isinstance(kernel, Matrix):
+        return _matrix_splits(problem, kernel, device)
     return max(min(busy // problem.tiles(kernel), problem.k // shortest), 1)

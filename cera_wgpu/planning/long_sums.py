@@ -1,4 +1,4 @@
-"""Products whose sums run through several shards, such as the dot product of two huge vectors."""
+"""Matmuls whose sums run through several shards, such as the dot product of two huge vectors."""
 
 from dataclasses import replace
 

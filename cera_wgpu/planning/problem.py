@@ -1,4 +1,4 @@
-"""The question that a product puts to planning, and its answer."""
+"""The question that a matmul puts to planning, and its answer."""
 
 from dataclasses import dataclass, replace
 
@@ -6,6 +6,7 @@ from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.few_row import FewRow
 from cera_wgpu.kernels.operands import Form
 from cera_wgpu.kernels.product import Product
+from cera_wgpu.kernels.staged import Matrix
 from cera_wgpu.runtime.capabilities import Capabilities
 
 SHORTEST_INT8 = 256
@@ -25,14 +26,17 @@ class Problem:
 
     def allows(self, kernel: Product, device: Capabilities) -> bool:
         """Whether the kernel computes this, in arithmetic that the precision permits, on this device."""
-        if isinstance(kernel, FewRow) and kernel.rows == 1 and self.m > 1:
+        if isinstance(kernel, FewRow) and kernel.rows == 1 and self.m > 1 and not self.form.experts:
             return False
-        normalizes = isinstance(kernel, FewRow) and kernel.rounding == "inline" and kernel.rows == 1
+        normalizes = isinstance(kernel, FewRow) and kernel.rounding == "inline"
         if self.form.norm and not normalizes:
             return False
-        if self.k > kernel.longest_sum and (self.form.norm or not kernel.tile):
+        if self.k > kernel.longest_sum and (self.form.whole_sums or not kernel.tile):
             return False
-        return (self.fast or kernel.arithmetic == "f32") and kernel.fits(device)
+        if self.form.experts and not kernel.tile:
+            return False
+        exact = kernel.arithmetic == "f32" and not isinstance(kernel, Matrix)
+        return (self.fast or exact) and kernel.fits(device)
 
     def suits(self, kernel: Product, device: Capabilities) -> bool:
         """Whether it may be chosen. Over too few blocks, int8's errors can exceed the bound."""
@@ -51,7 +55,7 @@ class Choice:
     def settled(self, problem: Problem) -> tuple[Product, int]:
         """The kernel to launch, and the length of its sums."""
         kernel = self.kernel
-        if not kernel.tile or problem.form.norm:
+        if not kernel.tile or kernel.form.whole_sums:
             return kernel, problem.k
         splits = max(self.splits, ceil_div(problem.k, kernel.longest_sum))
         length = ceil_div(problem.k, splits * kernel.tile[2]) * kernel.tile[2]

@@ -1,17 +1,18 @@
-"""The plan of a product: cutting it to fit the bindings, choosing a body, and the launches around the body.
+"""The plan of a matmul: cutting it to fit the bindings, choosing a kernel, and the launches around it.
 
 Its views share the axes (batch..., m, n, k), with a stride of 0 along those that one of them lacks.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 
 from cera_wgpu.errors import LimitError
+from cera_wgpu.formats.table import F32
 from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.kernels.helpers import Reduce, RoundF16, RoundInt8
+from cera_wgpu.kernels.helpers import Reduce
 from cera_wgpu.kernels.operands import Epilogue, Form, Operand
 from cera_wgpu.kernels.product import Direct, Product
-from cera_wgpu.planning import defaults
+from cera_wgpu.planning import defaults, rounding, rows
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import whole_rows, zeros
 from cera_wgpu.planning.problem import Choice, Problem
@@ -24,13 +25,16 @@ M, N, K = -3, -2, -1
 class Options:
     activation: str | None = None
     fast: bool = False
-    gains: View | None = None  # of an RMS norm of x
+    norm: rounding.Norm | None = None  # an RMS norm of x comes first
     window: tuple[int, int] | None = None  # makes w an image, whose patches are the rows
     parameters: dict[str, int | float] = field(default_factory=dict)
+    # What has been made of x, for the other matmuls that get these options.
+    normed: dict[View, View] = field(default_factory=dict)
+    rounded: dict[tuple[View, int], dict[str, int]] = field(default_factory=dict)
 
 
 def spread(plan: Builder, out: View, x: View, weights: list[View], **addends: View | None) -> Views:
-    """The views of a product, from x (..., m, k) and weights (..., n, k) whose batches broadcast to out's."""
+    """The views of a matmul, from x (..., m, k) and weights (..., n, k) whose batches broadcast to out's."""
     shape = (*out.shape, x.shape[-1])
     views = {"x": whole_rows(plan, x).with_axis(N), "out": out.with_axis(K)}
     views |= {name: whole_rows(plan, w).with_axis(M) for name, w in zip(("w", "up"), weights)}
@@ -43,6 +47,9 @@ def multiply(plan: Builder, views: Views, options: Options) -> None:
     *batch, m, n, k = shape_of(views)
     if not prod(batch) * m * n:
         return
+    if options.norm and not _may_fuse(options.norm.weight, n, views["w"]):
+        _multiply_after_norm(plan, views, options)
+        return
     if not k:  # a sum of nothing is one product of zeros
         zero = zeros(plan).broadcast((*batch, m, n, 1))
         views = {
@@ -51,7 +58,7 @@ def multiply(plan: Builder, views: Views, options: Options) -> None:
         }
     views = _merged(views)
     x, w = views["x"], views["w"]
-    narrow = n < min(x.shape[M], defaults.FEW_ROWS + 1) and not w.format.quantized and not options.gains
+    narrow = n < min(x.shape[M], defaults.FEW_ROWS + 1) and not w.format.quantized
     if x.format.quantized or (narrow and "up" not in views):
         views = _merged({name: view.swapped(M, N) for name, view in (views | {"x": w, "w": x}).items()})
     waiting = list(pieces(views))
@@ -62,6 +69,12 @@ def multiply(plan: Builder, views: Views, options: Options) -> None:
             if size == 1:
                 raise LimitError(f"a sum over {k} products needs more than a binding of this device holds")
             waiting[:0] = halves(piece, axis, size // 2)
+
+
+def _may_fuse(norm: View, n: int, w: View) -> bool:
+    """Whether kernels can read the norm's weights, and x will not change places with a narrow w."""
+    plain = norm.format is F32 and norm.operand.kind == "aligned" and not norm.cut() and norm.size > 0
+    return plain and (w.format.quantized or n > defaults.FEW_ROWS)
 
 
 def _merged(views: Views) -> Views:
@@ -75,15 +88,19 @@ def _merged(views: Views) -> Views:
     return views
 
 
-def problem_of(views: Views, options: Options) -> Problem:
-    *batch, m, n, k = shape_of(views)
+def form_of(views: Views, options: Options) -> Form:
     weights = tuple(views[name].operand for name in ("w", "up") if name in views)
     if options.window:
         weights = (Operand("patches", views["w"].format, options.window),)
-    bias, residual = (views[name].format if name in views else None for name in ("bias", "residual"))
-    epilogue = Epilogue(bias, residual, options.activation, "up" in views)
-    form = Form(views["x"].operand, weights, epilogue, len(batch), options.gains is not None)
-    return Problem(form, m, n, k, prod(batch), options.fast)
+    addends = {name: views[name].format for name in ("bias", "up_bias", "residual") if name in views}
+    epilogue = Epilogue(
+        bias=addends.get("bias"),
+        up_bias=addends.get("up_bias"),
+        residual=addends.get("residual"),
+        activation=options.activation,
+        gated="up" in views,
+    )
+    return Form(views["x"].operand, weights, epilogue, len(shape_of(views)) + M)
 
 
 def choice_for(plan: Builder, problem: Problem) -> Choice | None:
@@ -91,43 +108,92 @@ def choice_for(plan: Builder, problem: Problem) -> Choice | None:
     return chosen or defaults.choose(problem, plan.device)
 
 
-def applies_norm(plan: Builder, views: Views, options: Options) -> bool:
-    """Whether a kernel can take the RMS norm of x into the product."""
-    return all(choice_for(plan, problem_of(_merged(piece), options)) for piece in pieces(views))
+def required_choice(plan: Builder, problem: Problem) -> Choice:
+    if choice := choice_for(plan, problem):
+        return choice
+    raise LimitError(
+        f"no matmul kernel fits {plan.device.threads} threads "
+        f"and {plan.device.workgroup_bytes} bytes a workgroup"
+    )
 
 
-def launch(plan: Builder, views: Views, options: Options) -> bool:
-    """Launches a product whose views each lie in one shard. False if its scratch would exceed a binding."""
-    views = _merged(views)
-    problem, room = problem_of(views, options), plan.device.binding_bytes
-    choice = choice_for(plan, problem)
-    if choice is None:
-        raise LimitError(
-            f"no matmul kernel fits {plan.device.threads} threads "
-            f"and {plan.device.workgroup_bytes} bytes a workgroup"
-        )
-    form, m, n, k, batch = problem.form, problem.m, problem.n, problem.k, problem.batch
-    kernel, length = choice.settled(problem)
-    splits = ceil_div(k, length) if kernel.split else 1
-    partials = 4 * len(form.weights) * batch * splits * m * n * kernel.split
-    if (
-        max(
-            partials,
-            batch * m * (2 * k + 16) * kernel.x.prepared,
-            4 * batch * n * (kernel.x.kind == "halves"),
-        )
-        > room
-    ):
-        return False
+def _choice_with_norm(plan: Builder, problem: Problem) -> Choice | None:
+    """A kernel that applies the norm itself, or whose x is rounded by one that does."""
+    normed = replace(problem, form=replace(problem.form, norm=True))
+    if problem.m == 1 and (choice := choice_for(plan, normed)):
+        return choice
+    choice = required_choice(plan, problem)
+    if choice.kernel.x.prepared:
+        return choice
+    choice = choice.on(normed.form)
+    return choice if choice.splits == 1 and normed.allows(choice.kernel, plan.device) else None
 
-    parameters = {"m": m, "n": n, "k": k, "splits": splits, "split_k": length, **options.parameters}
-    parameters |= addressing(views, form.batch_axes)
+
+def _multiply_after_norm(plan: Builder, views: Views, options: Options) -> None:
+    assert options.norm
+    x = without(views["x"], N)
+    if x not in options.normed:
+        options.normed[x] = rows.rms_norm(plan, x, options.norm.weight, options.norm.eps)
+    normed = whole_rows(plan, options.normed[x]).with_axis(N).broadcast(shape_of(views))
+    multiply(plan, views | {"x": normed}, replace(options, norm=None))
+
+
+def without(view: View, axis: int) -> View:
+    """The view at the start of one axis, which it then lacks."""
+    shape, strides = list(view.shape), list(view.strides)
+    del shape[axis], strides[axis]
+    return view.strided(tuple(shape), tuple(strides))
+
+
+def parameters_of(kernel: Product, views: Views) -> dict[str, int | float]:
+    """The sizes, bases and strides with which a kernel walks the views."""
+    *batch, m, n, k = shape_of(views)
+    parameters: dict[str, int | float] = {"m": m, "n": n, "k": k, "padded_k": rounding.padded_k(kernel, k)}
+    parameters |= addressing(views, len(batch)) | {"f16_1024": 0x64006400}
     for name, view in views.items():
         parameters |= {f"{name}_{axis}_stride": stride for axis, stride in zip("mnk", view.strides[M:])}
         parameters[f"{name}_row_stride"] = view.strides[M if name == "x" else N]
-    bindings: dict[str, View | int] = {**views, **_rounded(plan, kernel, problem, views, parameters)}
-    if options.gains:
-        bindings["gains"] = options.gains
+    return parameters
+
+
+def bindings_of(
+    plan: Builder, kernel: Product, views: Views, x: View, options: Options
+) -> dict[str, View | int]:
+    """A kernel's buffers, after the launches that prepare its operands. x is (batch..., m, k)."""
+    bindings: dict[str, View | int] = dict(views)
+    if kernel.x.prepared:
+        key = x, kernel.x.kind == "f16" and rounding.padded_k(kernel, x.shape[-1])
+        if key not in options.rounded:
+            options.rounded[key] = rounding.rounded(plan, kernel, x, options.norm)
+        bindings |= options.rounded[key]
+    elif options.norm:
+        bindings["norm"] = options.norm.weight
+    if kernel.x.kind == "f16":
+        for name in kernel.form.named_weights:
+            bindings[f"{name}_shifts"] = rounding.weight_shifts(plan, without(views[name], M))
+    return bindings
+
+
+def launch(plan: Builder, views: Views, options: Options) -> bool:
+    """Launches a matmul whose views each lie in one shard. False if its scratch would exceed a binding."""
+    views = _merged(views)
+    *batches, m, n, k = shape_of(views)
+    form, batch = form_of(views, options), prod(batches)
+    problem = Problem(form, m, n, k, batch, options.fast)
+    choice = _choice_with_norm(plan, problem) if options.norm else required_choice(plan, problem)
+    if not choice:
+        _multiply_after_norm(plan, views, options)
+        return True
+    kernel, length = choice.settled(problem)
+    splits = ceil_div(k, length) if kernel.split else 1
+    partials = 4 * len(form.weights) * batch * splits * m * n * kernel.split
+    x, w = without(views["x"], N), without(views["w"], M)
+    if max(partials, rounding.largest_buffer(kernel, x, w)) > plan.device.binding_bytes:
+        return False
+
+    parameters = parameters_of(kernel, views) | {"splits": splits, "split_k": length} | options.parameters
+    parameters |= options.norm.parameters if options.norm else {}
+    bindings = bindings_of(plan, kernel, views, x, options)
     if kernel.split:
         bindings["out"] = plan.scratch(partials)
     if kernel.tile:
@@ -143,36 +209,6 @@ def launch(plan: Builder, views: Views, options: Options) -> bool:
     work = len(form.weights) * batch * max(m, 16) * n * k  # reading a weight costs about 16 multiplications
     plan.launch(kernel, groups, bindings, parameters, work=work, route=choice.route)
     if kernel.split:
-        reduce = Reduce(form.epilogue, form.batch_axes)
+        reduce = Reduce(epilogue=form.epilogue, batch_axes=form.batch_axes)
         plan.launch_each(reduce, batch * m * n, {**views, "partials": bindings["out"]}, parameters)
     return True
-
-
-def _rounded(
-    plan: Builder, kernel: Product, problem: Problem, views: Views, parameters: dict[str, int | float]
-) -> dict[str, int]:
-    """Launches what rounds x for the kernel, and returns the bindings of the results."""
-    form, rows, k = problem.form, problem.batch * problem.m, problem.k
-    if kernel.x.kind == "int8":
-        bindings = {"x": plan.scratch(rows * k), "x_scales": plan.scratch(rows * k // 4)}
-        rounding = {"x": views["x"].slot, "bytes": bindings["x"], "scales": bindings["x_scales"]}
-        plan.launch_each(RoundInt8(form.x, form.batch_axes), rows * k // 32, rounding, dict(parameters))
-        return bindings
-    if kernel.x.kind != "halves":
-        return {}
-    bindings = {"x": plan.scratch(16 * rows * ceil_div(k, 8))}
-    # With few rows, only wide workgroups keep enough loads in flight.
-    width = 64 if plan.device.cpu else min(plan.device.threads, 1024 if rows <= 128 and k > 4096 else 256)
-    for name in kernel.operands:
-        view = views[name] if name == "x" else views[name].swapped(M, N)
-        count = problem.batch * view.shape[M]
-        shifts = bindings[f"{name}_shifts"] = plan.scratch(4 * count)
-        strides = {"m": view.shape[M], "k": k, "x_row_stride": view.strides[M], "x_k_stride": view.strides[K]}
-        plan.launch(
-            RoundF16(view.operand, form.batch_axes, name == "x", width),
-            count,
-            {"x": view, "shifts": shifts, "halves": bindings["x"]},
-            strides | addressing({"x": view}, form.batch_axes),
-            memo=(view.slot, shifts) if name != "x" and plan.is_input(view) else None,
-        )
-    return bindings

@@ -38,6 +38,7 @@ SETTINGS: dict[type[Product], dict[str, tuple[Any, ...]]] = {
         "groups_m": _powers(1, 8),
         "groups_n": _powers(1, 8),
         "groups_k": _powers(1, 8),
+        "prefetch": _powers(1, 4),
     },
     Direct: {"pixels": _powers(1, 8)},
     Tiny: {},

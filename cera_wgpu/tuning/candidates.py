@@ -40,7 +40,7 @@ def neighbours(
 ) -> Iterator[Choice]:
     """Those that need no compiling come first."""
     kernel = choice.kernel
-    if kernel.tile and not problem.form.norm:
+    if kernel.tile and not problem.form.whole_sums:
         for splits in 2 * choice.splits, choice.splits // 2, 1:
             if 0 < splits <= ceil_div(problem.k, kernel.tile[2]):
                 yield replace(choice, splits=splits)

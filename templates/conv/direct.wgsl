@@ -1,4 +1,4 @@
-{# A convolution with few taps an output, such as a depthwise one. As in the product that it stands in for,
+{# A convolution with few taps an output, such as a depthwise one. As in the matmul that it stands in for,
    x is the filters, w the images, m an output channel of a group and n a pixel.
    A thread computes `pixels` outputs, one above the other, so that it loads each tap once for all of them.
    Parameters: form, pixels. #}

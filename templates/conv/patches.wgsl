@@ -1,4 +1,4 @@
-{# The loader that makes a convolution a product. Row i is the patch of the image under output pixel i,
+{# The loader that makes a convolution a matmul. Row i is the patch of the image under output pixel i,
    ordered (channel, y, x) like a filter, with zeros outside the image. No patch is ever stored. #}
 {% import "lib/dense.wgsl" as dense %}
 

@@ -4,8 +4,10 @@
    NAME_fetch(row, run)         the run's bytes, unread, so that the load can be in flight meanwhile
    NAME_unpack(raw, row, run)   the Run; runs past p.k are zero
    NAME_floats(run, half, i)    weights 4i to 4i + 3 of one half of a Run
-   NAME_stage(thread)           copies the code book to workgroup memory; every thread calls it first #}
-{% macro loader(name, format, threads) %}
+   NAME_stage(thread)           copies the code book to shared memory; every thread calls it first
+
+   `little_else` says that unpacking is most of the kernel's work. #}
+{% macro loader(name, format, threads, little_else=false) %}
 {% set book = name ~ "_book" %}
 {% set entries, words = format.codebook().shape if format.codebook else (0, 0) %}
 {% set runs = format.block // 32 %}

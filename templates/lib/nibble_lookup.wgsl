@@ -1,9 +1,24 @@
-{# Gives `lo` and `hi` from the nibbles of `qs`, through a code book that maps a byte to two values. #}
+{# Gives `lo` and `hi` from the nibbles of `qs`, through a code book that maps a byte to two values.
+
+   Looking up bytes meets bank conflicts, and looking up nibbles takes more instructions. A kernel that does
+   `little_else` gives each way half of the words. A nibble's entry has the value of code 0 in its second
+   byte, which `surplus` takes out. #}
+{% set surplus = (format.codebook()[0, 0] | int // 256 * 0x01010100) % 2**32 %}
 {% for c in "xyzw" %}
+{% if little_else and c in "xz" %}
+let a_{{ c }} = fields4(qs.{{ c }}, 0u, 4u, 15u);
+let b_{{ c }} = fields4(qs.{{ c }}, 16u, 4u, 15u);
+let values_{{ c }} = vec2(
+    {% for codes in ("a_" ~ c, "b_" ~ c) %}
+    {{ book }}[{{ codes }}.x] + 256u * ({{ book }}[{{ codes }}.y] + 256u * ({{ book }}[{{ codes }}.z] + 256u * {{ book }}[{{ codes }}.w])),
+    {% endfor %}
+) - {{ surplus }}u;
+{% else %}
 let codes_{{ c }} = fields4(qs.{{ c }}, 0u, 8u, 255u);
 let values_{{ c }} = vec2(
     {{ book }}[codes_{{ c }}.x] + {{ book }}[codes_{{ c }}.y] * 65536u,
     {{ book }}[codes_{{ c }}.z] + {{ book }}[codes_{{ c }}.w] * 65536u);
+{% endif %}
 {% endfor %}
 let lo = vec4(values_x, values_y);
 let hi = vec4(values_z, values_w);

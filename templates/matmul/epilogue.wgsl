@@ -1,49 +1,72 @@
-{# What becomes of a finished sum. finish(starts, m, n, sum[, up]) applies the epilogue and stores the result,
-   where `starts` is output_starts(batch). With `partial`, it stores the bare sums for reduce.wgsl. #}
+{# What becomes of a finished sum. `starts` is output_starts(batch).
+
+   result(starts, m, n, sum)    the value of an output
+   store(starts, m, n, value)   stores it
+   finish(starts, m, n, sum)    both
+
+   A gated matmul's `sum` is a vec2 of the gate's and up's. With `partial`, the bare sums are stored for
+   reduce.wgsl. #}
 {% import "lib/dense.wgsl" as dense %}
 {% import "matmul/batch.wgsl" as batch %}
 
-{% macro output(epilogue, axes, partial) %}
-{% set addends = {} if partial else epilogue.addends %}
-{% for name, format in addends.items() %}
+{% macro output(epilogue, axes, partial, experts=false) %}
+alias Sum = {{ "vec2<f32>" if epilogue.gated else "f32" }};
+
+{% if partial %}
+var<storage, read_write> out: array<Sum>;
+
+fn output_starts(slab: u32) -> vec4<u32> { return vec4(slab * p.m * p.n); }
+
+fn result(starts: vec4<u32>, m: u32, n: u32, sum: Sum) -> Sum { return sum; }
+
+fn store(starts: vec4<u32>, m: u32, n: u32, value: Sum) { out[starts.x + m * p.n + n] = value; }
+{% else %}
+{% for name, format in epilogue.addends.items() %}
 {{ dense.scalars(name, format) }}
 {% endfor %}
 var<storage, read_write> out: array<f32>;
 
-{% if partial %}
-fn output_starts(slab: u32) -> vec3<u32> { return vec3(slab * p.m * p.n); }
-
-fn finish(starts: vec3<u32>, m: u32, n: u32, sum: f32{{ ", up: f32" if epilogue.gated }}) {
-    let at = starts.x + m * p.n + n;
-    {% if epilogue.gated %}
-    out[2u * at] = sum;
-    out[2u * at + 1u] = up;
-    {% else %}
-    out[at] = sum;
-    {% endif %}
-}
-{% else %}
 {% if epilogue.activation %}
 {% include "lib/activations.wgsl" %}
 
 {% endif %}
-{{ batch.starts(["out"] + addends | list, axes) }}
-fn output_starts(batch: u32) -> vec3<u32> {
-    return vec3(out_start(batch), {{ "bias_start(batch)" if epilogue.bias else "0u" }}, {{ "residual_start(batch)" if epilogue.residual else "0u" }});
+{{ batch.starts(["out"] + epilogue.addends | list, axes) }}
+fn output_starts(batch: u32) -> vec4<u32> {
+    return vec4(
+        out_start(batch),
+        {{ "bias_start(batch)" if epilogue.bias else "0u" }},
+        {{ "up_bias_start(batch)" if epilogue.up_bias else "0u" }},
+        {{ "residual_start(batch)" if epilogue.residual else "0u" }});
 }
 
-fn finish(starts: vec3<u32>, m: u32, n: u32, sum: f32{{ ", up: f32" if epilogue.gated }}) {
+fn result(starts: vec4<u32>, m: u32, n: u32, sum: Sum) -> f32 {
+    {% if epilogue.gated %}
+    var value = sum.x;
+    var multiplier = sum.y;
+    {% else %}
     var value = sum;
+    {% endif %}
     {% if epilogue.bias %}
     value += bias_at(starts.y + m * p.bias_m_stride + n * p.bias_n_stride);
     {% endif %}
-    {% if epilogue.activation %}
-    value = {{ epilogue.activation }}(value){{ " * up" if epilogue.gated }};
+    {% if epilogue.up_bias %}
+    multiplier += up_bias_at(starts.z + m * p.up_bias_m_stride + n * p.up_bias_n_stride);
+    {% endif %}
+    {% if epilogue.activation == "swiglu_oai" %}
+    value = swiglu_oai(value, multiplier);
+    {% elif epilogue.activation %}
+    value = {{ epilogue.activation }}(value){{ " * multiplier" if epilogue.gated }};
     {% endif %}
     {% if epilogue.residual %}
-    value += residual_at(starts.z + m * p.residual_m_stride + n * p.residual_n_stride);
+    value += residual_at(starts.w + m * p.residual_m_stride + n * p.residual_n_stride);
     {% endif %}
-    out[starts.x + m * p.out_m_stride + n * p.out_n_stride] = value;
+    return {{ "bitcast<f32>(bitcast<u32>(value) | nan_bits)" if experts else "value" }};
+}
+
+fn store(starts: vec4<u32>, m: u32, n: u32, value: f32) {
+    out[starts.x + {{ "pair_at(m)" if experts else "m" }} * p.out_m_stride + n * p.out_n_stride] = value;
 }
 {% endif %}
+
+fn finish(starts: vec4<u32>, m: u32, n: u32, sum: Sum) { store(starts, m, n, result(starts, m, n, sum)); }
 {% endmacro %}

@@ -1,14 +1,14 @@
-{# Rounding activations to int8, and their product with a Run. #}
+{# Rounding activations to int8, and multiplying them with a Run. #}
 
 {% macro rounding() %}
-{% include "lib/peak.wgsl" %}
+{% include "lib/max_abs.wgsl" %}
 
 // 32 activations as signed bytes. `sums` holds the sum of all the bytes in its high half, and that of the
 // first 16 in its low half.
 struct Rounded { lo: vec4<u32>, hi: vec4<u32>, scale: f32, sums: i32 }
 
 // A NaN or an infinity ends up in the scale, which carries it to the result.
-fn scale_for(peak: u32) -> f32 { return bitcast<f32>(peak) * (1.0 / 127.0); }
+fn scale_for(max_abs: u32) -> f32 { return bitcast<f32>(max_abs) * (1.0 / 127.0); }
 
 // Adding 1.5 * 2^23 leaves the rounded integer in the low bits. The floor keeps the reciprocal finite.
 fn to_bytes(values: vec4<f32>, scale: f32) -> u32 {
@@ -26,10 +26,10 @@ fn rounded(lo: vec4<u32>, hi: vec4<u32>, scale: f32) -> Rounded {
 }
 {% endmacro %}
 
-{# NAME_product(w, x, sum) adds a run's product to sum. `zero` is what is still to be subtracted from w's bytes.
+{# NAME_multiply_add(w, x, sum) adds 32 products to sum. `zero` is what is still to be subtracted from w's bytes.
    The weight's scale is applied before the activation's, since their product alone can overflow. #}
-{% macro product(name, format, zero) %}
-fn {{ name }}_product(w: Run, x: Rounded, sum: f32) -> f32 {
+{% macro multiply_add(name, format, zero) %}
+fn {{ name }}_multiply_add(w: Run, x: Rounded, sum: f32) -> f32 {
     let total = x.sums >> 16u;
 {% if format.halves %}
     let first = (x.sums << 16u) >> 16u;

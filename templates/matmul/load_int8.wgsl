@@ -4,7 +4,7 @@ var<storage, read> x_scales: array<vec2<u32>>;
 
 alias x_Raw = Rounded;
 
-fn x_row(batch: u32, index: u32) -> u32 { return (batch * p.m + index) * (p.k / 32u); }
+fn x_row(start: u32, index: u32) -> u32 { return (start + index) * (p.k / 32u); }
 
 fn x_fetch(row: u32, run: u32) -> Rounded {
     let at = row + min(run, p.k / 32u - 1u);

@@ -1,124 +1,166 @@
-{# The product on matrix units: f16 operands, f32 sums.
+{# The matmul on matrix units, with f32 sums.
 
-   Each row of x and of the weights is multiplied by its own power of two, which puts its largest value near
-   the top of f16's range; the epilogue undoes both. Tiles are laid out (row, eight halves along K), with one
-   vector of padding a row. The subgroups form a grid of groups_m by groups_n by groups_k: with groups_k above
-   1, they split each tile along K, which is what keeps them busy when there are few input rows.
+   With f16 fragments, each row of x and of the weights is multiplied by its own power of two, which puts its
+   largest value near the top of f16's range; the epilogue undoes both. f32 fragments need no such thing.
 
-   Parameters: tile_m, tile_n, tile_k, groups_m, groups_n, groups_k, buffers, units (the fragment's shape). #}
-{% extends "matmul/staged.wgsl" %}
-{% set weights = form.named_weights %}
-{% set pitch = tile_k // 8 + 1 %}
-{% set down, across = tile_m // groups_m // units.m, tile_n // groups_n // units.n %}
-{% set cells = units.m * units.n %}
+   Shared memory holds the rows of x's tile and then of the weights', each padded by one 16-byte vector. The
+   subgroups form a grid of groups_m by groups_n by groups_k. Tiles are loaded into registers `prefetch` at a
+   time, while as many are multiplied: on NVIDIA, a thread that waits for one such load waits for all. With
+   two `buffers`, tiles alternate between them and a step needs one barrier.
+
+   Parameters: tile_m, tile_n, tile_k, groups_m, groups_n, groups_k, buffers, prefetch, units. #}
+{% extends "matmul/frame.wgsl" %}
+{% import "matmul/fragments.wgsl" as fragments %}
+{% import "matmul/stages.wgsl" as stages %}
+{% set threads, pitch = kernel.threads, kernel.pitch %}
+{% set shifted = units.dtype == "f16" %}
+
+{# Loads `prefetch` tiles, the first of them `ahead` tiles after k. #}
+{% macro fetch_tiles(ahead) %}
+{% for step in range(prefetch) %}
+    {% set start = "(k + %du)" % ((ahead + step) * tile_k) %}
+    {% set start = "min(%s, last_k)" % start if step else start %}
+    {% for stage, i in kernel.turns %}
+    {{ stages.if_dealt(stage, i, threads) }}{ {{ stage.name }}_next{{ i }}_{{ step }} = {{ stages.fetch(stage, i, start) }}; }
+    {% endfor %}
+{% endfor %}
+{% endmacro %}
 
 {% block helpers %}
-{% include "matmul/f16.wgsl" %}
-
-alias Left = subgroup_matrix_left<f16, {{ units.k }}, {{ units.m }}>;
-alias Right = subgroup_matrix_right<f16, {{ units.n }}, {{ units.k }}>;
-alias Sums = subgroup_matrix_result<f32, {{ units.n }}, {{ units.m }}>;
-
-var<workgroup> fragments: array<f32, {{ kernel.subgroups * cells }}>;
+{{ fragments.shared_memory(kernel) }}
 {% for stage in kernel.stages %}
-{% set name = stage.name %}
+{% if shifted %}
+var<storage, read> {{ stage.name }}_shifts: array<i32>;
 
-var<storage, read> {{ name }}_shifts: array<i32>;
-var<workgroup> {{ name }}_tile: array<vec4<u32>, {{ buffers * stage.rows * pitch }}>;
-
-{% if stage.operand.kind == "blocks" %}
-fn {{ name }}_stash(raw: {{ name }}_Raw, row: vec2<u32>, at: vec2<u32>, piece: u32, buffer: u32, factor: f32) {
-    var run = {{ name }}_unpack(raw, row, piece);
-    {% if not stage.operand.format.wide %}
-    run.scale *= factor;
-    run.offset *= factor;
-    {% endif %}
-    {% set last = " * factor" if stage.operand.format.wide else "" %}
-    {% for j in range(4) %}
-    {{ name }}_tile[(buffer * {{ stage.rows }}u + at.x) * {{ pitch }}u + 4u * at.y + {{ j }}u] = to_halves(
-        {{ name }}_floats(run, {{ (j >= 2) | lower }}, {{ 2 * j % 4 }}u){{ last }}, {{ name }}_floats(run, {{ (j >= 2) | lower }}, {{ 2 * j % 4 + 1 }}u){{ last }});
-    {% endfor %}
-}
-{% elif name == "x" %}
-fn x_stash(raw: x_Raw, row: u32, at: vec2<u32>, piece: u32, buffer: u32) {
-    x_tile[(buffer * {{ stage.rows }}u + at.x) * {{ pitch }}u + at.y] = raw;
-}
-{% else %}
-fn {{ name }}_fetch_octet(row: u32, octet: u32) -> array<{{ name }}_Raw, 2> {
-    return array({{ name }}_fetch(row, 2u * octet), {{ name }}_fetch(row, 2u * octet + 1u));
-}
-
-fn {{ name }}_stash(raw: array<{{ name }}_Raw, 2>, row: u32, at: vec2<u32>, piece: u32, buffer: u32, factor: f32) {
-    {{ name }}_tile[(buffer * {{ stage.rows }}u + at.x) * {{ pitch }}u + at.y] =
-        to_halves({{ name }}_floats(raw[0]) * factor, {{ name }}_floats(raw[1]) * factor);
-}
 {% endif %}
+{{ fragments.storer(stage, shifted) }}
 {% endfor %}
+
+// The finished sum at a place in the strip of outputs that is in shared memory.
+fn strip_sum(row: u32, column: u32) -> f32 {
+    var sum = shared_float(row * {{ 4 * kernel.strip_pitch }}u + column);
+{% for part in range(1, groups_k) %}
+    sum += shared_float((row + {{ part * kernel.strip_rows }}u) * {{ 4 * kernel.strip_pitch }}u + column);
+{% endfor %}
+    return sum;
+}
+
+fn output_sum(batch: u32, m: u32, n: u32, row: u32, column: u32) -> Sum {
+{% for w in form.named_weights %}
+    var {{ w }}_sum = strip_sum(row, {{ loop.index0 * tile_n }}u + column);
+    {% if shifted %}
+    {{ w }}_sum = unshifted({{ w }}_sum, x_shifts[x_start(batch) + x_index(m)] + {{ w }}_shifts[batch * p.n + n]);
+    {% endif %}
+{% endfor %}
+    return {{ "vec2(w_sum, up_sum)" if form.epilogue.gated else "w_sum" }};
+}
 {% endblock %}
 
 {% block builtins %}
     @builtin(subgroup_id) subgroup_id: u32,
 {% endblock %}
 
-{% block accumulators %}
-{% for stage in kernel.stages[1:] %}{% for i in range(stage.turns) %}
+{% block body %}
+{% for stage in kernel.stages %}
+{{ stages.places(stage, threads) }}
+{% endfor %}
+{% for stage, i in kernel.turns %}
+    {% for step in range(prefetch) %}
+    var {{ stage.name }}_next{{ i }}_{{ step }}: {{ stage.raw_type }};
+    {% endfor %}
+    {% if shifted and stage.name != "x" %}
     let {{ stage.name }}_factor{{ i }} = power_of_two({{ stage.name }}_shifts[batch * p.n + {{ stage.name }}_index{{ i }}]);
-{% endfor %}{% endfor %}
+    {% else %}
+    let {{ stage.name }}_factor{{ i }} = 1.0;
+    {% endif %}
+{% endfor %}
+
     // A driver that picks subgroups smaller than its largest gives more of them; the extra ones repeat work.
     let subgroup = subgroup_id % {{ kernel.subgroups }}u;
-    let first_n = subgroup % {{ groups_n }}u * {{ across * units.n }}u;
-    let first_m = subgroup / {{ groups_n }}u % {{ groups_m }}u * {{ down * units.m }}u;
-    let first_k = subgroup / {{ groups_n * groups_m }}u * {{ tile_k // groups_k // 8 }}u;
-{% for w in weights %}{% for i in range(down) %}
-   {% for j in range(across) %} var {{ w }}_sum{{ i }}_{{ j }} = Sums();{% endfor %}
+    let first_n = subgroup % {{ groups_n }}u * {{ tile_n // groups_n }}u;
+    let first_m = subgroup / {{ groups_n }}u % {{ groups_m }}u * {{ units.m }}u;
+    let part = subgroup / {{ groups_n * groups_m }}u;
+    let first_k = part * {{ (pitch - 1) // groups_k }}u;
+{% for i in range(kernel.down) %}
+    {% for column in kernel.columns %}
+    var sum{{ i }}_{{ column }} = Sums();
+    {% endfor %}
+{% endfor %}
 
-{% endfor %}{% endfor %}
-{% endblock %}
-
-{% block stash_arguments %}{% if name != "x" %}, {{ name }}_factor{{ i }}{% endif %}{% endblock %}
-
-{% block multiply %}
-{% for k in range(0, tile_k // groups_k // 8, units.k // 8) %}
+    let last_k = (k1 - 1u) / {{ tile_k }}u * {{ tile_k }}u;
+    var buffer = 0u;
+    var k = k0;
+{{ fetch_tiles(0) }}
+    loop {
+{% for stage, i in kernel.turns %}
+    {% for step in range(prefetch) %}
+        let {{ stage.name }}_raw{{ i }}_{{ step }} = {{ stage.name }}_next{{ i }}_{{ step }};
+    {% endfor %}
+{% endfor %}
+{% for step in range(prefetch) %}
+    {% for stage, i in kernel.turns %}
+        {% set name = stage.name %}
+        {{ stages.if_dealt(stage, i, threads) }}{
+            let at = buffer + ({{ kernel.first_row(stage) }}u + {{ name }}_at{{ i }}.x) * {{ pitch }}u + {{ name }}_at{{ i }}.y * {{ stage.chunk // kernel.vector }}u;
+            {{ name }}_store({{ name }}_raw{{ i }}_{{ step }}, {{ name }}_row{{ i }}, {{ stages.chunk(stage, i, "k") }}, at, {{ name }}_factor{{ i }});
+        }
+    {% endfor %}
+    {% if loop.first %}
+        // The branch also keeps a compiler from moving these loads down to their use.
+        if k + {{ prefetch * tile_k }}u < k1 {
+{{ fetch_tiles(prefetch) | indent(8, true) }}
+        }
+    {% endif %}
+        workgroupBarrier();
+    {% for offset in kernel.steps_along_k %}
         {
-    {% for w in weights %}{% for j in range(across) %}
-            let {{ w }}{{ j }} = subgroupMatrixLoad<Right, col_major>(
-                &{{ w }}_tile, (buffer * {{ tile_n }}u + first_n + {{ j * units.n }}u) * {{ pitch }}u + first_k + {{ k }}u, {{ pitch }}u);
-    {% endfor %}{% endfor %}
-    {% for i in range(down) %}
-            let x{{ i }} = subgroupMatrixLoad<Left, row_major>(
-                &x_tile, (buffer * {{ tile_m }}u + first_m + {{ i * units.m }}u) * {{ pitch }}u + first_k + {{ k }}u, {{ pitch }}u);
-        {% for w in weights %}{% for j in range(across) %}
-            {{ w }}_sum{{ i }}_{{ j }} = subgroupMatrixMultiplyAccumulate(x{{ i }}, {{ w }}{{ j }}, {{ w }}_sum{{ i }}_{{ j }});
-        {% endfor %}{% endfor %}
+            let at = buffer + first_k + {{ offset }}u;
+        {% for column in kernel.columns %}
+            let w{{ column }} = load_right(at + (first_n + {{ tile_m + column }}u) * {{ pitch }}u);
+        {% endfor %}
+        {% for i in range(kernel.down) %}
+            let x{{ i }} = load_left(at + (first_m + {{ i * kernel.strip_rows }}u) * {{ pitch }}u);
+            {% for column in kernel.columns %}
+            sum{{ i }}_{{ column }} = subgroupMatrixMultiplyAccumulate(x{{ i }}, w{{ column }}, sum{{ i }}_{{ column }});
+            {% endfor %}
+        {% endfor %}
+        }
+    {% endfor %}
+        k += {{ tile_k }}u;
+        if k >= k1 { break; }
+    {% if buffers == 2 %}
+        buffer ^= {{ kernel.buffer_vectors }}u;
+    {% else %}
+        workgroupBarrier();
+    {% endif %}
+{% endfor %}
+    }
+
+    // Which thread holds which sum is the driver's secret, so they pass through shared memory, a strip of
+    // rows at a time.
+    let starts = output_starts(slab);
+    let corner = (part * {{ kernel.strip_rows }}u + first_m) * {{ kernel.strip_pitch }}u + first_n / 4u;
+    for (var top = 0u; top < min(m1 - m0, {{ tile_m }}u); top += {{ kernel.strip_rows }}u) {
+        workgroupBarrier();
+{% for i in range(kernel.down) %}
+        if top == {{ i * kernel.strip_rows }}u {
+    {% for column in kernel.columns %}
+            store_sums(corner + {{ column // 4 }}u, sum{{ i }}_{{ column }});
     {% endfor %}
         }
 {% endfor %}
-{% endblock %}
-
-{% block store %}
-{% set outputs = groups_m * groups_n * cells %}
-{% set turns = range(0, outputs, kernel.threads) %}
-    // Which thread holds which sum is the driver's secret, so fragments pass through workgroup memory.
-{% for i in range(down) %}{% for j in range(across) %}
-    {
-    {% for w in weights %}
         workgroupBarrier();
-        subgroupMatrixStore<row_major>(&fragments, subgroup * {{ cells }}u, {{ w }}_sum{{ i }}_{{ j }}, {{ units.n }}u);
-        workgroupBarrier();
-        {% for first in turns %}
-        let {{ w }}{{ first }} = {% for part in range(groups_k) %}{{ " + " if part }}fragments[(thread + {{ first }}u) % {{ outputs }}u + {{ part * outputs }}u]{% endfor %};
-        {% endfor %}
-    {% endfor %}
-    {% for first in turns %}
-        {
-            let cell = thread + {{ first }}u;
-            let m = m0 + cell / {{ groups_n * cells }}u * {{ down * units.m }}u + {{ i * units.m }}u + cell % {{ cells }}u / {{ units.n }}u;
-            let n = n0 + cell / {{ cells }}u % {{ groups_n }}u * {{ across * units.n }}u + {{ j * units.n }}u + cell % {{ units.n }}u;
-            if cell < {{ outputs }}u && m < p.m && n < p.n {
-                finish(starts, m, n{% for w in weights %}, unshifted({{ w }}{{ first }}, x_shifts[batch * p.m + m] + {{ w }}_shifts[batch * p.n + n]){% endfor %});
-            }
+        for (var first = thread; first < {{ kernel.strip_rows * tile_n }}u; first += {{ kernel.stores * threads }}u) {
+            // All the loads come before the stores, so that they are in flight together.
+{% for j in range(kernel.stores) %}
+            let at{{ j }} = vec2((first + {{ j * threads }}u) / {{ tile_n }}u, (thread + {{ j * threads }}u) % {{ tile_n }}u);
+            let place{{ j }} = vec2(m0 + top, n0) + at{{ j }};
+            let inside{{ j }} = min(place{{ j }}, vec2(m1, p.n) - 1u);
+            let value{{ j }} = result(starts, inside{{ j }}.x, inside{{ j }}.y, output_sum(batch, inside{{ j }}.x, inside{{ j }}.y, at{{ j }}.x, at{{ j }}.y));
+{% endfor %}
+{% for j in range(kernel.stores) %}
+            if all(place{{ j }} == inside{{ j }}) { store(starts, place{{ j }}.x, place{{ j }}.y, value{{ j }}); }
+{% endfor %}
         }
-    {% endfor %}
     }
-{% endfor %}{% endfor %}
 {% endblock %}

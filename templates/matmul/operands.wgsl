@@ -3,20 +3,20 @@
 {% import "lib/dense.wgsl" as dense %}
 {% import "conv/patches.wgsl" as patches %}
 
-{% macro loaders(named, threads) %}
+{% macro loaders(named, threads, little_else=false) %}
 {% if named.values() | selectattr("kind", "eq", "blocks") | list %}
 {% include "lib/runs.wgsl" %}
 {% endif %}
 {% for name, operand in named.items() %}
 
 {% if operand.kind == "blocks" %}
-{{ blocks.loader(name, operand.format, threads) }}
+{{ blocks.loader(name, operand.format, threads, little_else) }}
 {% elif operand.kind == "patches" %}
 {{ patches.loader(name, operand.format, operand.window) }}
 {% elif operand.kind == "int8" %}
 {% include "matmul/load_int8.wgsl" %}
-{% elif operand.kind == "halves" %}
-{% include "matmul/load_halves.wgsl" %}
+{% elif operand.kind == "f16" %}
+{% include "matmul/load_f16.wgsl" %}
 {% else %}
 {{ dense.loader(name, operand.format, operand.kind == "aligned") }}
 {% endif %}

@@ -1,10 +1,10 @@
-{# Adds up the partial sums of a product that was split along K, in a fixed order, and applies its epilogue.
+{# Adds up the partial sums of a matmul that was split along K, in a fixed order, and applies its epilogue.
    A thread an output. Parameters: epilogue, batch_axes. #}
 {% extends "lib/kernel.wgsl" %}
 {% from "matmul/epilogue.wgsl" import output %}
 
 {% block declarations %}
-var<storage, read> partials: array<{{ "vec2<f32>" if epilogue.gated else "f32" }}>;
+var<storage, read> partials: array<Sum>;
 {{ output(epilogue, batch_axes, false) }}
 {% endblock %}
 
@@ -14,6 +14,14 @@ var<storage, read> partials: array<{{ "vec2<f32>" if epilogue.gated else "f32" }
     let outputs = p.m * p.n;
     let first = i / outputs * p.splits * outputs + i % outputs;
     var sum = partials[first];
-    for (var split = 1u; split < p.splits; split++) { sum += partials[first + split * outputs]; }
-    finish(output_starts(i / outputs), i % outputs / p.n, i % p.n, {{ "sum.x, sum.y" if epilogue.gated else "sum" }});
+    // Four loads are in flight at a time.
+    for (var split = 1u; split < p.splits; split += 4u) {
+{% for j in range(4) %}
+        let part{{ j }} = partials[first + min(split + {{ j }}u, p.splits - 1u) * outputs];
+{% endfor %}
+{% for j in range(4) %}
+        sum = select(sum, sum + part{{ j }}, split + {{ j }}u < p.splits);
+{% endfor %}
+    }
+    finish(output_starts(i / outputs), i % outputs / p.n, i % p.n, sum);
 {% endblock %}

@@ -1,6 +1,6 @@
-{# The product of many tiny dense matrices, which would leave a tile empty. A thread an output, across the batch.
+{# The matmul of many tiny dense matrices, which would leave a tile empty. A thread an output, across the batch.
    Parameters: form. #}
-{% extends "matmul/product.wgsl" %}
+{% extends "matmul/frame.wgsl" %}
 
 {% block main %}
     let i = group * {{ kernel.threads }}u + thread;
@@ -19,5 +19,5 @@
         {{ w }}_sum += dot(values, {{ w }}_floats({{ w }}_fetch({{ w }}_row0, quad)));
 {% endfor %}
     }
-    finish(output_starts(batch), m, n{% for w in form.named_weights %}, {{ w }}_sum{% endfor %});
+    finish(output_starts(batch), m, n, {{ "vec2(w_sum, up_sum)" if form.epilogue.gated else "w_sum" }});
 {% endblock %}

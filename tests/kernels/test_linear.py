@@ -55,15 +55,24 @@ def test_the_kernels_that_a_gpu_gets(m, precision):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "m", "limits"),
-    [("q4_k", 13, {}), ("q4_k", 13, {"subgroups": False}), ("q8_0", 7, {"subgroups": False})],
+    ("dtype", "m", "subgroups", "kernel"),
+    [
+        ("q4_k", 13, True, ("few_row", 4)),
+        ("q4_k", 13, False, ("tiled", 16)),
+        ("q8_0", 7, False, ("few_row", 8)),
+    ],
     ids=["4 rows at a time", "the 16-row tile", "8 rows at a time"],
 )
-def test_several_rows_on_a_large_weight_as_on_a_gpu(dtype, m, limits):
+def test_several_rows_on_a_large_weight_as_on_a_gpu(device, dtype, m, subgroups, kernel):
+    if not device._capabilities.int8_dot or subgroups > device._capabilities.subgroups:
+        pytest.skip("needs subgroups and int8 dot products")
     w, values = weights(dtype, 2093, 2304)
     x = normal(m, 2304)
     product = x @ values.T
-    with as_on_a_gpu(**limits):
+    with as_on_a_gpu(subgroups=subgroups, matrix=None):
+        for operation, operands in (cw.linear, [w]), (cw.swiglu, [w, w]):
+            dispatches = cw.explain(operation, x, *operands, precision="fast")
+            assert [(each.variant, each.tile[0]) for each in dispatches if each.tile] == [kernel]
         assert_product(cw.linear(x, w, precision="fast"), x, values, "fast")
         gated = cw.swiglu(x, w, w, precision="fast").numpy()
     assert row_error(gated, ACTIVATIONS["silu"](product) * product) <= 3e-2
@@ -113,9 +122,10 @@ def test_activations(activation):
 def test_a_vector_gives_a_vector():
     w, values = weights("q4_0", 70, 64)
     x = normal(64)
-    y = cw.linear(x, w, normal(70), residual=-normal(70))
+    bias, residual = normal(70), normal(70, seed=1)
+    y = cw.linear(x, w, bias, residual=residual)
     assert y.shape == (70,)
-    assert_product(y.numpy()[None], x[None], values)
+    assert row_error(y.numpy(), values @ x + bias + residual) <= 1e-5
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -1,11 +1,13 @@
-{# The frame of the matmul bodies: out[m, n] = epilogue(sum over k of x[m, k] * w[n, k]), for each batch.
-   A gated product has a second weight, `up`. A workgroup computes kernel.tile_m by kernel.tile_n outputs over
-   k0 to k1, which is all of K unless K is split. Workgroups that share weights are neighbours in the grid.
+{# The frame of the matmul kernels: out[m, n] = epilogue(sum over k of x[m, k] * w[n, k]), for each batch.
+   A gated matmul has a second weight, `up`. A workgroup computes the outputs from (m0, n0) to the end of its
+   tile, or to (m1, p.n), over k0 to k1, which is all of K unless K is split. Workgroups that share weights
+   are neighbours in the grid.
 
    Parameters: form (operands, epilogue, batch axes), split. #}
 {% extends "lib/kernel.wgsl" %}
 {% import "matmul/batch.wgsl" as batch %}
 {% import "matmul/epilogue.wgsl" as epilogue %}
+{% import "matmul/experts.wgsl" as experts %}
 {% import "matmul/int8.wgsl" as bytes %}
 {% import "matmul/operands.wgsl" as operands %}
 
@@ -13,34 +15,44 @@
 {% if kernel.arithmetic == "int8" %}
 {{ bytes.rounding() }}
 {% endif %}
-{{ operands.loaders(kernel.operands, kernel.threads) }}
-{% if kernel.operands.x.prepared %}
-fn x_start(batch: u32) -> u32 { return batch; }
+{{ operands.loaders(kernel.operands, kernel.threads, kernel.arithmetic == "int8" and kernel.tile_m <= 4) }}
+{% if kernel.x.prepared %}
+fn x_start(batch: u32) -> u32 { return {{ "0u" if form.experts else "batch * p.m" }}; }
 
 {{ batch.starts(form.named_weights, form.batch_axes) }}
 {% else %}
 {{ batch.starts(kernel.operands, form.batch_axes) }}
 {% endif %}
+{% if form.experts %}
+{{ experts.rows(kernel.grouped) }}
+{% else %}
+fn x_index(m: u32) -> u32 { return m; }
+{% endif %}
+
 {% block helpers %}{% endblock %}
 
-{{ epilogue.output(form.epilogue, form.batch_axes, split) }}
+{{ epilogue.output(form.epilogue, form.batch_axes, split, form.experts) }}
 {% endblock %}
 
 {% block main %}
-{% block prologue %}{{ operands.stage(kernel.operands) }}{% endblock %}
-    var rest = group;
-{% if kernel.variant == "gemv" %}
-    let m0 = 0u;
+{% if form.experts %}
+{{ experts.place(kernel) }}
 {% else %}
+    var rest = group;
+    {% if kernel.variant == "gemv" %}
+    let m0 = 0u;
+    {% else %}
     let m0 = rest % p.tiles_m * {{ kernel.tile_m }}u;
     rest /= p.tiles_m;
-{% endif %}
-{% if split or form.batch_axes %}
+    {% endif %}
+    let m1 = p.m;
+    {% if split or form.batch_axes %}
     let n0 = rest % p.tiles_n * {{ kernel.tile_n }}u;
     let slab = rest / p.tiles_n;
-{% else %}
+    {% else %}
     let n0 = rest * {{ kernel.tile_n }}u;
     let slab = 0u;
+    {% endif %}
 {% endif %}
 {% if split %}
     let batch = slab / p.splits;
@@ -51,5 +63,6 @@ fn x_start(batch: u32) -> u32 { return batch; }
     let k0 = 0u;
     let k1 = p.k;
 {% endif %}
+{{ operands.stage(kernel.operands) }}
 {% block body %}{% endblock %}
 {% endblock %}

@@ -1,0 +1,140 @@
+"""A feed-forward block of experts: choosing them for each token, and running them, all on the GPU."""
+
+from cera_wgpu.errors import FormatError, LimitError, ShapeError
+from cera_wgpu.formats.table import F32, I32
+from cera_wgpu.kernels.experts import MixExperts, Route
+from cera_wgpu.kernels.operands import Epilogue
+from cera_wgpu.ops import checks
+from cera_wgpu.ops.expert_linear import biases_of, check_experts, expert_ids
+from cera_wgpu.ops.launch import launch
+from cera_wgpu.ops.swiglu import fusable
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.elementwise import as_f32, power_of_two, whole_rows
+from cera_wgpu.planning.experts import Routing, in_rows, multiply_experts, token_ranges
+from cera_wgpu.planning.product import Options
+from cera_wgpu.planning.views import View, Views, addressing
+from cera_wgpu.tensor import Operand, Tensor
+
+GATES = ("silu", "gelu", "swiglu_oai")
+MOST_EXPERTS = 1024  # that a token chooses among
+
+
+def route(
+    logits: Operand,
+    k: int,
+    *,
+    scoring: str = "softmax",
+    normalize: bool,
+    selection_bias: "Operand | None" = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the ids and the weights of each token's k best experts, both (M, k), the best first.
+
+    An expert's score is the softmax or the sigmoid of `logits` (M, E). `selection_bias` (E,) is added to the
+    scores only to choose. The weights are the chosen scores, over their sum with `normalize`.
+    """
+    if scoring not in ("softmax", "sigmoid"):
+        raise FormatError(f"unknown scoring {scoring!r}; it is 'softmax' or 'sigmoid'")
+    result: tuple[Tensor, Tensor] = launch(_plan_route, (logits, selection_bias), k, scoring, bool(normalize))
+    return result
+
+
+def expert_mlp(
+    x: Operand,
+    ids: Operand,
+    weights: Operand,
+    gate: Operand,
+    up: Operand,
+    down: Operand,
+    *,
+    activation: str = "silu",
+    gate_bias: "Operand | None" = None,
+    up_bias: "Operand | None" = None,
+    down_bias: "Operand | None" = None,
+    residual: "Operand | None" = None,
+    precision: str = "exact",
+) -> Tensor:
+    """Returns residual plus the sum over j of weights[m, j] times expert ids[m, j]'s gated MLP of x[m].
+
+    x has shape (M, K), gate and up (E, F, K), down (E, N, F), and each bias a row for each expert.
+    "swiglu_oai" is gpt-oss's g * sigmoid(1.702 g) * (u + 1), with g at most 7 and u within ±7.
+    """
+    if activation not in GATES:
+        raise FormatError(f"unknown activation {activation!r}; a gate takes {', '.join(GATES)}")
+    chosen = expert_ids(ids, gate, x, weights, up, down)
+    operands = x, chosen, weights, gate, up, down, gate_bias, up_bias, down_bias, residual
+    result: Tensor = launch(_plan_mlp, operands, activation, checks.is_fast(precision))
+    return result
+
+
+def _plan_route(
+    plan: Builder, logits: View, bias: View | None, k: int, scoring: str, normalize: bool
+) -> tuple[View, View]:
+    checks.floats(logits=logits)
+    if len(logits.shape) != 2 or not 1 <= k <= logits.shape[1]:
+        raise ShapeError(f"cannot choose {k} experts from logits of shape {logits.shape}")
+    tokens, experts = logits.shape
+    if experts > MOST_EXPERTS:
+        raise LimitError(f"a token can choose among at most {MOST_EXPERTS} experts, got {experts}")
+    bias = checks.addend("selection_bias", bias, (experts,))
+    biases = {"bias": as_f32(plan, bias, any_base=True)} if bias else {}
+    ids, weights = plan.tensor(I32, (tokens, k)), plan.tensor(F32, (tokens, k))
+    views = {"ids": ids, "weights": weights, "logits": in_rows(plan, as_f32(plan, logits, any_base=True))}
+    capacity = max(power_of_two(experts), 128)
+    kernel = Route(scoring=scoring, normalize=normalize, biased=bool(biases), capacity=capacity)
+    for start, stop in token_ranges(plan, list(views.values()), 1):
+        part = {name: view.slice(0, start, stop) for name, view in views.items()} | biases
+        plan.launch(kernel, stop - start, part, addressing(part, 0) | {"experts": experts, "choices": k})
+    return ids, weights
+
+
+def _plan_mlp(
+    plan: Builder,
+    x: View,
+    ids: View,
+    weights: View,
+    gate: View,
+    up: View,
+    down: View,
+    gate_bias: View | None,
+    up_bias: View | None,
+    down_bias: View | None,
+    residual: View | None,
+    activation: str,
+    fast: bool,
+) -> View:
+    checks.floats(x=x, weights=weights)
+    if len(x.shape) != 2 or len(ids.shape) != 2 or weights.shape != ids.shape or ids.shape[0] != x.shape[0]:
+        shapes = f"{x.shape}, {ids.shape} and {weights.shape}"
+        raise ShapeError(f"x needs shape (M, K), and ids and weights (M, k), got {shapes}")
+    check_experts((None, None, x.shape[1]), gate=gate, up=up)
+    experts, width, k = gate.shape
+    check_experts((experts, None, width), down=down)
+    if not fusable(plan, gate, up):
+        raise FormatError(f"experts cannot have a gate of {gate.format} with an up of {up.format}")
+    if not ids.shape[1]:
+        raise ShapeError(f"each token needs one expert or more, got ids of shape {ids.shape}")
+    n = down.shape[1]
+    inner, outer = biases_of(gate, bias=gate_bias, up_bias=up_bias), biases_of(down, bias=down_bias)
+    out = plan.tensor(F32, (x.shape[0], n))
+    views = {"ids": in_rows(plan, ids), "x": in_rows(plan, x), "out": out}
+    views["weights"] = in_rows(plan, as_f32(plan, weights, any_base=True))
+    if addend := checks.addend("residual", residual, out.shape):
+        views["residual"] = whole_rows(plan, addend)
+    for start, stop in token_ranges(plan, list(views.values()), max(k, width, n)):
+        part = {name: view.slice(0, start, stop) for name, view in views.items()}
+        routing = Routing(part["ids"], experts)
+        hidden, results = (plan.tensor(F32, (*routing.ids.shape, size)) for size in (width, n))
+        gated = {"w": gate, "up": up}
+        multiply_experts(plan, hidden, part["x"], routing, gated, inner, Options(activation, fast))
+        multiply_experts(plan, results, hidden, routing, {"w": down}, outer, Options(fast=fast))
+        _mix(plan, part | {"y": results})
+    return out
+
+
+def _mix(plan: Builder, views: Views) -> None:
+    out, residual = views["out"], views.get("residual")
+    kernel = MixExperts(epilogue=Epilogue(residual=residual.format if residual else None))
+    parameters = addressing(views, 0) | {"n": out.shape[1], "choices": views["ids"].shape[1]}
+    for name in {"out", "residual"} & views.keys():
+        parameters |= {f"{name}_m_stride": views[name].strides[0], f"{name}_n_stride": views[name].strides[1]}
+    plan.launch_each(kernel, out.size, views, parameters)

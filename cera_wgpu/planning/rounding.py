@@ -1,0 +1,73 @@
+"""The launches that round x ahead of a matmul, to int8 or to f16, and may apply an RMS norm on the way."""
+
+from dataclasses import dataclass
+
+from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.kernels.helpers import RoundF16, RoundInt8
+from cera_wgpu.kernels.product import Product
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.views import View, addressing
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: View
+    eps: float
+
+    @property
+    def parameters(self) -> dict[str, int | float]:
+        return {"norm_base": self.weight.base, "eps": self.eps}
+
+
+def padded_k(kernel: Product, k: int) -> int:
+    """The length of a row of x as f16. Kernels with different tiles share it where they can."""
+    step = max(kernel.tile[2], 256 if k > 256 else 32) if kernel.tile else 1
+    return ceil_div(k, step) * step
+
+
+def largest_buffer(kernel: Product, x: View, w: View) -> int:
+    """The bytes of the largest buffer that `rounded` and `weight_shifts` make."""
+    k = x.shape[-1]
+    if kernel.x.kind == "f16":
+        return max(ceil_div(x.size // k, 8) * 16 * padded_k(kernel, k), 4 * w.size // k)
+    return x.size * kernel.x.prepared
+
+
+def _parameters(x: View, norm: Norm | None) -> dict[str, int | float]:
+    sizes = {"m": x.shape[-2], "k": x.shape[-1], "x_row_stride": x.strides[-2], "x_k_stride": x.strides[-1]}
+    return {**sizes, **addressing({"x": x}, len(x.shape) - 2), **(norm.parameters if norm else {})}
+
+
+def rounded(plan: Builder, kernel: Product, x: View, norm: Norm | None) -> dict[str, int]:
+    """Rounds x of shape (batch..., m, k) as the kernel wants it. Returns the kernel's bindings for it."""
+    k, axes = x.shape[-1], len(x.shape) - 2
+    rows, parameters = x.size // k, _parameters(x, norm)
+    inputs = {"x": x, "norm": norm.weight} if norm else {"x": x}
+    if kernel.x.kind == "int8":
+        values, scales = plan.scratch(x.size), plan.scratch(x.size // 4)
+        rounder = RoundInt8(x=x.operand, batch_axes=axes, norm=norm is not None)
+        groups = rows if norm else ceil_div(x.size // 32, rounder.threads)
+        parameters["count"] = x.size // 32
+        plan.launch(rounder, groups, {**inputs, "bytes": values, "scales": scales}, parameters)
+        return {"x": values, "x_scales": scales}
+    padded = parameters["padded_k"] = padded_k(kernel, k)
+    values, shifts = plan.scratch(ceil_div(rows, 8) * 16 * padded), plan.scratch(4 * rows)
+    # With few rows, only wide workgroups keep enough loads in flight.
+    width = _width(plan, 1024 if rows <= 128 and k > 4096 and not norm else 256)
+    converter = RoundF16(x=x.operand, batch_axes=axes, convert=True, width=width, norm=norm is not None)
+    plan.launch(converter, rows, {**inputs, "shifts": shifts, "out": values}, parameters)
+    return {"x": values, "x_shifts": shifts}
+
+
+def weight_shifts(plan: Builder, w: View) -> int:
+    """The buffer of the power of two for each row of w. That of an input is worked out once, and kept."""
+    rows = w.size // w.shape[-1]
+    shifts = plan.scratch(4 * rows)
+    kernel = RoundF16(x=w.operand, batch_axes=len(w.shape) - 2, convert=False, width=_width(plan, 128))
+    memo = (w.slot, shifts) if plan.is_input(w) else None
+    plan.launch(kernel, rows, {"x": w, "shifts": shifts}, _parameters(w, None), memo=memo)
+    return shifts
+
+
+def _width(plan: Builder, wanted: int) -> int:
+    return min(plan.device.threads, 64 if plan.device.cpu else wanted)

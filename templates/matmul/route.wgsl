@@ -1,0 +1,77 @@
+{# Chooses each token's p.choices best experts, the best first and the lower id among equals, and their weights.
+   A workgroup a token. Parameters: scoring (softmax or sigmoid), normalize, biased, capacity. #}
+{% extends "lib/kernel.wgsl" %}
+{% set threads = kernel.threads %}
+
+{% block declarations %}
+{% include "lib/activations.wgsl" %}
+
+var<storage, read> logits: array<f32>;
+{% if biased %}
+var<storage, read> bias: array<f32>;
+{% endif %}
+var<storage, read_write> ids: array<u32>;
+var<storage, read_write> weights: array<f32>;
+
+var<workgroup> keys: array<u32, {{ capacity }}>;
+var<workgroup> scores: array<f32, {{ capacity }}>;
+var<workgroup> chosen: array<u32, {{ capacity }}>;
+
+// Unsigned integers in the order of the floats, with NaN highest so that it is chosen and shows.
+fn key_of(value: f32) -> u32 {
+    let bits = bitcast<u32>(value);
+    let size = bits & 0x7fffffffu;
+    return select(0x80000000u + size, 0x80000000u - size, bits != size && size <= 0x7f800000u);
+}
+
+fn sum_of_scores() -> f32 {
+    var sum = 0.0;
+    for (var expert = 0u; expert < p.experts; expert++) { sum += scores[expert]; }
+    return sum;
+}
+{% endblock %}
+
+{% block main %}
+    let row = p.logits_base + group * p.experts;
+{% if scoring == "softmax" %}
+    for (var expert = thread; expert < p.experts; expert += {{ threads }}u) { scores[expert] = logits[row + expert]; }
+    workgroupBarrier();
+    var largest = scores[0];
+    for (var expert = 1u; expert < p.experts; expert++) { largest = max(largest, scores[expert]); }
+    workgroupBarrier();
+{% endif %}
+    for (var expert = thread; expert < p.experts; expert += {{ threads }}u) {
+        let logit = logits[row + expert];
+        scores[expert] = {{ "exp(logit - largest)" if scoring == "softmax" else "sigmoid(logit)" }};
+        keys[expert] = key_of(logit);
+    }
+    workgroupBarrier();
+    let divisor = {{ "sum_of_scores()" if scoring == "softmax" and (biased or not normalize) else "1.0" }};
+{% if biased %}
+    for (var expert = thread; expert < p.experts; expert += {{ threads }}u) {
+        keys[expert] = key_of(scores[expert] / divisor + bias[p.bias_base + expert]);
+    }
+    workgroupBarrier();
+{% endif %}
+
+    for (var expert = thread; expert < p.experts; expert += {{ threads }}u) {
+        let key = keys[expert];
+        var rank = 0u;
+        for (var other = 0u; other < p.experts; other++) {
+            rank += u32(keys[other] > key - u32(other < expert));
+        }
+        chosen[rank] = expert;
+    }
+    workgroupBarrier();
+
+{% if normalize %}
+    var total = 1e-30;
+    for (var i = 0u; i < p.choices; i++) { total += scores[chosen[i]]; }
+{% else %}
+    let total = divisor;
+{% endif %}
+    for (var i = thread; i < p.choices; i += {{ threads }}u) {
+        ids[p.ids_base + group * p.choices + i] = chosen[i];
+        weights[p.weights_base + group * p.choices + i] = scores[chosen[i]] / total;
+    }
+{% endblock %}

@@ -1,0 +1,105 @@
+"""Matmuls over experts, routing, and the block that they make, against float64."""
+
+import numpy as np
+import pytest
+from support import ACTIVATIONS, VARIANTS, assert_product, forced, normal, sigmoid, weights
+
+import cera_wgpu as cw
+from cera_wgpu.nn.experts import expert_mlp, route
+from cera_wgpu.ops.expert_linear import expert_linear
+from cera_wgpu.tuning.reference import BOUNDS, row_error
+
+E, N, K = 5, 67, 256
+# Expert 1 gets most of the pairs and expert 3 none. Some tokens choose one expert twice.
+SKEWED = np.random.default_rng(0).choice(E, (23, 2), p=[0.1, 0.75, 0.1, 0, 0.05])
+
+
+def by_experts(x, values, ids):
+    rows = x if x.ndim == 3 else x[:, None].repeat(ids.shape[1], axis=1)
+    return np.einsum("mjk,mjnk->mjn", rows.astype(np.float64), values[ids])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_skewed_repeated_unused_and_unknown_experts_in_every_kernel(variant):
+    (w, values), bias = weights("q4_k", E, N, K), normal(E, N)
+    ids = SKEWED.copy()
+    ids[4, 1], ids[9, 0] = E, -1
+    known = ids == SKEWED
+    with forced(variant) as precision:
+        for x in normal(23, K), normal(23, 2, K):
+            y = expert_linear(x, w, cw.array(ids), bias, precision=precision).numpy()
+            expected = by_experts(x, values, SKEWED) + bias[SKEWED]
+            assert np.isnan(y[~known]).all()
+            assert row_error(y[known], expected[known]) <= BOUNDS[precision]
+
+
+@pytest.mark.parametrize(("dtype", "k"), [("f16", 33), ("iq4_nl", 32)])
+def test_one_token_reads_only_its_experts(dtype, k):
+    (w, values), x = weights(dtype, E, N, k), normal(1, k)
+    assert_product(expert_linear(x, w, [[4]]).numpy()[0], x, values[4])
+    assert [dispatch.variant for dispatch in cw.explain(expert_linear, x, w, [[4]])] == ["gemv"]
+
+
+@pytest.mark.parametrize("tokens", [2, 23])
+def test_experts_and_tokens_larger_than_a_binding(open_device, tokens):
+    small = open_device(max_storage_buffer_binding_size=8192)
+    w, values = weights("q4_k", E, N, K, device=small)
+    x, ids = normal(tokens, K), SKEWED[:tokens]
+    assert len(w._shards) > E
+    assert row_error(expert_linear(x, w, ids).numpy(), by_experts(x, values, ids)) <= BOUNDS["exact"]
+
+
+def test_bad_and_empty_operands():
+    w = normal(E, 3, 4)
+    with pytest.raises(IndexError, match="index 5 is out of range for 5 experts"):
+        expert_linear(normal(1, 4), w, [[5]])
+    with pytest.raises(cw.ShapeError, match=r"w must have shape \(E, N, 8\)"):
+        expert_linear(normal(1, 8), w, [[0]])
+    with pytest.raises(cw.ShapeError, match="ids need shape"):
+        expert_linear(normal(2, 4), w, [[0]])
+    assert expert_linear(normal(0, 4), w, np.zeros((0, 2), int)).shape == (0, 2, 3)
+    assert expert_linear(normal(1, 0), w[..., :0], [[2]], w[..., 0]).tolist() == [[w[2, :, 0].tolist()]]
+
+
+@pytest.mark.parametrize(
+    ("scoring", "normalize", "biased"),
+    [("softmax", True, False), ("softmax", False, True), ("sigmoid", True, True)],
+)
+def test_route(scoring, normalize, biased):
+    logits, bias = normal(4, 150), normal(150) / 50 * biased
+    logits[1], logits[2, 7] = -0.5, 200
+    wide = logits.astype(np.float64)
+    scores = sigmoid(wide) if scoring == "sigmoid" else np.exp(wide) / np.exp(wide).sum(axis=1, keepdims=True)
+    expected = np.argsort(-(scores + bias), axis=1, kind="stable")[:, :3]
+    chosen = np.take_along_axis(scores, expected, axis=1)
+    ids, shares = route(
+        logits, 3, scoring=scoring, normalize=normalize, selection_bias=bias if biased else None
+    )
+    assert ids.tolist() == expected.tolist()
+    divisor = chosen.sum(axis=1, keepdims=True) if normalize else 1
+    np.testing.assert_allclose(shares, chosen / divisor, rtol=1e-5, atol=1e-30)
+
+
+def test_a_nan_logit_shows_in_the_weights():
+    ids, shares = route([[1, np.nan, 2]], 2, normalize=True)
+    assert ids.tolist() == [[1, 2]]
+    assert np.isnan(shares.numpy()).all()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "activation", "precision"), [(1, "silu", "fast"), (23, "swiglu_oai", "exact")]
+)
+def test_expert_mlp_with_gate_and_up_in_one_tensor(tokens, activation, precision):
+    (fused, values), (down, down_values) = weights("q8_0", E, 64, K), weights("q8_0", E, N, 32)
+    x, ids, shares = normal(tokens, K), SKEWED[:tokens], abs(normal(tokens, 2))
+    bias, down_bias, residual = normal(E, 64), normal(E, N), normal(tokens, N)
+    biases = {"gate_bias": cw.array(bias)[:, :32], "up_bias": bias[:, 32:], "down_bias": down_bias}
+    options = {"activation": activation, "residual": residual, "precision": precision, **biases}
+    y = expert_mlp(x, ids, shares, fused[:, :32], fused[:, 32:], down, **options)
+    g, u = np.split(by_experts(x, values, ids) + bias[ids], 2, axis=-1)
+    if activation == "swiglu_oai":
+        hidden = np.minimum(g, 7) * sigmoid(1.702 * np.minimum(g, 7)) * (np.clip(u, -7, 7) + 1)
+    else:
+        hidden = ACTIVATIONS[activation](g) * u
+    results = by_experts(hidden, down_values, ids) + down_bias[ids]
+    assert row_error(y.numpy(), (shares[..., None] * results).sum(axis=1) + residual) <= 3 * BOUNDS[precision]
