@@ -1,25 +1,33 @@
-"""Scores texts by perplexity on Ray actors, each with a device and a model of its own.
+"""Scores reviews on Ray actors. Each has a device and a model of its own, and computes a batch at once.
 
     pip install ray
-    python examples/ray_scoring.py [--model SOURCE] [--actors N] [TEXT ...]
+    python examples/ray_scoring.py [--model SOURCE] [--actors N] [--batch N] [TEXT ...]
 
 Ray starts on this machine, unless RAY_ADDRESS names a cluster. There, every node needs cera-wgpu.
 """
 
 import argparse
+import math
 
-import numpy as np
 import ray
 from ray.util import ActorPool
 
 import cera_wgpu as cw
 
 TEXTS = [
-    "The cat sat on the mat and fell asleep.",
-    "Mat the on asleep sat fell and cat the.",
-    "Water freezes at zero degrees Celsius.",
-    "Celsius zero at water degrees freezes.",
+    "A wonderful book. I loved every page.",
+    "The kettle broke after two days. Terrible.",
+    "Friendly staff and delicious food.",
+    "Boring, slow and far too long.",
 ]
+PROMPT = """Review: The best film of the year.
+Sentiment: positive
+
+Review: A waste of money.
+Sentiment: negative
+
+Review: {}
+Sentiment:"""
 
 
 @ray.remote(num_cpus=1)
@@ -32,11 +40,11 @@ class Scorer:
         alike = [i for i, adapter in enumerate(adapters) if (adapter.kind, adapter.backend) == best]
         self.model = cw.llm.load(source, quantize, device=cw.Device(alike[number % len(alike)]))
 
-    def perplexity(self, text):
-        # The newline gives the text's first token something to follow.
-        ids = self.model.tokenize("\n" + text)
-        logits = self.model.logits(ids)[:-1].astype(np.float64)
-        return np.exp(np.mean(np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), ids[1:]]))
+    def scores(self, texts):
+        """For each text, its label and the probability that the model gives that label."""
+        prompts = [PROMPT.format(text) for text in texts]
+        replies = self.model.complete(prompts, regex=" (positive|negative)", logprobs=0)
+        return [(reply.text.strip(), math.exp(sum(reply.logprobs))) for reply in replies]
 
 
 def main():
@@ -45,16 +53,18 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="SOURCE")
     parser.add_argument("--quantize", metavar="DTYPE")
     parser.add_argument("--actors", type=int, default=2, metavar="N")
+    parser.add_argument("--batch", type=int, default=64, metavar="N")
     args = parser.parse_args()
 
     ray.init()
     # An actor that finds no free CPU would wait for ever.
     count = min(args.actors, int(ray.available_resources()["CPU"]))
     pool = ActorPool([Scorer.remote(args.model, args.quantize, number) for number in range(count)])
-    for text, score in zip(
-        args.texts, pool.map(lambda actor, text: actor.perplexity.remote(text), args.texts)
-    ):
-        print(f"{score:10.1f}  {text}")
+    size = min(args.batch, math.ceil(len(args.texts) / count))
+    batches = [args.texts[start : start + size] for start in range(0, len(args.texts), size)]
+    for batch, scores in zip(batches, pool.map(lambda actor, batch: actor.scores.remote(batch), batches)):
+        for text, (label, probability) in zip(batch, scores):
+            print(f"{label} {probability:.2f}  {text}")
 
 
 if __name__ == "__main__":

@@ -2,5 +2,6 @@
 
 from cera_wgpu.llm.loading.load import load
 from cera_wgpu.llm.model import Model
+from cera_wgpu.llm.reply import Reply
 
-__all__ = ["Model", "load"]
+__all__ = ["Model", "Reply", "load"]

@@ -190,7 +190,7 @@ DOUBLING = "{% set n = namespace(v='ab') %}" + LOOP + "{% set n.v = VALUE %}{% e
         ("{% set s = 'a' * 40000 %}{{ s.replace('a', s) }}", "value of more than"),
         ("{% set s = 'a' * 40000 %}{{ s | join(s) }}", "value of more than"),
         ("{% set s = 'a' * 40000 %}{{ s.join(s) }}", "value of more than"),
-        ("{{ ('a' * 2000000) | sort }}", "value of more than"),
+        ("{{ ('a' * 999999) | sort }}", "value of more than"),
         ("{{ ('a' * 999999).strip('b' * 999999 ~ 'a') }}", "value of more than"),
         ("{{ lipsum(10 ** 9) }}", "undefined"),
     ],

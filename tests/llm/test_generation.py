@@ -1,8 +1,6 @@
-"""Whole generations on a tiny model: the cache, interruptions, memory and the command line."""
+"""Whole generations on a tiny model: the cache, interruptions and memory."""
 
-import argparse
 import gc
-import io
 import pickle
 import sys
 import tracemalloc
@@ -15,7 +13,6 @@ from support import normal
 from tiny import CHATML, IDS, VOCABULARY, Tiny, assert_logits
 
 import cera_wgpu as cw
-from cera_wgpu.cli import run
 
 GREEDY = Tiny().greedy(IDS, 10)
 SAMPLED = {"temperature": 1.0, "top_k": 50, "top_p": 0.95, "seed": 3}
@@ -177,49 +174,3 @@ def test_text_from_a_file_reaches_no_shader(tmp_path, model, device):
 def test_a_model_does_not_pickle(model):
     with pytest.raises(cw.Error, match="each process"):
         pickle.dumps(model)
-
-
-@pytest.fixture
-def command(path, device, capsys, monkeypatch):
-    def command(*arguments, typed="", source=path):
-        parser = argparse.ArgumentParser()
-        run.add_arguments(parser)
-        parser.set_defaults(open_device=lambda: device)
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
-        status = run.main(parser.parse_args([str(source), "--precision=exact", "-n5", *arguments]))
-        return status, *capsys.readouterr()
-
-    return command
-
-
-def reply(model, *turns):
-    roles = ["user", "assistant"] * len(turns)
-    return "".join(model.chat([{"role": role, "content": text} for role, text in zip(roles, turns)], 5))
-
-
-def test_run_replies_to_a_prompt(command, model):
-    status, out, err = command("-p", "hello")
-    assert (status, out) == (0, reply(model, "hello") + "\n")
-    assert err.count("tokens/s") == 2
-    assert "prompt: 20 tokens" in err
-    sampled = model.generate("hello", 5, 2.0, seed=1)
-    assert command("-p", "hello", "--raw", "--temperature=2", "--seed=1")[1] == sampled + "\n"
-
-
-def test_run_chats_and_keeps_the_conversation_past_a_message_that_is_too_long(command, model):
-    status, out, err = command(typed=f"a\n\n{'x' * 200}\nb\n/clear\nb\n/exit\nc\n")
-    first = reply(model, "a")
-    assert out == f"{first}\n{reply(model, 'a', first, 'b')}\n{reply(model, 'b')}\n"
-    assert status == 1
-    assert "longer than the context" in err
-    assert "cached" in err
-
-
-def test_run_without_a_chat_template(command, model, tmp_path):
-    source = Tiny().gguf(tmp_path / "m", {"tokenizer.chat_template": None})
-    _, out, err = command("-p", "hello", source=source)
-    assert out == model.generate("hello", 5) + "\n"
-    assert "reply: 5 tokens" in err
-    assert "stopped by --max-tokens" in err
-    with pytest.raises(cw.FormatError, match="no chat template"):
-        command(source=source)

@@ -1,6 +1,7 @@
 """Grammars that hold a reply to a JSON Schema, a regular expression or a tool call, through llguidance."""
 
 import re
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -47,16 +48,23 @@ class Grammars:
             raise FormatError("this model has no end token, so a schema, regex or tool cannot end its reply")
         vocabulary = self._library.TokenizerWrapper(_Vocabulary(tokenizer, size, self._ends))
         self._tokenizer = self._library.LLTokenizer(vocabulary, eos_token=sorted(self._ends))
+        self._recent = lru_cache(maxsize=16)(partial(_matcher, self._library, self._tokenizer))
 
     def compile(self, lark: str, what: str) -> Grammar:
         """Returns the grammar at its start. `what` names the user's argument for an error."""
-        limits = self._library.LLParserLimits(verbose_errors=False)
-        matcher = self._library.LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
-        if not matcher.is_error():
-            matcher.compute_bitmask()
+        matcher = self._recent(lark).deep_copy()
         if matcher.is_error():
             raise FormatError(f"{what} cannot be enforced: {_cause(matcher)}")
         return Grammar(matcher, self._size, self._ends)
+
+
+def _matcher(library: Any, tokenizer: Any, lark: str) -> Any:
+    matcher = library.LLMatcher(
+        tokenizer, lark, log_level=0, limits=library.LLParserLimits(verbose_errors=False)
+    )
+    if not matcher.is_error():
+        matcher.compute_bitmask()  # some limits show only now
+    return matcher
 
 
 def _cause(matcher: Any) -> str:

@@ -19,7 +19,7 @@ from jinja2.visitor import NodeTransformer
 from cera_wgpu.errors import FormatError
 
 LONGEST_TEMPLATE = 64_000  # characters; Gemma 4's has 16,000
-LARGEST_VALUE = 1 << 21  # characters, before the allowance for the messages
+LARGEST_VALUE = 1 << 20  # characters, before the allowance for the messages
 LEAST_SECONDS, MOST_SECONDS = 1.0, 30.0
 ITEM_SIZE = 16  # an item of a list counts as this many characters
 LARGEST_WIDTH = 1024

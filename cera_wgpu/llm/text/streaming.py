@@ -1,7 +1,7 @@
 """Token ids to pieces of text that can be shown at once."""
 
 import codecs
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from cera_wgpu.errors import FormatError
 from cera_wgpu.llm.text.tokenizer import Tokenizer, checked_text
@@ -53,17 +53,26 @@ class Detokenizer:
     never given.
     """
 
-    def __init__(self, tokenizer: Tokenizer, marks: Marks, stops: Sequence[str], strip: bool) -> None:
-        """`strip` drops the space that SentencePiece puts before a text."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        marks: Marks,
+        stops: Sequence[str],
+        strip: bool,
+        ends: frozenset[int] = frozenset(),
+    ) -> None:
+        """`strip` drops the space that SentencePiece puts before a text. The `ends` give no text."""
+        self._ends = ends
         self._tokenizer, self._marks, self._strip = tokenizer, marks, strip
         self._stops = {*stops, *map(marks.marked, stops)}
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._held = ""
         self.stopped = False
 
-    def feed(self, id: int, shown: bool = True) -> str:
-        """A token that is not `shown` counts only as a part of a stop string."""
-        if id in self._tokenizer.control or not shown:
+    def feed(self, id: int) -> str:
+        if self.stopped:
+            return ""
+        if id in self._tokenizer.control or id in self._ends:
             text = self._marks.by_id.get(id, "")
         else:
             piece = self._tokenizer.piece(id)
@@ -90,19 +99,3 @@ def unfinished(text: str, marker: str) -> int:
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)
     return len(text) if at < 0 else at
-
-
-def characters(tokenizer: Tokenizer, ids: Iterable[int], stops: Sequence[str], strip: bool) -> Iterator[str]:
-    """Yields the text before the first stop string, piece by piece."""
-    marks = Marks(tokenizer, stops)
-    detokenizer = Detokenizer(tokenizer, marks, stops, strip)
-    for id in ids:
-        yield marks.shown(detokenizer.feed(id))
-        if detokenizer.stopped:
-            break
-    yield marks.shown(detokenizer.rest())
-
-
-def until(stops: Sequence[str], pieces: Iterable[str]) -> Iterator[str]:
-    """Yields the pieces that are not empty. `characters` has ended them at the stop strings already."""
-    return filter(None, pieces)

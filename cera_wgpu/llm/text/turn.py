@@ -23,7 +23,7 @@ class Turn:
     form: CallForm | None = None
     tools: Mapping[str, Mapping[str, Any]] | None = None  # the schemas of their arguments
     required: tuple[str, ...] = ()  # the tools of which one must be called
-    parallel: bool = True  # a grammar allows more than one call
+    parallel: bool = True  # a reply can have more than one call
 
     def markers(self) -> list[str]:
         calls = (self.form.opening, self.form.closing, *self.form.inner) if self.form else ()

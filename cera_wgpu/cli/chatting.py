@@ -1,0 +1,166 @@
+"""A conversation in the terminal, and the display of one reply."""
+
+import io
+import json
+import re
+import sys
+from contextlib import closing, suppress
+from importlib import import_module
+from time import perf_counter
+from typing import Any
+
+from tqdm import tqdm
+
+from cera_wgpu.errors import FormatError, LimitError, ShapeError
+from cera_wgpu.llm.generation.sequence import Sequence, Token
+from cera_wgpu.llm.model import Model
+from cera_wgpu.llm.options import Checked
+from cera_wgpu.llm.prompts import ContextError, Prompt
+from cera_wgpu.llm.reply import Update
+
+HELP = """/clear  forgets the conversation
+/exit   leaves, as Ctrl-D does
+/help   shows this
+Ctrl-C stops a reply. To send a message that starts like a command, double its slash."""
+_COMMAND = re.compile(r"/[\w?-]*(?=\s|$)")
+
+Message = dict[str, Any]
+
+
+class Chat:
+    def __init__(self, model: Model, options: Checked, system: list[Message], documents: list[str]) -> None:
+        """The documents go before the first message."""
+        self._model, self._options, self._system, self._documents = model, options, system, documents
+        self._turns: list[list[Message]] = []
+        self._interactive = sys.stdin.isatty()
+
+    def run(self) -> int:
+        """Returns the exit status, which tells a script that one of its lines was not answered."""
+        if self._interactive:
+            with suppress(ImportError):
+                import_module("readline")  # which gives `input` line editing and history
+            _say("Ctrl-C stops a reply, /exit leaves, and /help tells more.")
+        elif isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+        failed = False
+        while (line := self._line()) is not None and line.strip() != "/exit":
+            try:
+                self._take(line)
+            except (FormatError, LimitError, ShapeError) as error:
+                # A message that cannot be sent must not cost the user the conversation.
+                _say(f"{error}; send a shorter message" if isinstance(error, ContextError) else str(error))
+                failed = True
+        return int(failed and not self._interactive)
+
+    def _line(self) -> str | None:
+        try:
+            return input("> " if self._interactive else "")
+        except EOFError:
+            return None
+        except UnicodeDecodeError as error:
+            raise FormatError(
+                f"standard input is not {error.encoding.upper()} text ({error.reason})"
+            ) from None
+
+    def _take(self, line: str) -> None:
+        if line.strip() == "/clear":
+            self._turns.clear()
+        elif line.strip() == "/help":
+            _say(HELP)
+        elif _COMMAND.match(line.strip()):
+            raise FormatError(f"{line.strip()!r:.40} is no command, and was not sent; /help lists them")
+        elif line.strip():
+            self._answer(line[1:] if line.startswith("/") and _COMMAND.match(line, 1) else line)
+
+    def _answer(self, text: str) -> None:
+        documents = [] if self._turns else self._documents
+        question, updates = {"role": "user", "content": "\n\n".join([*documents, text])}, list[Update]()
+        try:
+            show(self._model, self._fitted(question), self._options, updates)
+        except KeyboardInterrupt:
+            if not self._interactive:
+                raise
+        answer = {
+            "role": "assistant",
+            "content": "".join(update.text for update in updates),
+            "tool_calls": [call for update in updates for call in update.calls],
+        }
+        self._turns.append([question, answer])
+
+    def _fitted(self, question: Message) -> Prompt:
+        """Returns the prompt, without as many of the oldest turns as it takes to leave room for a reply."""
+        context, longest = self._model.context, self._options.max_tokens
+        room = context // 4 if longest is None else min(longest, context // 4)
+        for dropped in range(len(self._turns) + 1):
+            kept = [message for turn in self._turns[dropped:] for message in turn]
+            try:
+                prompt = self._model._prompter.chat([*self._system, *kept, question], self._options)
+            except ContextError:
+                if not kept:
+                    raise
+            else:
+                if len(prompt.ids) + room <= context or not kept:
+                    break
+        if dropped:
+            del self._turns[:dropped]
+            turns = "turn is" if dropped == 1 else f"{dropped} turns are"
+            _say(f"The context is full, so the oldest {turns} dropped.")
+        return prompt
+
+
+def show(model: Model, prompt: Prompt, options: Checked, updates: list[Update]) -> None:
+    """Prints a reply as it comes, and then its speed. `updates` keeps what was shown before a Ctrl-C."""
+    generation = model._prompter.generation(prompt, options)
+    sequence, started, times, thinking = generation.sequence, perf_counter(), [], False
+    try:
+        with closing(generation.updates(model._engine, lambda: _show_progress(model, sequence))) as stream:
+            for update in stream:
+                times += [perf_counter()] * len(update.tokens)
+                updates.append(update)
+                if update.reasoning or (thinking and update.text):
+                    thinking = not update.text
+                    print(update.reasoning, end="" if thinking else "\n\n", file=sys.stderr, flush=True)
+                print(update.text, end="", flush=True)
+    finally:
+        if any(update.text for update in updates) or not any(update.calls for update in updates):
+            print(flush=True)
+    for call in (call for update in updates for call in update.calls):
+        print(json.dumps(call._asdict(), ensure_ascii=False))
+    if options.sampling.logprobs is not None:
+        _say("\n".join(_scores(model, token) for token in sequence.tokens))
+    if times:
+        _say(_report(sequence, started, times, model.context))
+
+
+def _show_progress(model: Model, sequence: Sequence) -> None:
+    """Runs the prompt's steps, with a bar on a terminal if they take long."""
+    length = sequence.prompt_length
+    with tqdm(desc="prompt", total=length, unit="token", leave=False, disable=None, delay=0.5) as bar:
+        while not (bar.disable or sequence.finish or sequence.computed >= length):
+            model._engine.step()
+            if sequence.computed < length:
+                model.device.synchronize()
+                bar.update(sequence.computed - bar.n)
+
+
+def _scores(model: Model, token: Token) -> str:
+    scores = [(token.id, token.logprob), *(token.alternatives or {}).items()]
+    first, *others = (f"{model.detokenize([id])!r} {logprob:.3f}" for id, logprob in scores)
+    return f"{first:32}{'  '.join(others)}".rstrip()
+
+
+def _report(sequence: Sequence, started: float, times: list[float], context: int) -> str:
+    """The first new token comes out of the prompt's pass, so it counts toward the prompt's time."""
+    first, last, count, prompt = times[0], times[-1], len(times), sequence.prompt_length
+    prompt_rate = (prompt - sequence.reused) / (first - started)
+    cached = f" ({sequence.reused} cached)" if sequence.reused else ""
+    report = f"prompt: {prompt} tokens{cached}, {prompt_rate:.1f} tokens/s; reply: {count} tokens"
+    if last > first:
+        report += f", {(count - 1) / (last - first):.1f} tokens/s"
+    if sequence.finish == "length":
+        report += f"; stopped by {'--context' if prompt + count > context else '--max-tokens'}"
+    return report
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,62 @@
+"""The options that every way to generate takes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict
+
+from cera_wgpu.errors import FormatError
+from cera_wgpu.llm.generation.sampling import Sampling, whole_number
+from cera_wgpu.llm.text.streaming import stop_strings
+
+
+class Options(TypedDict, total=False):
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int | None
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    stop: str | Iterable[str] | None
+    schema: Mapping[str, Any] | None
+    regex: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any]
+    variables: Mapping[str, Any] | None
+
+
+class UnknownOptionError(FormatError, TypeError):
+    """A keyword argument names no option."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A call's options. Those that are typed `object` are checked with the prompt, which they depend on."""
+
+    max_tokens: int | None
+    sampling: Sampling
+    stops: tuple[str, ...]
+    schema: object = None
+    regex: object = None
+    tools: object = None
+    tool_choice: object = "auto"
+    variables: object = None
+
+    def refuse_chat_options(self) -> None:
+        if self.tools or self.variables or self.tool_choice not in ("auto", "none", None):
+            raise FormatError("tools, tool_choice and variables need a prompt that is a list of messages")
+
+
+def checked_options(max_tokens: int | None, temperature: float, **options: Any) -> Checked:
+    if unknown := [name for name in options if name not in Options.__annotations__]:
+        known = ", ".join(["max_tokens", "temperature", *Options.__annotations__])
+        raise UnknownOptionError(f"unknown option {unknown[0]!r:.80}; the options are {known}")
+    sampling = {field.name: options.pop(field.name) for field in fields(Sampling) if field.name in options}
+    return Checked(
+        None if max_tokens is None else whole_number("max_tokens", max_tokens),
+        Sampling(temperature, **sampling),
+        stop_strings(options.pop("stop", None)),
+        **options,
+    )

@@ -1,0 +1,43 @@
+"""A text's perplexity, from the log-probabilities that the engine takes on the GPU."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from tqdm import tqdm
+
+from cera_wgpu.errors import ShapeError
+from cera_wgpu.llm.generation.engine import Engine
+from cera_wgpu.llm.generation.sampling import Sampling
+from cera_wgpu.llm.generation.sequence import Sequence
+
+
+def perplexity(engine: Engine, ids: list[int]) -> float:
+    if min(len(ids), engine.context) < 2:
+        raise ShapeError(f"perplexity needs two tokens or more in the context, and the text has {len(ids)}")
+    total = 0.0
+    with tqdm(
+        desc="perplexity", total=len(ids) - 1, unit="token", leave=False, disable=None, delay=0.5
+    ) as bar:
+        for start, first, stop in _windows(len(ids), engine.context):
+            sequence = Sequence(ids[start:stop], 0, Sampling(logprobs=0), scores=True)
+            try:
+                engine.submit([sequence])
+                while not sequence.finish:
+                    engine.step()
+                    bar.update(max(start + sequence.received - bar.n, 0))
+            finally:
+                engine.cancel([sequence])
+            if sequence.error:
+                raise sequence.error
+            total += math.fsum(token.logprob or 0 for token in sequence.prompt_tokens[first - start - 1 :])
+    with np.errstate(over="ignore"):
+        return float(np.exp(-total / (len(ids) - 1)))
+
+
+def _windows(length: int, context: int) -> Iterator[tuple[int, int, int]]:
+    """Yields each window's start, the first token that it scores, and its stop."""
+    first, stop = 1, min(length, context)
+    while first < length:
+        yield max(stop - context, 0), first, stop
+        first, stop = stop, min(stop + context // 2, length)

@@ -1,0 +1,112 @@
+"""Turns texts, ids and messages into sequences for the engine. Whatever is wrong with one raises here."""
+
+import threading
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from cera_wgpu.errors import FormatError, LimitError, RowIndexError, ShapeError
+from cera_wgpu.formats import host
+from cera_wgpu.llm.generation.engine import Engine
+from cera_wgpu.llm.generation.sequence import Sequence
+from cera_wgpu.llm.options import Checked
+from cera_wgpu.llm.reply import Generation
+from cera_wgpu.llm.text.grammar import Grammar, Grammars
+from cera_wgpu.llm.text.tokenizer import Tokenizer, checked_text
+from cera_wgpu.llm.text.turn import Turn, chat_turn
+
+
+class ContextError(LimitError):
+    """A prompt is longer than the context."""
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    turn: Turn
+    grammar: Grammar | None  # at its start
+    fresh: bool  # the reply is a text of its own, and does not continue a sentence
+
+
+class Prompter:
+    """Any thread may use it."""
+
+    def __init__(self, engine: Engine, tokenizer: Tokenizer | None, ends: frozenset[int]) -> None:
+        self.tokenizer, self._engine, self._ends = tokenizer, engine, ends
+        self._grammars: Grammars | None = None
+        self._lock = threading.Lock()
+
+    def needed_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise FormatError(
+                "this model has no tokenizer (a GGUF vocabulary or tokenizer.json), so it takes only ids"
+            )
+        return self.tokenizer
+
+    def checked_ids(self, ids: Any) -> list[int]:
+        if isinstance(ids, str | bytes):
+            raise FormatError(f"expected token ids, got {type(ids).__name__}; tokenize turns a str into ids")
+        array, vocabulary = host.numbers(ids), self._engine.vocabulary
+        if array.ndim != 1:
+            raise ShapeError(f"token ids have one axis, got shape {array.shape}")
+        if array.size and array.dtype.kind not in "iu":
+            raise FormatError(f"token ids are integers, got {array.dtype}")
+        if (outside := array[(array < 0) | (array >= vocabulary)]).size:
+            raise RowIndexError(f"token id {outside[0]} is outside the vocabulary of {vocabulary}")
+        return [int(id) for id in array.tolist()]
+
+    def plain(self, prompt: object, options: Checked) -> Prompt:
+        """Takes a text, or ids."""
+        if isinstance(prompt, str):
+            self._refuse_endless(len(prompt))
+            return self._prompt(
+                self.needed_tokenizer().prompt(checked_text(prompt)), Turn(), options, not prompt
+            )
+        return self._prompt(self.checked_ids(prompt), Turn(), options, False)
+
+    def chat(self, messages: object, options: Checked, parallel: bool = True) -> Prompt:
+        """Without `parallel`, the reply has one tool call at most."""
+        tokenizer = self.needed_tokenizer()
+        parts, turn = chat_turn(tokenizer, messages, options.tools, options.tool_choice, options.variables)
+        self._refuse_endless(sum(len(part) for part in parts if isinstance(part, str)))
+        ids = tokenizer.with_bos(tokenizer.encode_parts(parts))
+        return self._prompt(ids, replace(turn, parallel=parallel), options, True)
+
+    def generation(
+        self, prompt: Prompt, options: Checked, index: int = 0, scores: bool = False
+    ) -> Generation:
+        """Returns a reply that is ready to submit. `index` is added to the seed."""
+        sampling = options.sampling
+        if sampling.seed is not None:
+            sampling = replace(sampling, seed=int(sampling.seed) + index)
+        sequence = Sequence(
+            prompt.ids,
+            self._engine.context if options.max_tokens is None else options.max_tokens,
+            sampling,
+            ends=self._ends,
+            constraint=prompt.grammar and prompt.grammar.copy(),
+            scores=scores,
+        )
+        self._engine.check(sequence)
+        tokenizer = self.needed_tokenizer() if options.stops else self.tokenizer
+        # A grammar's text is exactly what its tokens spell.
+        strip = bool(tokenizer and tokenizer.space_prefix and prompt.fresh and not prompt.grammar)
+        return Generation(sequence, tokenizer, prompt.turn, options.stops, strip)
+
+    def _refuse_endless(self, characters: int) -> None:
+        """Tokenizing a huge text takes long, and its length can show that it will not fit."""
+        if characters > (context := self._engine.context) * self.needed_tokenizer().longest_token:
+            raise ContextError(
+                f"a prompt of {characters} characters is longer than the context of {context} tokens"
+            )
+
+    def _prompt(self, ids: list[int], turn: Turn, options: Checked, fresh: bool) -> Prompt:
+        if len(ids) > (context := self._engine.context):
+            raise ContextError(f"a prompt of {len(ids)} tokens is longer than the context of {context}")
+        if options.schema is None and options.regex is None and not turn.required:
+            return Prompt(ids, turn, None, fresh)
+        tokenizer = self.needed_tokenizer()
+        source = turn.grammar(tokenizer, options.schema, options.regex)
+        assert source is not None
+        with self._lock:
+            self._grammars = self._grammars or Grammars(tokenizer, self._engine.vocabulary, self._ends)
+        what = "a tool's parameters" if turn.required else "regex" if options.schema is None else "schema"
+        return Prompt(ids, turn, self._grammars.compile(source, what), fresh)

@@ -1,0 +1,125 @@
+"""A reply, while it is generated and when it is done."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from cera_wgpu.llm.generation.engine import Engine
+from cera_wgpu.llm.generation.sequence import Sequence, Token
+from cera_wgpu.llm.text.calls import ToolCall
+from cera_wgpu.llm.text.parser import Delta
+from cera_wgpu.llm.text.streaming import Detokenizer, Marks
+from cera_wgpu.llm.text.tokenizer import Tokenizer
+from cera_wgpu.llm.text.turn import Turn
+
+Finish: TypeAlias = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What `Model.complete` returns for one prompt.
+
+    `text` is the answer, without the `reasoning` and the `tool_calls`. `ids` has all new tokens but the end
+    token, and `logprobs` and `top_logprobs` have an item for each of them if the `logprobs` option was given.
+    """
+
+    text: str
+    ids: list[int]
+    finish: Finish
+    prompt_tokens: int
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+    reasoning: str
+    tool_calls: list[ToolCall]
+
+
+class Update(NamedTuple):
+    """What is new in a reply since it was last read."""
+
+    text: str
+    reasoning: str
+    calls: list[ToolCall]
+    tokens: list[Token]
+    finish: Finish | None  # only in the last update
+
+
+class Generation:
+    """Reads a sequence's tokens as text, reasoning and tool calls.
+
+    That happens on the thread that calls `read`. The engine's thread only looks for stop strings.
+    """
+
+    def __init__(
+        self, sequence: Sequence, tokenizer: Tokenizer | None, turn: Turn, stops: tuple[str, ...], strip: bool
+    ) -> None:
+        self.sequence, self.prompt, self._parallel = sequence, sequence.ids.copy(), turn.parallel
+        self.finish: Finish | None = None  # once all of it has been read
+        self._read, self._called, self._text = 0, False, None
+        if tokenizer:
+            marks, ends = Marks(tokenizer, [*stops, *turn.markers()]), sequence.ends
+            self._text = Detokenizer(tokenizer, marks, stops, strip, ends), turn.parser(marks)
+            if stops:
+                sequence.listener = _stop_listener(Detokenizer(tokenizer, marks, stops, strip, ends))
+
+    @property
+    def has_news(self) -> bool:
+        return not self.finish and (len(self.sequence.tokens) > self._read or bool(self.sequence.finish))
+
+    def read(self, most: int | None = None) -> Update:
+        """Returns what the tokens since the last call add, up to `most` of them. It does not wait."""
+        sequence = self.sequence
+        ended = sequence.finish  # before the tokens, which another thread may be adding to
+        tokens = sequence.tokens[self._read : None if most is None else self._read + most]
+        self._read += len(tokens)
+        last = ended not in (None, "error") and self._read == len(sequence.tokens)
+        delta = Delta()
+        if self._text:
+            detokenizer, parser = self._text
+            text = "".join([detokenizer.feed(token.id) for token in tokens])
+            delta = parser.feed(text + detokenizer.rest() if last else text, last)
+            if not self._parallel:
+                del delta.calls[0 if self._called else 1 :]
+            self._called |= bool(delta.calls)
+        if last:
+            self.finish = "length" if ended != "stop" else "tool_calls" if self._called else "stop"
+        return Update(delta.text, delta.reasoning, delta.calls, tokens, self.finish)
+
+    def updates(
+        self, engine: Engine, submitted: Callable[[], None] | None = None
+    ) -> Generator[Update, None, None]:
+        """Yields an update a token. The work starts with the first `next`, and ends with the iterator."""
+        try:
+            engine.submit([self.sequence])
+            if submitted:
+                submitted()
+            while not self.finish:
+                engine.wait(self.sequence, self._read + 1)
+                yield self.read(1)
+        finally:
+            engine.cancel([self.sequence])
+
+    def reply(self) -> Reply:
+        """Returns all of a reply that has ended, and of which nothing has been read."""
+        text, reasoning, calls, tokens, finish = self.read()
+        assert finish is not None
+        tokens = [token for token in tokens if token.id not in self.sequence.ends]
+        scored = self.sequence.sampling.logprobs is not None
+        return Reply(
+            text=text,
+            ids=[token.id for token in tokens],
+            finish=finish,
+            prompt_tokens=len(self.prompt),
+            logprobs=[token.logprob or 0.0 for token in tokens] if scored else None,
+            top_logprobs=[token.alternatives or {} for token in tokens] if scored else None,
+            reasoning=reasoning,
+            tool_calls=calls,
+        )
+
+
+def _stop_listener(detokenizer: Detokenizer) -> Callable[[Token | None], bool]:
+    def has_stopped(token: Token | None) -> bool:
+        if token:
+            detokenizer.feed(token.id)
+        return detokenizer.stopped
+
+    return has_stopped
