@@ -1,0 +1,214 @@
+"""Streaming clients against `cera-wgpu serve` and llama-server, beside `Model.complete`.
+
+    python benchmarks/serving.py MODEL.gguf [--clients 16] [--rounds 3]
+
+llama-server is measured if LLAMA_CPP_PREFIX names the folder that has bin/llama-server. Prompts are random
+ids, new in every round, so nothing comes from a cache. The contenders run one after another, each in a
+process of its own.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from http.client import HTTPConnection
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+
+import cera_wgpu as cw
+from cera_wgpu.io.gguf import open_gguf
+
+WARM_ROUNDS = 2  # compile the kernels, and bring the GPU's clock up
+START_SECONDS = 300
+
+
+class Load(NamedTuple):
+    clients: int = 16
+    prompt: int = 128
+    reply: int = 64
+    rounds: int = 3
+
+    @property
+    def context(self) -> int:
+        return self.clients * -(-(self.prompt + self.reply + 1) // 256) * 256
+
+    def prompts(self) -> Iterator[list[list[int]]]:
+        """The same for every contender. Ids below 256 are in every vocabulary."""
+        rng = random.Random(0)
+        for _ in range(WARM_ROUNDS + self.rounds):
+            yield [rng.choices(range(32, 256), k=self.prompt) for _ in range(self.clients)]
+
+
+class Stream(NamedTuple):
+    sent: float
+    arrivals: list[float]  # of the events that carry a token
+    tokens: int
+
+
+async def stream(port: int, prompt: list[int], length: int) -> Stream:
+    fields = {"prompt": prompt, "max_tokens": length, "temperature": 0, "stream": True}
+    body = json.dumps(fields | {"stream_options": {"include_usage": True}}).encode()
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n"
+    sent, events = time.perf_counter(), []
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(f"{head}Content-Type: application/json\r\nConnection: close\r\n\r\n".encode() + body)
+    if b" 200 " not in await reader.readuntil(b"\r\n\r\n"):
+        raise RuntimeError(f"the server refused the request: {await reader.read(500)!r}")
+    pending = b""
+    while size := int(await reader.readline(), 16):  # HTTP's chunks
+        *whole, pending = (pending + (await reader.readexactly(size + 2))[:-2]).split(b"\n\n")
+        events += [(time.perf_counter(), event) for event in whole if event.startswith(b"data: {")]
+    writer.close()
+    chunks = [(at, json.loads(event.removeprefix(b"data: "))) for at, event in events]
+    if "usage" not in chunks[-1][1]:
+        raise RuntimeError(f"the stream failed: {chunks[-1][1]}")
+    arrivals = [
+        at
+        for at, chunk in chunks
+        for choice in chunk["choices"]
+        if choice.get("text") or choice.get("token_ids") or not choice.get("finish_reason")
+    ]
+    return Stream(sent, arrivals, chunks[-1][1]["usage"]["completion_tokens"])
+
+
+async def clients(port: int, load: Load) -> dict[str, float]:
+    """Returns the best round's new tokens/s, prompts included, and all rounds' waits in milliseconds."""
+    rates, firsts, gaps = [], [], []
+    for number, prompts in enumerate(load.prompts()):
+        start = time.perf_counter()
+        streams = await asyncio.gather(*(stream(port, prompt, load.reply) for prompt in prompts))
+        if number >= WARM_ROUNDS:
+            rates.append(sum(s.tokens for s in streams) / (time.perf_counter() - start))
+            firsts += [s.arrivals[0] - s.sent for s in streams if s.arrivals]
+            gaps += [later - earlier for s in streams for earlier, later in zip(s.arrivals, s.arrivals[1:])]
+    result = {"tokens/s": max(rates)}
+    for name, waits in ("first token", firsts), ("between tokens", gaps):
+        percentiles = statistics.quantiles(waits, n=100, method="inclusive")
+        result |= {f"{name}, median": 1e3 * percentiles[49], f"{name}, p99": 1e3 * percentiles[98]}
+    return result
+
+
+@contextmanager
+def serving(command: list[Any], environment: Mapping[str, str]) -> Iterator[int]:
+    """Starts a server on a free port, and gives the port once the server is healthy."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(words, env={**os.environ, **environment}, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while not healthy(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"{words[0]} did not start")
+                time.sleep(0.2)
+            yield port
+        except Exception as error:
+            log.seek(0)
+            error.add_note(log.read()[-2000:].decode(errors="replace"))
+            raise
+        finally:
+            process.kill()
+            process.wait()
+
+
+def healthy(port: int) -> bool:
+    with suppress(OSError):
+        connection = HTTPConnection("127.0.0.1", port, timeout=5)
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
+
+
+def ours(path: Path, load: Load, environment: Mapping[str, str]) -> dict[str, float]:
+    command = [sys.executable, "-m", "cera_wgpu", "serve", path, "--context", load.context]
+    with serving(command, environment) as port:
+        return asyncio.run(clients(port, load))
+
+
+def llama_server(path: Path, load: Load, environment: Mapping[str, str]) -> dict[str, float]:
+    command = [Path(os.environ["LLAMA_CPP_PREFIX"]) / "bin/llama-server", "-m", path, "-c", load.context]
+    command += ["-np", load.clients, "-fa", "on", "-ngl", 99, "--cache-ram", 0, "--no-webui"]
+    with serving(command, environment) as port:
+        return asyncio.run(clients(port, load))
+
+
+def complete(path: Path, load: Load, environment: Mapping[str, str]) -> dict[str, float]:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return {"tokens/s": process.submit(_complete, path, load, dict(environment)).result()}
+
+
+def _complete(path: Path, load: Load, environment: dict[str, str]) -> float:
+    os.environ.update(environment)
+    device = cw.Device(route=os.environ.get("CERA_WGPU_ROUTE") or "fastest")  # as `serve` opens it
+    model, rates = cw.llm.load(path, context=load.context, device=device), []
+    for prompts in load.prompts():
+        start = time.perf_counter()
+        replies = model.complete(prompts, load.reply)
+        rates.append(sum(len(reply.ids) for reply in replies) / (time.perf_counter() - start))
+    return max(rates[WARM_ROUNDS:])
+
+
+def with_vocabulary(path: Path, folder: Path) -> Path:
+    """Returns the file, or a copy with made-up tokens if it has none, without which llama-server aborts."""
+    metadata, entries = open_gguf(path)
+    if "tokenizer.ggml.tokens" in metadata:
+        return path
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(128))]
+    words = range(len(tokens), entries["token_embd.weight"].shape[0])
+    reader = gguf.GGUFReader(path)
+    writer = gguf.GGUFWriter(folder / path.name, metadata["general.architecture"])
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "tokenizer.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), field.types[0], *field.types[1:2])
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([*tokens, *(f"▁w{id}" for id in words)])
+    writer.add_token_types([2, 3, 3] + [6] * 128 + [1] * len(words))
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return folder / path.name
+
+
+def measure(path: Path, load: Load, environment: Mapping[str, str]) -> dict[str, dict[str, float]]:
+    """Returns each contender's figures. `environment` is added to that of their processes."""
+    contenders: dict[str, Callable[..., dict[str, float]]] = {"serve": ours, "complete": complete}
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        if "LLAMA_CPP_PREFIX" in os.environ:
+            contenders["llama-server"], path = llama_server, with_vocabulary(path, Path(folder))
+        for name, run in contenders.items():
+            results[name] = run(path, load, environment)
+            print(name, {key: round(value, 1) for key, value in results[name].items()}, file=sys.stderr)
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", type=Path)
+    for name, default in Load._field_defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    args = parser.parse_args()
+    print(
+        json.dumps(measure(args.model, Load(*(getattr(args, name) for name in Load._fields)), {}), indent=1)
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""An HTTP server that speaks OpenAI's protocol. `cera-wgpu serve` starts it."""
