@@ -1,6 +1,7 @@
 """Tensors, and the ways to make one."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from math import prod
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -17,10 +18,16 @@ from cera_wgpu.runtime.memory import Allocation
 Operand: TypeAlias = "Tensor | ArrayLike"
 
 
-def _apply(name: str, *operands: Operand) -> "Tensor":
+@cache
+def _elementwise() -> Callable[..., "Tensor"]:
+    """The operations import this module, so they are imported when they are first needed."""
     from cera_wgpu.ops.elementwise import apply
 
-    return apply(name, *operands)
+    return apply
+
+
+def _apply(name: str, *operands: Operand) -> "Tensor":
+    return _elementwise()(name, *operands)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[["Tensor", Operand], "Tensor"]:

@@ -94,7 +94,9 @@ def axes_of(axes: Any, rank: int) -> tuple[int, ...]:
 
 
 def axis_of(axis: Any, rank: int) -> int:
-    if not isinstance(axis, SupportsIndex):
+    if type(axis) is int and -rank <= axis < rank:
+        return axis % rank
+    if not hasattr(axis, "__index__"):
         raise ShapeError(f"an axis is an integer, got {axis!r}")
     return axes_of(axis, rank)[0]
 

@@ -88,6 +88,7 @@ def check_shape(format: Format, shape: tuple[int, ...]) -> None:
         )
 
 
+@lru_cache(1024)
 def strides_of(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
     counted = shape[:-1] if format.quantized else shape
     return tuple(prod(counted[axis + 1 :]) for axis in range(len(counted))) + (0,) * format.quantized

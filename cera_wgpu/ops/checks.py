@@ -7,10 +7,13 @@ from numpy.typing import NDArray
 
 from cera_wgpu.errors import FormatError, ShapeError
 from cera_wgpu.formats import host
+from cera_wgpu.formats.storage import Layout
 from cera_wgpu.formats.table import I32
 from cera_wgpu.kernels.operands import ACTIVATIONS
 from cera_wgpu.planning.views import View
 from cera_wgpu.tensor import Operand, Tensor
+
+Kind = Literal["float", "integer", "host integer"]
 
 
 def is_fast(precision: str) -> bool:
@@ -53,19 +56,24 @@ def dense(operation: str, operand: Operand) -> Tensor | NDArray[Any]:
     """An array, or a Tensor that is not quantized."""
     if not isinstance(operand, Tensor):
         return host.numbers(operand)
-    if operand._layout.format.quantized:
-        raise FormatError(
-            f"{operation} takes f32, f16, bf16 or i32, got {operand.dtype}; convert it with astype('f32')"
-        )
+    kind_of_layout(operation, operand._layout)
     return operand
 
 
-def kind_of(values: Tensor | NDArray[Any]) -> Literal["float", "integer", "host integer"]:
-    if not isinstance(values, Tensor):
-        return "float" if values.dtype.kind == "f" else "host integer"
-    if values._layout.format is not I32:
+def kind_of(values: Tensor | NDArray[Any]) -> Kind:
+    if isinstance(values, Tensor):
+        return kind_of_layout("this operation", values._layout)
+    return "float" if values.dtype.kind == "f" else "host integer"
+
+
+def kind_of_layout(operation: str, layout: Layout) -> Kind:
+    if layout.format.quantized:
+        raise FormatError(
+            f"{operation} takes f32, f16, bf16 or i32, got {layout.format}; convert it with astype('f32')"
+        )
+    if layout.format is not I32:
         return "float"
-    return "host integer" if values._layout.from_host else "integer"
+    return "host integer" if layout.from_host else "integer"
 
 
 def pair(name: str, value: Any, least: int) -> tuple[int, int]:

@@ -9,8 +9,11 @@ from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.table import F32, I32, lookup
 from cera_wgpu.kernels.functions import Function, overloads
 from cera_wgpu.ops import checks, fusion
-from cera_wgpu.ops.launch import device_of
+from cera_wgpu.ops.launch import device_of, launch
 from cera_wgpu.ops.take import dequantized
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.elementwise import call_into
+from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Operand, Tensor, array
 
@@ -57,12 +60,24 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
 
 def apply(name: str, *operands: Operand) -> Tensor:
     """Returns the result of a function of lib/functions.wgsl."""
+    if not fusion.fuses.get() and all(type(operand) is Tensor for operand in operands):
+        result: Tensor = launch(_plan, operands, name)  # which checks only once for each signature
+        return result
     device, values = device_of(operands), [checks.dense(name, operand) for operand in operands]
     function = _overload(name, tuple(map(checks.kind_of, values)))
     shape = checks.broadcast("the shapes", *(value.shape for value in values))
     layout = lay_out(lookup(function.result), shape, device._capabilities.binding_bytes)
     arguments = [_argument(value, type, device) for value, type in zip(values, function.arguments)]
     return fusion.call(device, layout, function, arguments)
+
+
+def _plan(plan: Builder, *operands: Any) -> View:
+    *views, name = operands
+    function = _overload(name, tuple(checks.kind_of_layout(name, view.layout) for view in views))
+    out = plan.tensor(
+        lookup(function.result), checks.broadcast("the shapes", *(view.shape for view in views))
+    )
+    return call_into(plan, function, out, views)
 
 
 @lru_cache(1024)

@@ -22,17 +22,17 @@ MOST_CALLS = 24
 
 Argument: TypeAlias = Tensor | int | float
 
-_fuses: ContextVar[bool] = ContextVar("fuses", default=False)
+fuses: ContextVar[bool] = ContextVar("fuses", default=False)
 
 
 @contextmanager
 def fusing() -> Iterator[None]:
     """Makes elementwise results wait. What is to outlive the block must go through `computed` inside it."""
-    token = _fuses.set(True)
+    token = fuses.set(True)
     try:
         yield
     finally:
-        _fuses.reset(token)
+        fuses.reset(token)
 
 
 class Deferred(Tensor):
@@ -52,7 +52,7 @@ class Deferred(Tensor):
 def call(device: Device, layout: Layout, function: Function, arguments: list[Argument]) -> Tensor:
     """Returns the function's result, which has this layout."""
     result = Deferred(device, layout, function, arguments)
-    if not _fuses.get():
+    if not fuses.get():
         return computed(result)
     room = min(MOST_INPUTS, device._capabilities.storage_buffers - 1)
     for argument in arguments:

@@ -7,7 +7,7 @@ from cera_wgpu.formats.layout import TILE_ROWS, header, tile_bytes
 from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.kernels.functions import Call, Expression, version
+from cera_wgpu.kernels.functions import Call, Expression, Function, version
 from cera_wgpu.kernels.movement import Access, CopyPlane, Map
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.views import View, addressing, collapsed, pieces
@@ -53,15 +53,22 @@ def map_into(plan: Builder, operation: str, out: View, *inputs: View) -> View:
     """Writes a function of lib/functions.wgsl to `out`, or does "copy", "convert" or "zero"."""
     if operation == "zero":
         return filled(plan, out, 0)
-    types = ["i32" if view.format is I32 else "f32" for view in inputs]
-    wanted = "i32" if out.format is I32 else "f32"
-    if operation in ("copy", "convert"):
-        calls = () if types == [wanted] else (Call(version(f"to_{wanted}", types[0]), (0,)),)
-        return evaluate(plan, Expression(calls=calls), out, inputs)
-    if "f32" in (*types, wanted):
-        inputs = tuple(as_f32(plan, view) if view.format is I32 else view for view in inputs)
-    call = Call(version(operation, "f32" if "f32" in (*types, wanted) else "i32"), tuple(range(len(inputs))))
-    return evaluate(plan, Expression(calls=(call,)), out, inputs)
+    if operation not in ("copy", "convert"):
+        return call_into(plan, version(operation, "i32" if out.format is I32 else "f32"), out, inputs)
+    if (inputs[0].format is I32) == (out.format is I32):
+        return evaluate(plan, Expression(), out, inputs)
+    return call_into(plan, version("to_i32" if out.format is I32 else "to_f32"), out, inputs)
+
+
+def call_into(plan: Builder, function: Function, out: View, inputs: Sequence[View]) -> View:
+    """Writes one call to `out`. Integers are converted where the function takes a float."""
+    calls: list[Call] = []
+    arguments = list(range(len(inputs)))
+    for i, (view, type) in enumerate(zip(inputs, function.arguments, strict=True)):
+        if view.format is I32 and type == "f32":
+            arguments[i] = len(inputs) + len(calls)
+            calls.append(Call(version("to_f32", "i32"), (i,)))
+    return evaluate(plan, Expression(calls=(*calls, Call(function, tuple(arguments)))), out, inputs)
 
 
 def filled(plan: Builder, out: View, value: float) -> View:

@@ -140,6 +140,9 @@ fn part_length(part: u32) -> f32 { return f32(min(p.k - part * {{ part_size }}u,
         {% for name, operator in (("weight", "*="), ("bias", "+=")) if name in addends %}
     y{{ j }} {{ operator }} vec4<f32>({{ name }}_values(p.{{ name }}_base + k{{ j }} * p.{{ name }}_step));
         {% endfor %}
+    {% endfor %}
+    // Stores come last, so that no load of a weight waits behind one.
+    {% for j in range(vectors) %}
     store(out_start + k{{ j }}, inside{{ j }}, to_f32(y{{ j }}));
     {% endfor %}
 {% endif %}
