@@ -11,6 +11,7 @@ from cera_wgpu.ops.compile import compile
 from cera_wgpu.ops.conv2d import conv2d
 from cera_wgpu.ops.copies import concat
 from cera_wgpu.ops.elementwise import abs, exp, log, maximum, minimum, sqrt, tanh, where
+from cera_wgpu.ops.expert_linear import expert_linear
 from cera_wgpu.ops.explain import explain
 from cera_wgpu.ops.kernel import Kernel
 from cera_wgpu.ops.linear import linear
@@ -43,6 +44,7 @@ __all__ = [
     "conv2d",
     "default_device",
     "exp",
+    "expert_linear",
     "explain",
     "from_blocks",
     "linear",
