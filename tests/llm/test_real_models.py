@@ -21,6 +21,8 @@ pytestmark = pytest.mark.models
 
 ROOT = Path(__file__).parents[2]
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# llama.cpp's results with each file's weights expanded to f32: for each greedy step, the largest logit, and
+# the eight likeliest ids with their log-probabilities.
 REFERENCE = json.loads((DATA / "smollm2_reference.json").read_text("utf-8"))
 VOCABULARIES = "llama-bpe llama-spm qwen2 command-r deepseek-coder falcon gpt-2 mpt phi-3 refact starcoder"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -49,7 +51,8 @@ def test_logits_are_llama_cpps(folder, kind):
         for logits in whole, decoded(model, prompt, greedy):
             assert logits.argmax(axis=1).tolist() == greedy
             np.testing.assert_allclose(logits.max(axis=1), run["greedy_logits"], rtol=0, atol=5e-3)
-            np.testing.assert_allclose(logits[0, run["top_ids"]], run["top_logits"], rtol=0, atol=5e-3)
+            top = np.take_along_axis(log_softmax(logits, axis=1), np.array(run["top_ids"]), axis=1)
+            np.testing.assert_allclose(top, run["top_logprobs"], rtol=0, atol=5e-3)
         assert model.generate(run["prompt"], 8) == model.detokenize(greedy[:8])
 
 
