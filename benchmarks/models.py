@@ -49,7 +49,11 @@ def _matrices(shape: Shape) -> dict[str, tuple[str, int, int]]:
         matrices["output"] = matrices["token_embd"]
     for i in range(shape.layers):
         favoured = finer if i < eighth or i >= 7 * shape.layers // 8 or (i - eighth) % 3 == 2 else dtype
-        layer = {"attn_q": (dtype, queries, width), "attn_k": (dtype, keys, width), "attn_v": (favoured, keys, width)}
+        layer = {
+            "attn_q": (dtype, queries, width),
+            "attn_k": (dtype, keys, width),
+            "attn_v": (favoured, keys, width),
+        }
         layer |= {"attn_output": (dtype, width, queries), "ffn_down": (favoured, width, hidden)}
         layer |= dict.fromkeys(("ffn_gate", "ffn_up"), (dtype, hidden, width))
         matrices |= {f"blk.{i}.{name}": matrix for name, matrix in layer.items()}
@@ -61,7 +65,9 @@ def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     letters = "▁" + string.ascii_letters + string.digits + '.,:"{}[]'
     words = ("".join(word) for length in (1, 2, 3) for word in product(letters, repeat=length))
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *islice(words, size - 259)])
+    writer.add_token_list(
+        ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *islice(words, size - 259)]
+    )
     writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * (size - 259))
 
 
@@ -84,7 +90,9 @@ def write(shape: Shape, path: Path, vocabulary: bool = False) -> None:
     writer.add_vocab_size(shape.vocabulary)
     _add_vocabulary(writer, shape.vocabulary) if vocabulary else writer.add_tokenizer_model("no_vocab")
     for name, matrix in _matrices(shape).items():
-        writer.add_tensor(f"{name}.weight", blocks(*matrix), raw_dtype=gguf.GGMLQuantizationType[matrix[0].upper()])
+        writer.add_tensor(
+            f"{name}.weight", blocks(*matrix), raw_dtype=gguf.GGMLQuantizationType[matrix[0].upper()]
+        )
     norms = {"attn": shape.width, "ffn": shape.width}
     norms |= dict.fromkeys(("attn_q", "attn_k"), shape.head_size) if shape.architecture == "qwen3" else {}
     sizes = {f"blk.{i}.{name}": size for i in range(shape.layers) for name, size in norms.items()}
@@ -99,7 +107,9 @@ def write(shape: Shape, path: Path, vocabulary: bool = False) -> None:
 def _llama(program: str, path: Path, options: Mapping[str, Any], environment: Mapping[str, str] = {}) -> str:
     command = [f"{os.environ['LLAMA_CPP_PREFIX']}/bin/{program}", "-m", str(path), "-fa", "1", "-ngl", "99"]
     command += [str(word) for option in options.items() for word in option if word is not None]
-    return subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        command, env={**os.environ, **environment}, capture_output=True, text=True, check=True
+    ).stdout
 
 
 def llama_bench(
@@ -113,8 +123,15 @@ def llama_bench(
 
 def llama_batches(path: Path, counts: Sequence[int], prompt: int, new: int) -> dict[int, float]:
     """The better of two runs' tokens/s while decoding, by the number of sequences."""
-    options = {"-npp": prompt, "-ntg": new, "-npl": ",".join(map(str, [*counts] * 2)), "--output-format": "jsonl"}
-    lines = _llama("llama-batched-bench", path, options | {"-c": max(counts) * (prompt + new + 64)}).splitlines()
+    options = {
+        "-npp": prompt,
+        "-ntg": new,
+        "-npl": ",".join(map(str, [*counts] * 2)),
+        "--output-format": "jsonl",
+    }
+    lines = _llama(
+        "llama-batched-bench", path, options | {"-c": max(counts) * (prompt + new + 64)}
+    ).splitlines()
     results = [json.loads(line) for line in lines if line.startswith("{")]
     return {count: max(r["speed_tg"] for r in results if r["pl"] == count) for count in counts}
 

@@ -75,7 +75,7 @@ class Decode(Attention):
         heads, queries = self.form.heads, 4 * self.rows * self.form.heads.pitch
         if self.preparation:
             queries = self.preparation.workgroup_bytes(heads, self.rows) + 16 * self.rows
-        return queries + 16 * self.rows * self.keys + 32 * self.width + 16 * ceil_div(self.groups, 2)
+        return queries + self.rows * (16 * self.keys + 32 * self.width + 16 * ceil_div(self.groups, 2))
 
     def fits(self, device: Capabilities) -> bool:
         return self.width >= max(self.lanes, 4 * self.rows) and super().fits(device)

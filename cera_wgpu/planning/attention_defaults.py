@@ -12,6 +12,7 @@ from cera_wgpu.runtime.capabilities import Capabilities
 AttentionKernel = Decode | TiledAttention | MatrixAttention
 
 CORES = 128  # of a large GPU
+READERS = 1 << 15  # threads of the decode kernel that it holds at once
 MOST_SPLITS = 32
 SHALLOW = 512  # keys, up to which one workgroup is done sooner than several and their merging
 CPU_TILES = 1024  # a workgroup, which keeps its loops under Mesa 22's cap of 65535 trips
@@ -77,8 +78,8 @@ def _chunked(problem: AttentionProblem, device: Capabilities) -> Iterator[Attent
     if units := device.matrix:
         lanes = min(max(units.size // units.m, 1), 2)
         down = max(units.size // lanes // units.m, 1)
-        wide = problem.tokens * problem.heads >= CORES * 96 or problem.depth > 4 * problem.tokens
-        for subgroups in (2,) if device.cpu else (8, 4, 2) if wide and rows > 64 else (4, 2):
+        wide = problem.depth > SHALLOW and rows > 64
+        for subgroups in (2,) if device.cpu else (8, 4, 2) if wide else (4, 2):
             for keys in 32, 16:
                 yield MatrixAttention(
                     form, False, subgroups=subgroups, down=down, lanes=lanes, keys=keys, units=units
@@ -92,10 +93,14 @@ def _single(problem: AttentionProblem, device: Capabilities) -> Iterator[Attenti
     form, heads = problem.form, problem.form.heads
     rows = ceil_div(problem.ratio, ceil_div(problem.ratio, 7))
     if not device.cpu:
-        if problem.depth <= SHALLOW and problem.tokens * problem.heads <= CORES:
-            rows = 1
-        unroll = max(min((256 if heads.dtype != "f32" else 128) // heads.pitch, 4 if rows == 1 else 2), 1)
-        for width in (256, 128) if problem.tokens * problem.kv_heads <= 2 * CORES else (128,):
+        queries = problem.tokens * problem.heads
+        if queries * max(problem.depth, SHALLOW) <= (4 if problem.depth <= SHALLOW else 1) * CORES * SHALLOW:
+            rows = 1  # each head reads the keys again, and in exchange the work is spread
+        unroll = max(min((128 if heads.dtype == "f32" else 256) // heads.pitch, 2), 1)
+        widest = (
+            256 if rows == 1 and queries <= CORES else 128 if queries < 4 * CORES * rows or rows == 1 else 64
+        )
+        for width in widest, widest // 2:
             yield Decode(form, False, rows=rows, width=width, unroll=unroll, preparation=problem.preparation)
     for fewer in rows, 1:
         yield Decode(form, False, rows=fewer, width=64, unroll=1, preparation=problem.preparation)
@@ -107,7 +112,8 @@ def _splits(problem: AttentionProblem, kernel: AttentionKernel, device: Capabili
         return ceil_div(tiles, CPU_TILES)
     if problem.depth <= SHALLOW:
         return 1
-    busy = CORES * (1 if isinstance(kernel, MatrixAttention) and kernel.threads > 128 else 2)
-    busy *= 1 if isinstance(kernel, MatrixAttention) or kernel.threads > 128 else 2
-    most = tiles if isinstance(kernel, Decode) else tiles // 4
+    if isinstance(kernel, Decode):
+        busy, most = READERS * (2 if kernel.rows <= 2 else 1) // kernel.threads, tiles
+    else:
+        busy, most = CORES * (1 if kernel.threads > 128 else 2), tiles // 4
     return max(min(busy // problem.groups(kernel), MOST_SPLITS, most), 1)

@@ -13,15 +13,18 @@
 {% set keys, lanes, groups = kernel.keys, kernel.lanes, kernel.groups %}
 {% set turns, each = heads.pitch // 32, keys // groups %}
 
-{% macro load_tile(declare) %}
+{% macro load_keys(declare) %}
 {% for u in range(unroll) %}
-    let key_start{{ u }} = key_row(slot_of(token.table, min(key0 + thread / 4u + {{ u * width // 4 }}u, last)), kv_head);
+    let key_start{{ u }} = key_row(slot_of(token.table, min(ahead + thread / 4u + {{ u * width // 4 }}u, last)), kv_head);
     {% for j in range(turns) %}
     {{ declare }}key{{ u }}_{{ j }} = fetch(key_start{{ u }}, min(thread % 4u + {{ 4 * j }}u, OCTETS - 1u));
     {% endfor %}
 {% endfor %}
+{% endmacro %}
+
+{% macro load_values(declare) %}
 {% for i in range(each) %}
-    {{ declare }}value{{ i }} = fetch(key_row(slot_of(token.table, min(key0 + own + {{ i * groups }}u, last)), kv_head) + ROW, octet);
+    {{ declare }}value{{ i }} = fetch(key_row(slot_of(token.table, min(ahead + own + {{ i * groups }}u, last)), kv_head) + ROW, octet);
 {% endfor %}
 {% endmacro %}
 
@@ -43,8 +46,8 @@ fn head_octet(row: u32, octet: u32) -> Octet {
 }
 {% endif %}
 var<workgroup> quarters: array<f32, {{ 4 * rows * keys }}>;
-var<workgroup> group_sums: array<vec4<f32>, {{ 2 * width }}>;
-var<workgroup> group_stats: array<vec2<f32>, {{ groups }}>;
+var<workgroup> group_sums: array<vec4<f32>, {{ 2 * rows * width }}>;
+var<workgroup> group_stats: array<vec2<f32>, {{ rows * groups }}>;
 
 fn score_of(row: u32, key: u32) -> f32 {
     let at = 4u * (row * {{ keys }}u + key);
@@ -60,13 +63,13 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
     let first = MASKED;
 {% endif %}
     var largest = first;
-    for (var i = 0u; i < {{ groups }}u; i++) { largest = max(largest, group_stats[i].x); }
+    for (var i = 0u; i < {{ groups }}u; i++) { largest = max(largest, group_stats[row * {{ groups }}u + i].x); }
     var total = weight_of(first, largest);
     var sums = {{ "head_quad(VALUE, quad) * total" if preparation else "vec4(0.0)" }};
     for (var i = 0u; i < {{ groups }}u; i++) {
-        let fade = exp2(group_stats[i].x - largest);
-        total += fade * group_stats[i].y;
-        sums += fade * group_sums[i * {{ 2 * lanes }}u + quad];
+        let fade = exp2(group_stats[row * {{ groups }}u + i].x - largest);
+        total += fade * group_stats[row * {{ groups }}u + i].y;
+        sums += fade * group_sums[row * {{ 2 * width }}u + i * {{ 2 * lanes }}u + quad];
     }
     store_quad(token, head, part, quad, sums, vec2(largest, total));
 }
@@ -90,8 +93,9 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
     span = vec2(min(span.x, row{{ r }}_rule.first), max(span.y, row{{ r }}_rule.end));
 {% endfor %}
     let last = max(span.y, span.x + 1u) - 1u;
-    var key0 = span.x + part * {{ keys }}u;
-{{ load_tile("var ") }}
+    var ahead = span.x + part * {{ keys }}u;
+{{ load_keys("var ") }}
+{{ load_values("var ") }}
 {% if preparation %}
     ready_token(thread, token, kv_head, row0);
     if part == 0u && row0 == 0u { store_token(thread, key_row(slot_of(token.table, token.position), kv_head)); }
@@ -112,7 +116,9 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
     var stats{{ r }} = vec2(MASKED, 0.0);
     var sums{{ r }} = Octet();
 {% endfor %}
-    while key0 < span.y {
+    while ahead < span.y {
+        let key0 = ahead;
+        ahead += p.splits * {{ keys }}u;
         workgroupBarrier();
 {% for r in range(rows) %}
     {% for u in range(unroll) %}
@@ -132,6 +138,9 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
         quarters[{{ 4 * r * keys + u * width }}u + thread] = quarter{{ r }}_{{ u }};
     {% endfor %}
 {% endfor %}
+        if ahead < span.y {
+{{ load_keys("") | indent(8, true) }}
+        }
         workgroupBarrier();
 {% for r in range(rows) %}
         {
@@ -150,22 +159,18 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
     {% endfor %}
         }
 {% endfor %}
-        key0 += p.splits * {{ keys }}u;
-        if key0 < span.y {
-{{ load_tile("") | indent(8, true) }}
+        if ahead < span.y {
+{{ load_values("") | indent(8, true) }}
         }
     }
 
 {% for r in range(rows) %}
-    {% if r %}
-    workgroupBarrier();
-    {% endif %}
-    group_sums[2u * thread] = sums{{ r }}.lo;
-    group_sums[2u * thread + 1u] = sums{{ r }}.hi;
-    if thread % {{ lanes }}u == 0u { group_stats[own] = stats{{ r }}; }
-    workgroupBarrier();
-    for (var quad = thread; quad < QUADS && row0 + {{ r }}u < p.ratio; quad += {{ width }}u) {
-        merge(token.first, kv_head * p.ratio + row0 + {{ r }}u, part, {{ r }}u, quad);
-    }
+    group_sums[{{ 2 * r * width }}u + 2u * thread] = sums{{ r }}.lo;
+    group_sums[{{ 2 * r * width }}u + 2u * thread + 1u] = sums{{ r }}.hi;
+    if thread % {{ lanes }}u == 0u { group_stats[{{ r * groups }}u + own] = stats{{ r }}; }
 {% endfor %}
+    workgroupBarrier();
+    for (var i = thread; i < min({{ rows }}u, p.ratio - row0) * QUADS; i += {{ width }}u) {
+        merge(token.first, kv_head * p.ratio + row0 + i / QUADS, part, i / QUADS, i % QUADS);
+    }
 {% endblock %}
