@@ -13,11 +13,12 @@ import cera_wgpu as cw
 from cera_wgpu.cli import main
 from cera_wgpu.formats.table import lookup
 from cera_wgpu.kernels.few_row import FewRow
+from cera_wgpu.ops.expert_linear import expert_linear
 from cera_wgpu.planning import defaults, stored
 from cera_wgpu.tuning import candidates, timing
 from cera_wgpu.tuning.reference import random_blocks
-from cera_wgpu.tuning.search import _products
-from cera_wgpu.tuning.workload import Workload
+from cera_wgpu.tuning.search import _problems
+from cera_wgpu.tuning.workload import MatmulWorkload
 
 X = normal(2, 256)
 QUIET = {"seconds": 600, "progress": False}
@@ -192,6 +193,7 @@ CALLS = {
     "few rows": lambda w: (cw.linear, normal(3, 512), w("q4_k", 70, 512)),
     "many rows": lambda w: (cw.linear, normal(70, 288), w("q8_0", 100, 288)),
     "gated": lambda w: (cw.swiglu, normal(20, 256), w("q6_k", 70, 256), w("q4_0", 70, 256)),
+    "experts": lambda w: (expert_linear, normal(9, 256), w("q4_0", 4, 70, 256), [[0, 3]] * 9),
     "batched": lambda w: (cw.matmul, w("f32", 3, 37, 50), w("f16", 3, 50, 66)),
     "convolution": lambda w: (cw.conv2d, w("f32", 2, 5, 12, 11), w("f32", 20, 5, 3, 3)),
 }
@@ -205,8 +207,8 @@ def test_the_tuners_candidates_are_right(fresh, call, precision):
     options = {"precision": precision} if op in (cw.linear, cw.swiglu) else {}
     if precision == "fast" and not options:
         pytest.skip("it has the candidates of the exact case")
-    (problem,) = _products(lambda: op(*args, **options))[1].values()
-    workload, limits, rng = Workload(problem, fresh), fresh._capabilities, random.Random(precision)
+    (problem,) = _problems(lambda: op(*args, **options))[1].values()
+    workload, limits, rng = MatmulWorkload(problem, fresh), fresh._capabilities, random.Random(precision)
     seeds = list(candidates.seeds(problem, limits))
     for choice in rng.sample(seeds, min(3, len(seeds))):
         for _ in range(6):

@@ -11,16 +11,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from cera_wgpu import nn
+from cera_wgpu.cli.selftest_attention import attention_cases
 from cera_wgpu.cli.selftest_general import OPERATIONS, general_cases
 from cera_wgpu.cli.selftest_survey import RMS, Case, Check, Inputs, against, cover
 from cera_wgpu.errors import FormatError
 from cera_wgpu.formats.table import FORMATS, I32
 from cera_wgpu.ops.conv2d import conv2d
+from cera_wgpu.ops.expert_linear import expert_linear
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.matmul import matmul
 from cera_wgpu.ops.take import take
 from cera_wgpu.runtime.device import Device
-from cera_wgpu.tuning.reference import BOUNDS, normed, rotated, silu, softmax
+from cera_wgpu.tuning.reference import BOUNDS, normed, rotated, row_error, silu, softmax
 
 _CLASSES = {"1 row": (1,), "few": (3, 2, 7, 13), "many": (150, 27, 50, 100, 300)}  # ragged counts of rows
 COLUMNS = (*(f"{size} {precision}" for precision in BOUNDS for size in _CLASSES), "other")
@@ -43,6 +45,8 @@ def cases(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
     for group in _FLOATS, _QUANTIZED, *([row] for row in _FUSED):
         if asked := [row for row in group if row in wanted]:
             found += _matmuls(device, asked if full else group, full)
+    if "attention" in wanted:
+        found += attention_cases(device, "attention", full)
     if "conv2d" in wanted:
         found += _convolutions(device, full)
     found += [case for row in OPERATIONS if row in wanted for case in general_cases(device, row, full)]
@@ -54,8 +58,8 @@ def _others() -> Iterator[Case]:
     for dtype in *_FLOATS, *_QUANTIZED:
         yield Case(dtype, "other", "take", exact, partial(_take, dtype))
     yield Case("matmul", "other", "small matrices", exact, _small_matrices)
-    for (dtype, bound), tokens in product((("f32", exact), ("f16", 5e-3)), (1, 70)):
-        label = f"{tokens} tokens, {dtype} cache"
+    for dtype, bound, tokens in ("f32", exact, 70), ("f16", 5e-3, 1):
+        label = f"{tokens} tokens, {dtype} KVCache"
         yield Case("attention", "other", label, bound, partial(_attention, dtype, tokens))
 
 
@@ -137,12 +141,27 @@ def _batched(m: int, n: int, k: int, precision: str, inputs: Inputs) -> Check:
     return against(partial(matmul, a, b, precision=precision), lambda: a_values @ b_values)
 
 
+def _experts(m: int, n: int, k: int, precision: str, inputs: Inputs) -> Check:
+    """Each row goes to two of eight experts, which share the N columns."""
+    n = n // 8 + 64
+    (w, values), (x, rows) = inputs.weights("q4_0", 8 * n, k), inputs.normal(m, k)
+    ids = np.random.default_rng(m).integers(0, 8, (m, 2))
+
+    def error(result: NDArray[Any]) -> float:
+        experts, columns = np.divmod(inputs.rows_to_check(8 * n, k), n)
+        token, choice, row = np.nonzero(ids[..., None] == experts)
+        return row_error(result[token, choice, columns[row]], (rows @ values.T)[token, row])
+
+    return Check(partial(expert_linear, x, w.reshape(8, n, k), ids, precision=precision), error)
+
+
 # Each with a factor on its bound: the promise is for a matmul, and an activation can drop most of one.
 _FUSED: dict[str, tuple[Callable[..., Check], int]] = {
     "epilogue": (_epilogue, 3),
     "normed": (_normed_linear, 1),
     "swiglu": (_swiglu, 3),
     "matmul": (_batched, 1),
+    "experts": (_experts, 1),
 }
 
 

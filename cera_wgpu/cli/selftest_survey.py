@@ -88,12 +88,14 @@ class Case:
     bound: float
     prepare: Callable[[Inputs], Check]
     kernels: list[tuple[Shader, str | None]] = field(default_factory=list)  # with their routes
+    known: bool = False  # whether `kernels` is filled in
 
     def planned(self, device: Device) -> "Case":
         """Fills in `kernels`. There are none if the format or the device cannot have these sizes."""
-        trace = Trace()
-        with suppress(ShapeError, LimitError):
-            self.kernels = list(trace.follow(lambda: self.prepare(_Blanks(device, trace)).call()).kernels)
+        if not self.known:
+            trace = Trace()
+            with suppress(ShapeError, LimitError):
+                self.kernels = list(trace.follow(lambda: self.prepare(_Blanks(device, trace)).call()).kernels)
         return self
 
     def marks(self, full: bool) -> set[Hashable]:

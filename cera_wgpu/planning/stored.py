@@ -8,15 +8,21 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
-from cera_wgpu.planning import space
+from cera_wgpu.planning import attention_defaults, attention_space, space
+from cera_wgpu.planning.attention_defaults import AttentionChoice, AttentionProblem
 from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.folder import cache_folder, write_atomically
 from cera_wgpu.runtime.pipelines import logger
 
-VERSION = 1
-_BODIES = {body.__name__: body for body in space.SETTINGS}
+VERSION = 2
+AnyProblem = Problem | AttentionProblem
+AnyChoice = Choice | AttentionChoice
+_SETTINGS: dict[Any, dict[str, tuple[Any, ...]]] = dict(
+    [*space.SETTINGS.items(), *attention_defaults.SETTINGS.items()]
+)
+_KERNELS = {kernel.__name__: kernel for kernel in _SETTINGS}
 _tables: "weakref.WeakKeyDictionary[Device, Table]" = weakref.WeakKeyDictionary()
 
 
@@ -26,10 +32,18 @@ def table(device: Device) -> "Table":
     return _tables[device]
 
 
-def name_of(problem: Problem) -> str:
+def settings_of(choice: AnyChoice) -> dict[str, Any]:
+    if isinstance(choice, AttentionChoice):
+        return attention_space.settings_of(choice.kernel)
+    return space.settings_of(choice.kernel)
+
+
+def name_of(problem: AnyProblem) -> str:
     """Problems of one name share a choice. It ignores what is added to the sums, and rounds M up."""
+    if isinstance(problem, AttentionProblem):
+        return attention_space.name_of(problem)
     form = problem.form
-    words = ["fast" if problem.fast else "exact", *["norm"] * form.norm]
+    words = ["fast" if problem.fast else "exact", *["norm"] * form.norm, *["experts"] * form.experts]
     for name, operand in {"x": form.x, **form.named_weights}.items():
         window = "x".join(map(str, operand.window or ()))
         layout = "" if operand.kind in ("blocks", "aligned") else f"/{operand.kind}{window}"
@@ -83,7 +97,7 @@ class Table:
 
     def _checked(self, entry: Any) -> dict[str, Any]:
         """The entry with our own values in place of the file's, since settings end up in WGSL."""
-        allowed = space.SETTINGS[_BODIES[entry["body"]]]
+        allowed = _SETTINGS[_KERNELS[entry["body"]]]
         settings = {name: values[values.index(entry["settings"][name])] for name, values in allowed.items()}
         if type(entry["splits"]) is not int or entry["splits"] < 1 or entry["route"] not in self.routes:
             raise ValueError(f"bad splits or route in {entry}")
@@ -94,14 +108,21 @@ class Table:
             "route": entry["route"],
         }
 
-    def choose(self, problem: Problem, device: Capabilities) -> Choice | None:
+    def choose(self, problem: AnyProblem, device: Capabilities) -> Any:
+        """The stored choice, of the problem's kind, or None."""
         entry = self._entries.get(name_of(problem))
         if not entry:
             return None
-        kernel = space.build(_BODIES[entry["body"]], entry["settings"], problem.form, device)
-        return Choice(kernel, entry["splits"], entry["route"]) if problem.suits(kernel, device) else None
+        kind, settings, rest = _KERNELS[entry["body"]], entry["settings"], (entry["splits"], entry["route"])
+        if (kind in space.SETTINGS) != isinstance(problem, Problem):
+            return None
+        if isinstance(problem, AttentionProblem):
+            choice = AttentionChoice(attention_space.build(kind, settings, problem, device), *rest)
+            return attention_space.allowed(choice, problem, device)
+        kernel = space.build(kind, settings, problem.form, device)
+        return Choice(kernel, *rest) if problem.suits(kernel, device) else None
 
-    def store(self, choices: Mapping[str, Choice | None]) -> bool:
+    def store(self, choices: Mapping[str, AnyChoice | None]) -> bool:
         """None restores the default. False if the file cannot be written, when only this process gains."""
         entries = self._entries | self._read()  # another process may have tuned meanwhile
         for name, choice in choices.items():
@@ -109,7 +130,7 @@ class Table:
             if choice:
                 entries[name] = {
                     "body": type(choice.kernel).__name__,
-                    "settings": space.settings_of(choice.kernel),
+                    "settings": settings_of(choice),
                     "splits": choice.splits,
                     "route": choice.route or self.routes[0],
                 }

@@ -1,38 +1,56 @@
-"""The search for one product's best kernel: from the best so far to its neighbours, until none is faster."""
+"""The search for one problem's best kernel: from the best so far to its neighbours, until none is faster."""
 
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from statistics import median
+from typing import Any
 
 from cera_wgpu.errors import CompileError, LimitError
 from cera_wgpu.planning import defaults, stored
-from cera_wgpu.planning.problem import Choice, Problem
+from cera_wgpu.planning.attention_defaults import AttentionProblem
+from cera_wgpu.planning.stored import AnyChoice, AnyProblem
+from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.runtime.device import Device
-from cera_wgpu.tuning import candidates
+from cera_wgpu.tuning import attention_candidates, candidates
+from cera_wgpu.tuning.attention_workload import attention_workload
 from cera_wgpu.tuning.report import Result, describe
 from cera_wgpu.tuning.timing import Contender, beats, duel
-from cera_wgpu.tuning.workload import Workload
+from cera_wgpu.tuning.workload import MatmulWorkload, Workload
 
 SCREEN, FINAL = 3, 9  # pairs of samples
 HOPELESS = 1.3  # times the best, in a first pair
 
 
+def default_choice(problem: AnyProblem, device: Capabilities) -> AnyChoice | None:
+    """None if there is nothing to tune."""
+    if isinstance(problem, AttentionProblem):
+        return next(attention_candidates.seeds(problem, device), None)
+    return defaults.choose(problem, device) if problem.k else None
+
+
 class Climb:
-    def __init__(self, problem: Problem, device: Device, deadline: float, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, problem: AnyProblem, device: Device, deadline: float, tick: Callable[[], None]
+    ) -> None:
         self.result = Result(stored.name_of(problem))
-        self._problem, self._limits, self._table = problem, device._capabilities, stored.table(device)
+        self._limits, self._table = device._capabilities, stored.table(device)
         self._deadline, self._tick = deadline, tick
-        self._workload = Workload(problem, device)
-        self._seen: set[Choice] = set()
+        self._workload: Workload
+        self._candidates: Any
+        if isinstance(problem, AttentionProblem):
+            self._workload, self._candidates = attention_workload(problem, device), attention_candidates
+        else:
+            self._workload, self._candidates = MatmulWorkload(problem, device), candidates
+        self._seen: set[AnyChoice] = set()
         self._best: Contender | None = None
-        self._ranking: list[tuple[float, Choice]] = []  # of those whose neighbours are still to be tried
+        self._ranking: list[tuple[float, AnyChoice]] = []  # of those whose neighbours are still to be tried
         self._best_cost = 1.0  # as a multiple of the first contender's time
 
-    def run(self) -> Choice | None:
+    def run(self) -> AnyChoice | None:
         """The winner, or None if the default stays."""
-        problem, limits, routes = self._problem, self._limits, self._table.routes
-        first = defaults.choose(problem, limits)
+        problem, limits, routes = self._workload.problem, self._limits, self._table.routes
+        first = default_choice(problem, limits)
         assert first
         default = self._try(first)
         if earlier := self._table.choose(problem, limits):  # however short the time, so that it is not lost
@@ -40,12 +58,12 @@ class Climb:
         for route in routes[1:]:
             if self._in_time() and (other := self._try(replace(first, route=route))) and default:
                 self.result.routes[route] = median(a / b for a, b in duel(other, default, SCREEN))
-        self._try_all(candidates.seeds(problem, limits))
+        self._try_all(self._candidates.seeds(problem, limits))
         while self._ranking and self._in_time():
             cost, centre = min(self._ranking, key=lambda entry: entry[0])
             self._ranking.remove((cost, centre))
             best = self._best
-            self._try_all(candidates.neighbours(centre, problem, limits, routes), until_better=True)
+            self._try_all(self._candidates.neighbours(centre, problem, limits, routes), until_better=True)
             if self._best is not best:
                 self._ranking.append((cost, centre))
         return self._verdict(default)
@@ -54,14 +72,14 @@ class Climb:
         self._tick()
         return time.perf_counter() < self._deadline
 
-    def _try_all(self, choices: Iterable[Choice], until_better: bool = False) -> None:
+    def _try_all(self, choices: Iterable[AnyChoice], until_better: bool = False) -> None:
         best = self._best
         for choice in choices:
             if not self._in_time() or (until_better and self._best is not best):
                 return
             self._try(choice)
 
-    def _try(self, choice: Choice) -> Contender | None:
+    def _try(self, choice: AnyChoice) -> Contender | None:
         choice = replace(choice, route=choice.route or self._table.routes[0])
         if choice in self._seen:
             return None
@@ -93,7 +111,7 @@ class Climb:
                 self._best, self._best_cost, ratio = contender, self._best_cost * ratio, 1.0
         self._ranking.append((self._best_cost * ratio, contender.choice))
 
-    def _verdict(self, default: Contender | None) -> Choice | None:
+    def _verdict(self, default: Contender | None) -> AnyChoice | None:
         """Samples afresh, since the best of many is also the luckiest."""
         best, result = self._best, self.result
         if best is None:

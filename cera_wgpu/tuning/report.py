@@ -2,18 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from cera_wgpu.planning import space
-from cera_wgpu.planning.problem import Choice
+from cera_wgpu.planning.stored import AnyChoice, settings_of
 
 
-def describe(choice: Choice) -> str:
-    settings = (f"{name}={value}" for name, value in space.settings_of(choice.kernel).items())
+def describe(choice: AnyChoice) -> str:
+    settings = (f"{name}={value}" for name, value in settings_of(choice).items())
     return " ".join([choice.kernel.variant, *settings, f"splits={choice.splits}", f"route={choice.route}"])
 
 
 @dataclass
 class Result:
-    """One product. Times are in seconds, and None where nothing right was measured."""
+    """One matmul or attention. Times are in seconds, and None where nothing right was measured."""
 
     product: str
     default_seconds: float | None = None
@@ -43,10 +42,12 @@ class Result:
 
 
 class Report(list[Result]):
-    """A list that prints a paragraph for each product."""
+    """A list that prints a paragraph for each result."""
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self)) or "nothing to tune: the call has no matrix product or convolution"
+        return (
+            "\n".join(map(str, self)) or "nothing to tune: the call has no matmul, convolution or attention"
+        )
 
 
 def _time(seconds: float) -> str:

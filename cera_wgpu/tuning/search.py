@@ -1,4 +1,4 @@
-"""Finding the products of a call, and sharing a time budget among their searches."""
+"""Finding the matmuls and attentions of a call, and sharing a time budget among their searches."""
 
 import time
 from collections.abc import Callable
@@ -10,28 +10,29 @@ from tqdm import tqdm
 
 from cera_wgpu.errors import DeviceError, FormatError
 from cera_wgpu.ops.launch import forcing
-from cera_wgpu.planning import defaults, stored
-from cera_wgpu.planning.problem import Problem
+from cera_wgpu.planning import stored
+from cera_wgpu.planning.stored import AnyProblem
 from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.runtime.device import Device, opened
 from cera_wgpu.runtime.executor import recorder
 from cera_wgpu.runtime.recording import Recording
-from cera_wgpu.tuning.climb import Climb
+from cera_wgpu.tuning.climb import Climb, default_choice
 from cera_wgpu.tuning.report import Report, Result
 
 
 def tune(
     op: Callable[..., object], /, *args: Any, seconds: float = 30.0, progress: bool = True, **kwargs: Any
 ) -> Report:
-    """Searches for the fastest kernels for the products of `op(*args, **kwargs)`, and stores them.
+    """Finds and stores the fastest kernels for `op(*args, **kwargs)`, and returns a report.
 
-    The call is traced, not run. Candidates work on random operands of the same shapes and formats.
+    It covers the call's matmuls, convolutions and attention. The call is traced, not run. Candidates work on
+    random operands of the same shapes and formats.
     """
     check_seconds(seconds)
     if recorder.get():
         raise DeviceError("tune cannot be used inside compile, explain or tune")
     start, report = time.perf_counter(), Report()
-    device, problems = _products(lambda: op(*args, **kwargs))
+    device, problems = _problems(lambda: op(*args, **kwargs))
     if not device:
         return report
     with tqdm(total=seconds, disable=not progress, bar_format="{l_bar}{bar}| {n:.0f}/{total:.0f} s") as bar:
@@ -61,11 +62,11 @@ def check_seconds(seconds: object) -> None:
         raise FormatError(f"seconds must be a positive, finite number, got {seconds!r}")
 
 
-def _products(call: Callable[[], object]) -> tuple[Device | None, dict[str, Problem]]:
-    problems: dict[str, Problem] = {}
+def _problems(call: Callable[[], object]) -> tuple[Device | None, dict[str, AnyProblem]]:
+    problems: dict[str, AnyProblem] = {}
 
-    def note(problem: Problem, device: Capabilities) -> None:
-        if problem.k and defaults.choose(problem, device):
+    def note(problem: AnyProblem, device: Capabilities) -> None:
+        if default_choice(problem, device):
             problems.setdefault(stored.name_of(problem), problem)
 
     recording = Recording(memoizes=False)

@@ -2,11 +2,13 @@
 
 import time
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from statistics import median
+from typing import Any
 
 from cera_wgpu.errors import CompileError
 from cera_wgpu.ops.launch import forcing
-from cera_wgpu.planning.problem import Choice, Problem
+from cera_wgpu.planning.stored import AnyChoice
 from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.runtime.timestamps import timed
 from cera_wgpu.tuning.workload import Workload
@@ -20,16 +22,17 @@ STEADY = 0.5  # seconds under load without getting faster
 class Contender:
     """A choice on a workload. Making one compiles it, and raises CompileError if that fails."""
 
-    def __init__(self, workload: Workload, choice: Choice) -> None:
+    def __init__(self, workload: Workload, choice: AnyChoice) -> None:
         self.workload, self.choice = workload, choice
         self._launches = 0
-        device, (kernel, _) = workload.device, choice.settled(workload.problem)
+        device, kernel = workload.device, workload.kernel_of(choice)
         with device._stream.guard():
             if device.pipelines._get(kernel, choice.route).route != (choice.route or device.route):
                 raise CompileError(f"the {choice.route} route cannot compile it")
 
-    def _choose(self, problem: Problem, device: Capabilities) -> Choice:
-        return self.choice.on(problem.form)
+    def _choose(self, problem: Any, device: Capabilities) -> Any:
+        kernel: Any = self.choice.kernel
+        return replace(self.choice, kernel=replace(kernel, form=problem.form))
 
     def _forced(self) -> AbstractContextManager[None]:
         return forcing(self._choose)
@@ -39,7 +42,7 @@ class Contender:
             return self.workload.excess()
 
     def sample(self) -> float:
-        """Seconds a product."""
+        """Seconds a call."""
         if not self._launches:
             if self.choice.kernel.arithmetic == "f16":  # which scans each weight on its first use
                 self._time(self.workload.copies)
