@@ -73,9 +73,10 @@ def _tiled(int8, buffers=1, splits=1):
     return lambda form, device: Choice(Tiled(form, False, 16, 32, tile_k, buffers, 2, 2, int8), splits)
 
 
-def _matrix(tile, groups, buffers=1):
+def _matrix(tile, groups, buffers=1, prefetch=1, splits=1):
     return lambda form, device: (
-        device.matrix and Choice(Matrix(form, False, *tile, buffers, *groups, device.matrix))
+        device.matrix
+        and Choice(Matrix(form, False, *tile, buffers, *groups, device.matrix, prefetch), splits)
     )
 
 
@@ -99,6 +100,7 @@ SETTINGS = {
     "tiled-int8-double": ("fast", _tiled(True, buffers=2)),
     "classic": ("exact", lambda form, device: Choice(Tiled(form, False, 64, 64, 16, 1, 4, 4, False))),
     "matrix-double": ("fast", _matrix((32, 32, 32), (1, 2, 2), buffers=2)),
+    "matrix-prefetch": ("fast", _matrix((16, 16, 32), (2, 2, 1), prefetch=2, splits=3)),
 }
 
 
@@ -109,7 +111,7 @@ def rows_for(variant, *counts):
 
 @contextmanager
 def forced(variant):
-    """Runs products on one variant, and gives its precision. Skips where it does not apply."""
+    """Runs matmuls on one variant, and gives its precision. Skips where it does not apply."""
     precision, choose = (VARIANTS | SETTINGS)[variant]
 
     def chooser(problem, device):

@@ -13,6 +13,10 @@ from support import DTYPES, PRECISIONS
 import cera_wgpu as cw
 from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.table import lookup
+from cera_wgpu.kernels.operands import Form, Operand
+from cera_wgpu.nn.experts import expert_mlp, route
+from cera_wgpu.planning import defaults
+from cera_wgpu.planning.problem import Problem
 from cera_wgpu.runtime.capabilities import Capabilities, MatrixUnits
 from cera_wgpu.runtime.compilers.own_source import workgroup_types
 from cera_wgpu.runtime.source import for_tint, templates
@@ -24,6 +28,7 @@ GPUS = {
     "no matrix units": FULL,
     "16x16x16": replace(FULL, matrix=MatrixUnits(16, 16, 16, 32)),
     "8x8x8": replace(FULL, workgroup_bytes=32 << 10, matrix=MatrixUnits(8, 8, 8, 32)),
+    "8x8x8 of f32": replace(FULL, workgroup_bytes=32 << 10, matrix=MatrixUnits(8, 8, 8, 32, "f32")),
 }
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 512)
 # These differ most in what they ask of a kernel: offsets, a code book in workgroup memory, wide scales.
@@ -95,9 +100,9 @@ def test_every_format(on_every_gpu, dtype):
 
 
 @pytest.mark.parametrize("dtype", KINDS)
-def test_fused_products(on_every_gpu, dtype):
+def test_fused_matmuls(on_every_gpu, dtype):
     def operations(blank):
-        for m, n, precision in product((1, 8, 64, 512), (64, 4096), PRECISIONS):
+        for m, n, precision in product((1, 4, 16, 64, 512), (64, 4096), PRECISIONS):
             x, gains, w = blank("f32", m, 4096), blank("f32", 4096), blank(dtype, n, 4096)
             cw.linear(
                 x, w, blank("f16", n), activation="gelu", residual=blank("f32", m, n), precision=precision
@@ -108,7 +113,27 @@ def test_fused_products(on_every_gpu, dtype):
     on_every_gpu(operations)
 
 
-def test_dense_products(on_every_gpu):
+@pytest.mark.parametrize("dtype", KINDS)
+def test_experts(on_every_gpu, dtype):
+    def operations(blank):
+        w, bias = blank(dtype, 32, 1024, 1024), blank("f32", 32, 1024)
+        for m, precision in product((1, 8, 64, 512), PRECISIONS):
+            ids, shares = route(blank("f32", m, 32), 4, normalize=True)
+            options = {"activation": "swiglu_oai", "gate_bias": bias, "up_bias": bias, "precision": precision}
+            expert_mlp(blank("f32", m, 1024), ids, shares, w, w, w, **options)
+
+    on_every_gpu(operations)
+
+
+@pytest.mark.parametrize("name", [name for name, gpu in GPUS.items() if gpu.matrix])
+@pytest.mark.parametrize("fast", [False, True])
+def test_many_rows_get_each_kind_of_matrix_units_in_fast_precision_only(name, fast):
+    form = Form(Operand("aligned", lookup("f32")), (Operand("blocks", lookup("q4_k")),))
+    choice = defaults.choose(Problem(form, 512, 4096, 4096, 1, fast), GPUS[name])
+    assert getattr(choice.kernel, "units", None) == (GPUS[name].matrix if fast else None)
+
+
+def test_dense_matmuls(on_every_gpu):
     def operations(blank):
         for (m, n, k), precision in product(
             [(4, 4, 4), (1, 999, 999), (7, 512, 512), (512, 512, 999)], PRECISIONS

@@ -5,22 +5,48 @@
 {% import "matmul/batch.wgsl" as batch %}
 {% import "matmul/norm.wgsl" as rms %}
 {% import "matmul/operands.wgsl" as operands %}
+{% set threads = kernel.threads %}
 
 {% block declarations %}
 {% include "lib/max_abs.wgsl" %}
-{{ operands.loaders({"x": x}, kernel.threads) }}
+{{ operands.loaders({"x": x}, threads) }}
 {{ batch.starts(["x"], batch_axes) }}
 var<storage, read_write> shifts: array<i32>;
 var<workgroup> row_max: atomic<u32>;
-{% if convert %}
-var<storage, read_write> out: array<vec4<u32>>;
-
-{% include "matmul/f16.wgsl" %}
-{% endif %}
 {% if norm %}
 
 {{ rms.weights() }}
-{{ rms.workgroup_sum(kernel.threads) }}
+{{ rms.workgroup_sum(threads) }}
+{% endif %}
+{% if not x.format.quantized %}
+
+// Eight values, times the norm's weights if there is one, and the sum of their squares before that.
+struct Octet { a: vec4<f32>, b: vec4<f32>, squares: f32 }
+
+fn load_octet(row: u32, i: u32) -> Octet {
+    let a = x_floats(x_fetch(row, 2u * i));
+    let b = x_floats(x_fetch(row, 2u * i + 1u));
+    {% if norm %}
+    let last = p.k / 4u - 1u;
+    return Octet(a * norm_weight(min(2u * i, last)), b * norm_weight(min(2u * i + 1u, last)), dot(a, a) + dot(b, b));
+    {% else %}
+    return Octet(a, b, 0.0);
+    {% endif %}
+}
+
+fn largest_of(octet: Octet) -> u32 { return max(max_abs_bits(octet.a), max_abs_bits(octet.b)); }
+{% endif %}
+{% if convert %}
+
+var<storage, read_write> out: array<vec4<u32>>;
+
+{% include "matmul/f16.wgsl" %}
+
+fn store_octet(index: u32, i: u32, octet: Octet, normalizer: f32, factor: f32) {
+    if i < p.padded_k / 8u {
+        out[f16_row(index) + f16_offset(i)] = to_f16(octet.a * normalizer * factor, octet.b * normalizer * factor);
+    }
+}
 {% endif %}
 {% endblock %}
 
@@ -29,13 +55,9 @@ var<storage, read_write> out: array<vec4<u32>>;
     if thread == 0u { atomicStore(&row_max, 0u); }
     workgroupBarrier();
     let row = x_row(x_start(group / p.m), group % p.m);
-    var largest = 0u;
-{% if norm %}
-    let last_quad = p.k / 4u - 1u;
-    var squares = 0.0;
-{% endif %}
 {% if x.format.quantized %}
-    for (var i = thread; i < p.k / 32u; i += {{ kernel.threads }}u) {
+    var largest = 0u;
+    for (var i = thread; i < p.k / 32u; i += {{ threads }}u) {
         let run = x_unpack(x_fetch(row, i), row, i);
         largest = max(largest, max_abs_bits(run.offset.xyxy));
     {% for j in range(8) %}
@@ -43,18 +65,16 @@ var<storage, read_write> out: array<vec4<u32>>;
     {% endfor %}
     }
 {% else %}
-    for (var i = thread; 4u * i < p.k; i += {{ 4 * kernel.threads }}u) {
-    {% for j in range(4) %}
-        let quad{{ j }} = x_floats(x_fetch(row, i + {{ j * kernel.threads }}u));
-    {% endfor %}
-    {% for j in range(4) %}
-        {% if norm %}
-        squares += dot(quad{{ j }}, quad{{ j }});
-        largest = max(largest, max_abs_bits(quad{{ j }} * norm_weight(min(i + {{ j * kernel.threads }}u, last_quad))));
-        {% else %}
-        largest = max(largest, max_abs_bits(quad{{ j }}));
-        {% endif %}
-    {% endfor %}
+    // A thread keeps its first two octets, which in most rows are all that it has.
+    let first = load_octet(row, thread);
+    let second = load_octet(row, thread + {{ threads }}u);
+    var largest = max(largest_of(first), largest_of(second));
+    var squares = first.squares + second.squares;
+    for (var i = thread + {{ 2 * threads }}u; 8u * i < p.k; i += {{ 2 * threads }}u) {
+        let one = load_octet(row, i);
+        let other = load_octet(row, i + {{ threads }}u);
+        largest = max(largest, max(largest_of(one), largest_of(other)));
+        squares += one.squares + other.squares;
     }
 {% endif %}
     atomicMax(&row_max, largest);
@@ -63,6 +83,7 @@ var<storage, read_write> out: array<vec4<u32>>;
     largest = bitcast<u32>(bitcast<f32>(atomicLoad(&row_max)) * normalizer) & 0x7fffffffu;
 {% else %}
     workgroupBarrier();
+    let normalizer = 1.0;
     largest = atomicLoad(&row_max);
 {% endif %}
     // A row of zeros is left alone, since its blocks may still have large scales.
@@ -70,14 +91,13 @@ var<storage, read_write> out: array<vec4<u32>>;
     if thread == 0u { shifts[group] = shift; }
 {% if convert %}
     let factor = power_of_two(shift);
-    for (var i = thread; i < p.padded_k / 8u; i += {{ kernel.threads }}u) {
-        var a = x_floats(x_fetch(row, 2u * i));
-        var b = x_floats(x_fetch(row, 2u * i + 1u));
-    {% if norm %}
-        a = a * normalizer * norm_weight(min(2u * i, last_quad));
-        b = b * normalizer * norm_weight(min(2u * i + 1u, last_quad));
-    {% endif %}
-        out[f16_row(group) + f16_offset(i)] = to_f16(a * factor, b * factor);
+    store_octet(group, thread, first, normalizer, factor);
+    store_octet(group, thread + {{ threads }}u, second, normalizer, factor);
+    for (var i = thread + {{ 2 * threads }}u; i < p.padded_k / 8u; i += {{ 2 * threads }}u) {
+        let one = load_octet(row, i);
+        let other = load_octet(row, i + {{ threads }}u);
+        store_octet(group, i, one, normalizer, factor);
+        store_octet(group, i + {{ threads }}u, other, normalizer, factor);
     }
 {% endif %}
 {% endblock %}

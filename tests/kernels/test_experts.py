@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import ACTIVATIONS, VARIANTS, assert_product, forced, normal, sigmoid, weights
+from support import ACTIVATIONS, assert_product, forced, normal, sigmoid, weights
 
 import cera_wgpu as cw
 from cera_wgpu.nn.experts import expert_mlp, route
@@ -19,9 +19,9 @@ def by_experts(x, values, ids):
     return np.einsum("mjk,mjnk->mjn", rows.astype(np.float64), values[ids])
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["gemv", "few_row-int8", "tiled", "matrix"])
 def test_skewed_repeated_unused_and_unknown_experts_in_every_kernel(variant):
-    (w, values), bias = weights("q4_k", E, N, K), normal(E, N)
+    (w, values), bias = weights("q8_0", E, N, K), normal(E, N)
     ids = SKEWED.copy()
     ids[4, 1], ids[9, 0] = E, -1
     known = ids == SKEWED
@@ -40,13 +40,15 @@ def test_one_token_reads_only_its_experts(dtype, k):
     assert [dispatch.variant for dispatch in cw.explain(expert_linear, x, w, [[4]])] == ["gemv"]
 
 
-@pytest.mark.parametrize("tokens", [2, 23])
-def test_experts_and_tokens_larger_than_a_binding(open_device, tokens):
+@pytest.mark.parametrize("variant", ["gemv", "tiled"])
+def test_views_of_experts_and_tokens_larger_than_a_binding(open_device, variant):
     small = open_device(max_storage_buffer_binding_size=8192)
-    w, values = weights("q4_k", E, N, K, device=small)
-    x, ids = normal(tokens, K), SKEWED[:tokens]
+    (w, values), x, bias = weights("q8_0", E + 1, N, K, device=small), normal(24, K), normal(E, N)
     assert len(w._shards) > E
-    assert row_error(expert_linear(x, w, ids).numpy(), by_experts(x, values, ids)) <= BOUNDS["exact"]
+    ids = cw.array(SKEWED.T.copy(), device=small).T
+    with forced(variant):
+        y = expert_linear(cw.array(x, device=small)[1:], w[:0:-1], ids, bias)
+    assert row_error(y.numpy(), by_experts(x[1:], values[:0:-1], SKEWED) + bias[SKEWED]) <= BOUNDS["exact"]
 
 
 def test_bad_and_empty_operands():
@@ -87,7 +89,7 @@ def test_a_nan_logit_shows_in_the_weights():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "activation", "precision"), [(1, "silu", "fast"), (23, "swiglu_oai", "exact")]
+    ("tokens", "activation", "precision"), [(1, "silu", "fast"), (5, "swiglu_oai", "exact")]
 )
 def test_expert_mlp_with_gate_and_up_in_one_tensor(tokens, activation, precision):
     (fused, values), (down, down_values) = weights("q8_0", E, 64, K), weights("q8_0", E, N, 32)

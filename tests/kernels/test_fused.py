@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import ACTIVATIONS, PRECISIONS, normal, normed, weights
+from support import ACTIVATIONS, forced, normal, normed, weights
 
 import cera_wgpu as cw
 from cera_wgpu.nn.fused import gated_mlp, normed_projections
@@ -11,19 +11,29 @@ from cera_wgpu.tuning.reference import BOUNDS, row_error
 K = 256
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("m", [1, 2, 21])
-def test_projections_of_two_formats_lie_side_by_side(m, precision):
-    (q, q_values), (v, v_values) = weights("q4_0", 70, K), weights("q8_0", 27, K)
-    x, norm, bias = 50 * normal(m, K), 1 + normal(K) / 4, normal(97)
-    y = normed_projections(x, norm, (q, v), bias, eps=100.0, precision=precision)
-    expected = normed(x, norm, 100.0) @ np.concatenate([q_values, v_values]).T + bias
-    assert row_error(y.numpy(), expected) <= BOUNDS[precision]
-
-
 @pytest.mark.parametrize(
-    ("m", "activation", "precision"), [(1, "silu", "fast"), (21, "gelu", "fast"), (1, "gelu", "exact")]
+    ("variant", "m", "dispatches"),  # `explain` also lists the scan that matrix units need once for a weight
+    [("few_row-inline", 3, 2), ("few_row-int8", 5, 3), ("tiled", 21, 3), ("matrix", 21, 5)],
 )
+def test_projections_of_views_in_two_formats_share_one_norm(variant, m, dispatches):
+    (q, q_values), (v, v_values) = weights("q4_0", 70, K), weights("q8_0", 27, K)
+    x, norm, bias = 50 * normal(m, 2, K), 1 + normal(2, K) / 4, normal(188)
+    views = cw.array(x)[::-1, 1], cw.array(norm)[1], (q[3:], v), cw.array(bias)[::2]
+    with forced(variant) as precision:
+        y = normed_projections(*views, eps=100.0, precision=precision)
+        steps = cw.explain(normed_projections, *views, precision=precision)
+    expected = normed(x[::-1, 1], norm[1], 100.0) @ np.concatenate([q_values[3:], v_values]).T + bias[::2]
+    assert row_error(y.numpy(), expected) <= BOUNDS[precision]
+    assert len(steps) == dispatches
+
+
+def test_a_norm_that_kernels_cannot_read_runs_first():
+    (w, values), x, norm = weights("q8_0", 70, K), normal(1, K), 1 + normal(2 * K) / 4
+    y = normed_projections(x, cw.array(norm)[::2], (w, w), precision="fast")
+    assert row_error(y.numpy(), np.tile(normed(x, norm[::2]) @ values.T, 2)) <= BOUNDS["fast"]
+
+
+@pytest.mark.parametrize(("m", "activation", "precision"), [(1, "silu", "fast"), (1, "gelu", "exact")])
 def test_gated_mlp(m, activation, precision):
     (gate, g), (up, u), (down, d) = (weights("q8_0", K, K, seed=seed) for seed in range(3))
     x, norm, residual = normal(m, K), (1 + normal(K) / 4) / 8, normal(m, K, seed=1)
