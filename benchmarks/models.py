@@ -37,6 +37,7 @@ SHAPES = {
     "1B": Shape("llama", "q4_0", 16, 2048, 8192, 32, 8, 64, 128256),
     "0.6B": Shape("qwen3", "q8_0", 28, 1024, 3072, 16, 8, 128, 151936),
 }
+COLD = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}  # drivers compile every kernel
 
 
 def _matrices(shape: Shape) -> dict[str, tuple[str, int, int]]:
@@ -113,11 +114,11 @@ def _llama(program: str, path: Path, options: Mapping[str, Any], environment: Ma
 
 
 def llama_bench(
-    path: Path, prompts: Sequence[int], new: int, depth: int, repetitions: int
+    path: Path, prompts: Sequence[int], new: int, depths: Sequence[int], repetitions: int
 ) -> dict[tuple[int, int, int], float]:
     """The best tokens/s of the repetitions, by (prompt, new tokens, depth)."""
-    options = {"-p": ",".join(map(str, prompts)), "-n": new, "-d": depth, "-r": repetitions, "-o": "json"}
-    results = json.loads(_llama("llama-bench", path, options))
+    options = {"-p": ",".join(map(str, prompts)), "-n": new, "-r": repetitions, "-o": "json"}
+    results = json.loads(_llama("llama-bench", path, options | {"-d": ",".join(map(str, depths))}))
     return {(r["n_prompt"], r["n_gen"], r["n_depth"]): float(max(r["samples_ts"])) for r in results}
 
 
@@ -139,5 +140,5 @@ def llama_batches(path: Path, counts: Sequence[int], prompt: int, new: int) -> d
 def llama_start(path: Path) -> float:
     """Seconds from the start of a process to its end after a prompt of 32 tokens."""
     start = time.perf_counter()
-    _llama("llama-bench", path, {"-p": 32, "-n": 0, "-r": 1, "--no-warmup": None})
+    _llama("llama-bench", path, {"-p": 32, "-n": 0, "-r": 1, "--no-warmup": None}, COLD)
     return time.perf_counter() - start

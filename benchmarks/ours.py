@@ -13,9 +13,12 @@ from dense import Convolution, Matmul, repeats
 from workers import Job
 
 import cera_wgpu as cw
+from cera_wgpu.kernels.cache import PAGE, Heads
 from cera_wgpu.kernels.staged import Matrix, Tiled
-from cera_wgpu.llm.speed import decode_rate, prompt_rate
+from cera_wgpu.nn.batch import Batch, Span
+from cera_wgpu.nn.paged import paged_attention
 from cera_wgpu.ops.launch import forcing
+from cera_wgpu.planning.attention import AttentionLayer
 from cera_wgpu.planning.defaults import few_rows
 from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.runtime.capabilities import Capabilities
@@ -144,13 +147,21 @@ def host_costs() -> dict[str, float]:
     return costs
 
 
-def model_rates(path: str, tests: list[tuple[int, int, int]], repetitions: int) -> list[float]:
-    """For each (prompt, new tokens, depth), the best of the repetitions."""
-    model = cw.llm.load(path, context=max(map(sum, tests)))
-    best = []
-    for prompt, new, depth in tests:
-        test = partial(prompt_rate, model, prompt) if prompt else partial(decode_rate, model, new, depth)
-        best.append(max(test() for _ in range(repetitions * (3 if prompt else 1))))
-    if not np.isfinite(model.logits([1, 2, 3])).all():
-        raise RuntimeError("the model's logits are not finite")
-    return best
+def attention(tokens: int, depth: int) -> Job:
+    """One layer of the 8B shape: writing new keys and values, and attending to them and `depth` more."""
+    heads, kv_heads, size, layers, rng = 32, 8, 128, 4, np.random.default_rng(0)
+    layer = AttentionLayer(Heads(size, "f16"), kv_heads, size**-0.5, fast=True)
+    count = -(-(depth + tokens) // PAGE)
+    cached = rng.standard_normal((count * PAGE, kv_heads, 2, size), np.float32).astype(np.float16)
+    caches = [cw.array(cached.reshape(count, -1).view(np.int32)) for _ in range(layers)]
+    values = rng.standard_normal((tokens, heads + 2 * kv_heads, size), np.float32)
+    qkv, batch = cw.array(values.reshape(tokens, -1)), Batch(device, tokens, 1, count)
+    batch.describe([Span([0] * tokens, depth, range(count))])
+
+    def error(out: cw.Tensor) -> float:
+        k, v = (np.concatenate([cached[:depth, 0, i], values[:, heads + i * kv_heads]]) for i in (0, 1))
+        weights = np.exp(k.astype(np.float64) @ values[-1, 0] * layer.scale)
+        return row_error(out.numpy()[-1, :size], weights @ v / weights.sum())
+
+    launch = cw.compile(lambda: [paged_attention(qkv, cache, batch, layer) for cache in caches * 8][-1])
+    return _job(launch, 8 * layers, error, 5e-3)

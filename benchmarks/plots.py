@@ -24,15 +24,29 @@ def _axes(title: str) -> Any:
 
 
 def time_against_rows(rows: Rows, adapter: dict[str, str], path: Path) -> None:
-    axes = _axes(f"Q4_0 product, 4096↔14336, on {adapter['name']}")
+    axes = _axes(f"Q4_0 matmul, 4096↔14336, on {adapter['name']}")
     for name, (label, colour, line) in CONTENDERS.items():
         if points := [(row["m"], row[name]["us"]) for row in rows if name in row]:
             axes.loglog(*zip(*points), line, label=label, color=colour, markersize=4)
-    axes.set(xlabel="input rows (M)", ylabel="µs a product (lower is better)")
+    axes.set(xlabel="input rows (M)", ylabel="µs a matmul (lower is better)")
     axes.set_xscale("log", base=2)
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter("{x:.0f}")
+    axes.legend(frameon=False)
+    axes.figure.savefig(path)
+
+
+def prompt_against_depth(rows: Rows, adapter: dict[str, str], path: Path) -> None:
+    axes = _axes(f"512 tokens of a prompt, 8B Q4_0 model, on {adapter['name']}")
+    depths = [int(row["test"].partition(" at ")[2] or 0) for row in rows]
+    for name, (label, colour, line) in {
+        **CONTENDERS,
+        "llama": ("llama.cpp Vulkan", *CONTENDERS["ggml"][1:]),
+    }.items():
+        if name in rows[0]:
+            axes.plot(depths, [row[name] for row in rows], line, label=label, color=colour, markersize=4)
+    axes.set(xlabel="tokens already in the context", ylabel="tokens/s (higher is better)", ylim=(0, None))
     axes.legend(frameon=False)
     axes.figure.savefig(path)
 

@@ -17,6 +17,14 @@ Lines = Iterator[Sequence[object]]  # the heading first
 ROOT = Path(__file__).parents[1]
 SLOT = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 RESULTS = json.loads((ROOT / "benchmarks/results.json").read_bytes())
+HEADLINES = (
+    ("8B", "tg128", "greedy decoding"),
+    ("8B", "top_p=0.9", "sampled decoding"),
+    ("8B", "16 sequences", "16 sequences"),
+    ("8B", "pp512", "512-token prompt"),
+    ("8B", "pp4096", "4096-token prompt"),
+    ("0.6B", "pp512", "512-token prompt"),
+)
 TABLES: dict[str, Callable[[], Lines]] = {}
 
 
@@ -58,10 +66,11 @@ def headline() -> Lines:
     for m in 1, 8, 64, 512:
         (row,) = rows("rows", dtype="q4_0", m=m)
         ours, dawn = ratio(row, "ggml"), ratio(row, "ggml", "dawn")
-        yield f"Q4_0 product, {m} row{'s' * (m > 1)}", f"{ours}×", dawn and f"{dawn}×"
-    for test, label in ("tg128", "decoding"), ("pp512", "512-token prompt"):
-        (row,) = rows("whole_models", model="8B", test=test)
-        yield f"8B model, {label}", *(f"{row[name] / row['llama']:.2f}×" for name in ("ours", "dawn"))
+        yield f"Q4_0 matmul, {m} row{'s' * (m > 1)}", f"{ours}×", dawn and f"{dawn}×"
+    for model, test, label in HEADLINES:
+        (row,) = rows("whole_models", model=model, test=test)
+        peer = rows("whole_models", model=model, test=test if "llama" in row else "tg128")[0]["llama"]
+        yield f"{model} model, {label}", *(f"{row[name] / peer:.2f}×" for name in ("ours", "dawn"))
 
 
 @table
@@ -166,15 +175,59 @@ def few_rows() -> Lines:
         yield row["m"], time(row, "few_row"), time(row, "matrix")
 
 
-@table
-def whole_models() -> Lines:
-    yield "Model", "Test", "llama.cpp", "Ours", "Ratio", "`dawn`", "Ratio", "Units off", "Ours over that"
+def _beside_llama(*tests: str) -> Lines:
+    yield "Model", "Test", "llama.cpp", "Ours", "Ratio", "`dawn`", "Ratio"
     for row in rows("whole_models"):
-        cells = [row["model"], row["test"], f"{row['llama']:.0f}"]
-        for name in "ours", "dawn":
-            cells += f"{row[name]:.0f}", f"{row[name] / row['llama']:.2f}"
-        off = row.get("llama off")
-        yield *cells, *((f"{off:.0f}", f"{row['ours'] / off:.2f}") if off else ("", ""))
+        if row["test"] in tests:
+            ours = [
+                cell
+                for who in ("ours", "dawn")
+                for cell in (f"{row[who]:.0f}", f"{row[who] / row['llama']:.2f}")
+            ]
+            yield row["model"], row["test"], f"{row['llama']:.0f}", *ours
+
+
+@table
+def decoding() -> Lines:
+    return _beside_llama("tg128", "tg128 at 16384", "4 sequences", "16 sequences", "64 sequences")
+
+
+@table
+def prompts() -> Lines:
+    return _beside_llama("pp32", "pp128", "pp512", "pp4096", "pp512 at 16384")
+
+
+def _by_model(tests: Sequence[str], cell: Callable[[Row], str]) -> Lines:
+    models = [row["model"] for row in rows("whole_models", test=tests[0])]
+    yield "", *models
+    for test in tests:
+        yield test, *("".join(map(cell, rows("whole_models", model=model, test=test))) for model in models)
+
+
+@table
+def sampling() -> Lines:
+    def share(row: Row) -> str:
+        return f"{row['dawn'] / rows('whole_models', model=row['model'], test='tg128')[0]['dawn']:.0%}"
+
+    tests = "top_p=0.9", "top_k=40, a penalty", "a JSON schema", "a wrong draft", "steps with 4 guesses"
+    return _by_model(tests, share)
+
+
+@table
+def start() -> Lines:
+    def figures(row: Row) -> str:
+        return " / ".join(
+            f"{row[who]:.{int(row[who] < 50)}f}" for who in ("ours", "dawn", "llama") if who in row
+        )
+
+    return _by_model(("start, s", "worst stall, s", "memory while loading, MiB"), figures)
+
+
+@table
+def attention() -> Lines:
+    yield "Queries", "Keys before them", "Ours", "`dawn`"
+    for row in rows("attention"):
+        yield row["tokens"], row["depth"], time(row, "ours"), time(row, "dawn")
 
 
 def markdown(name: str) -> str:
@@ -191,6 +244,8 @@ def main() -> None:
         text = SLOT.sub(lambda slot: slot[1] + markdown(slot[2]) + slot[3], page.read_text("utf-8"))
         page.write_text(text, "utf-8")
     plots.time_against_rows(rows("rows", dtype="q4_0"), RESULTS["rows"]["adapter"], ROOT / "docs/rows.png")
+    depths = [row for row in rows("whole_models", model="8B") if row["test"].startswith("pp512")]
+    plots.prompt_against_depth(depths, RESULTS["whole_models"]["adapter"], ROOT / "docs/depth.png")
     plots.bandwidth(rows("formats"), ceiling(), RESULTS["formats"]["adapter"], ROOT / "docs/formats.png")
 
 

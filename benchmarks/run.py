@@ -4,6 +4,8 @@ import argparse
 import importlib.util
 import json
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from datetime import date
@@ -11,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import models
+import generation
 from dense import Convolution, Matmul
 from workers import Entry, Worker, race
 
@@ -136,25 +138,37 @@ def few_rows() -> Rows:
         yield _row(chain, {body: Entry(worker("dawn"), "products", (chain, "fast", body)) for body in bodies})
 
 
+def attention() -> Rows:
+    for tokens, depth in (512, 0), (512, 16384), (1, 16384):
+        entries = {name: Entry(worker(name), "attention", (tokens, depth)) for name in ("ours", "dawn")}
+        yield {"tokens": tokens, "depth": depth} | race(entries)
+
+
 def whole_models() -> Rows:
-    repetitions = 4
-    for name, shape in models.SHAPES.items():
-        models.write(shape, path := Path(_scratch().name) / "model.gguf")
-        tests = {"tg128": (0, 128, 0), "pp512": (512, 0, 0)}
-        tests |= {"tg128 at 4096": (0, 128, 4096)} if name == "8B" else {}
-        rates = {"llama": [models.llama_bench(path, test, repetitions, {}) for test in tests.values()]}
-        for route in "ours", "dawn":
-            rates[route] = worker(route).ask(
-                "call", "model_rates", (str(path), [*tests.values()], repetitions)
-            )
-        off = {"llama off": round(models.llama_bench(path, tests["pp512"], repetitions, UNITS_OFF), 1)}
-        for i, test in enumerate(tests):
-            row = {"model": name, "test": test} | {who: round(values[i], 1) for who, values in rates.items()}
-            yield row | (off if test == "pp512" else {})
+    yield from generation.rows(Path(_scratch().name))
+
+
+def tensors() -> Rows:
+    if importlib.util.find_spec("torch"):
+        script = Path(__file__).with_name("tensor_ops.py")
+        yield from map(json.loads, subprocess.check_output([sys.executable, script, "--json"]).splitlines())
 
 
 GROUPS = {
-    f.__name__: f for f in (rows, formats, shapes, ceilings, kernels, fusion, routes, few_rows, whole_models)
+    f.__name__: f
+    for f in (
+        rows,
+        formats,
+        shapes,
+        ceilings,
+        kernels,
+        fusion,
+        routes,
+        few_rows,
+        attention,
+        whole_models,
+        tensors,
+    )
 }
 
 

@@ -1,4 +1,4 @@
-"""Tint accepts the attention and sampling kernels of GPUs that are not here, Macs' f32 fragments among them."""
+"""Tint accepts the attention and sampling kernels of other GPUs, Macs' f32 fragments among them."""
 
 from dataclasses import replace
 from itertools import product

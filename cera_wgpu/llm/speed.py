@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from cera_wgpu.llm.generation.sampling import Sampling
-from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.model import Model
 
 _seeds = count()
@@ -22,8 +20,8 @@ def random_ids(model: Model, tokens: int, seed: int | None = None) -> list[int]:
 
 def _seconds(model: Model, prompts: list[list[int]], new: int, **options: Any) -> float:
     """End tokens are ignored, as in llama-bench."""
-    start = time.perf_counter()
-    model._engine.run([Sequence(prompt, new, Sampling(**options)) for prompt in prompts])
+    endless, start = Model(model._engine, None, frozenset()), time.perf_counter()
+    endless.complete(prompts, new, **options)
     return time.perf_counter() - start
 
 
