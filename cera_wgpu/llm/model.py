@@ -148,9 +148,11 @@ class Model:
         checked = checked_options(max_tokens, temperature, **options)
         prompt = self._prompter.chat(messages, checked)
         hidden = self._prompter.needed_tokenizer().control_ids
-        if not (prompt.grammar or prompt.turn.form or hidden.keys() & prompt.turn.markers()):
-            prompt = prompt._replace(turn=Turn())  # reasoning that is ordinary text is shown as it is written
-        return self._pieces(self._prompter.generation(prompt, checked))
+        if prompt.grammar or prompt.turn.form or hidden.keys() & prompt.turn.markers():
+            return self._pieces(self._prompter.generation(prompt, checked))
+        # Reasoning that is ordinary text is shown as it is written, with its opening if the prompt had that.
+        opening = f"{prompt.turn.thought.opening}\n" if prompt.turn.thought and prompt.turn.thinking else ""
+        return self._pieces(self._prompter.generation(prompt._replace(turn=Turn()), checked), opening)
 
     def complete(
         self,
@@ -187,7 +189,9 @@ class Model:
             error.add_note(f"This is prompt {index}.")
             raise
 
-    def _pieces(self, generation: Generation) -> Iterator[str]:
+    def _pieces(self, generation: Generation, opening: str = "") -> Iterator[str]:
+        if opening:
+            yield opening
         for update in generation.updates(self._engine):
             if update.text:
                 yield update.text

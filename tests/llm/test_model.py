@@ -101,6 +101,7 @@ def test_complete_separates_reasoning_and_chat_shows_it(model):
     (reply,) = model.complete([HI], **thinks)
     assert (reply.text, reply.reasoning) == ("", "<think><think>")
     assert "".join(model.chat(HI, **thinks)) == "<think>" * 3
+    assert "".join(model.chat(HI, 1, logit_bias={97: 100}, variables={"opening": "<think>"})) == "<think>\na"
 
 
 def test_sentencepieces_first_space_belongs_to_a_continuation_but_not_to_a_turn(model):

@@ -239,6 +239,12 @@ def test_any_way_through_a_grammar_fits_it(seed):
     assert not speaker().control & set(ids)
 
 
+def test_white_space_in_json_is_bounded():
+    assert matches(compiled(Turn(), schema=PLACE), '{\n    "x": 1\n}')
+    for blanks in " " * 50, "\n" * 50:
+        assert not matches(compiled(Turn(), schema=PLACE), f'{{{blanks}"x": 1}}')
+
+
 def test_a_complete_grammar_allows_only_end_tokens():
     grammar = compiled(Turn(), regex="hello")
     other = grammar.copy()

@@ -28,6 +28,9 @@ from cera_wgpu.server import app, requests, worker
 from cera_wgpu.server.guards import Access
 from cera_wgpu.server.listening import Server, bound, url
 
+# The client calls /v1/completions deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 KEY = "key-for-tests"
 PAGE = "http://localhost:3000"
 CHAT = {"model": "tiny", "messages": HI, "temperature": 0}
@@ -238,6 +241,17 @@ def test_a_bad_request_is_named(client, fields, named):
     response = fetch(client, "/v1/chat/completions", CHAT | fields if isinstance(fields, dict) else fields)
     assert (response.status, json.loads(response.text)["error"]["type"]) == (400, "invalid_request_error")
     assert named in response.text
+
+
+def test_no_url_is_fetched(client):
+    with bound("127.0.0.1", 0) as listener:
+        form = {"type": "json_schema", "json_schema": {"schema": {"$ref": url(listener)}}}
+        image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url(listener)}}]}]
+        for fields in {"response_format": form}, {"messages": image}:
+            assert fetch(client, "/v1/chat/completions", CHAT | fields).status == 400
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
 
 
 def test_the_key_the_host_and_the_origin(client):
