@@ -1,6 +1,7 @@
 """GGML's bytes to the shards on a device, and back."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -18,6 +19,7 @@ from cera_wgpu.runtime.memory import Allocation
 
 PIECE_BYTES = 2 << 20  # the most that a thread reads at a time, so that it stays in the CPU's cache
 LEAST_PIECE_BYTES = 128 << 10
+SLOW_BYTES_A_SECOND = 5e8  # a quantizer gives less, and a file or an array more
 # Smaller shards are not worth a submit and threads. Plain ones have less to gain, as nothing repacks them.
 LARGE_QUANTIZED_BYTES, LARGE_PLAIN_BYTES = 256 << 10, 4 << 20
 
@@ -39,13 +41,11 @@ class _Rows:
     def nbytes(self) -> int:
         return self.format.nbytes((self.stop - self.start, self.k))
 
-    def parts(self, size: int) -> list["_Rows"]:
+    def parts(self, size: int) -> Iterator["_Rows"]:
         """Whole tiles, of at most `size` bytes unless one tile is larger."""
         step = max(size // tile_bytes(self.format, self.k), 1) * TILE_ROWS
-        return [
-            replace(self, start=at, stop=min(at + step, self.stop))
-            for at in range(self.start, self.stop, step)
-        ]
+        for at in range(self.start, self.stop, step):
+            yield replace(self, start=at, stop=min(at + step, self.stop))
 
     def offset_in(self, whole: "_Rows", packed: bool = True) -> int:
         rows = self.start - whole.start
@@ -67,8 +67,13 @@ class _Rows:
             data = part.data(packed)
             np.frombuffer(memory, np.uint8, len(data), part.offset_in(self, packed))[:] = data
 
+        # A slow reader computes its bytes, from floats that take many times the room, so it gets small parts.
+        first, began = next(self.parts(LEAST_PIECE_BYTES)), time.perf_counter()
+        fill_part(first)
+        slow = (time.perf_counter() - began) * SLOW_BYTES_A_SECOND > first.nbytes
         size = min(max(self.nbytes // background.THREADS, LEAST_PIECE_BYTES), PIECE_BYTES)
-        background.run_all([partial(fill_part, part) for part in self.parts(size)])
+        rest = replace(self, start=first.stop).parts(LEAST_PIECE_BYTES if slow else size)
+        background.run_all([partial(fill_part, part) for part in rest])
 
 
 def upload(executor: Executor, layout: Layout, read: Reader, reusable: bool) -> tuple[Allocation, ...]:
