@@ -1,14 +1,76 @@
-"""The tuner's workloads and candidates for attention."""
+"""The tuner on attention. Candidates really run, but their times are made up."""
 
+import json
+from dataclasses import replace
+
+import numpy as np
 import pytest
+from attending import reference
+from support import normal
 
-from cera_wgpu.kernels.attention import AttentionForm
+import cera_wgpu as cw
+from cera_wgpu.kernels.attention import AttentionForm, Decode
 from cera_wgpu.kernels.cache import Heads, Preparation
 from cera_wgpu.planning import attention_space, stored
 from cera_wgpu.planning.attention_defaults import SETTINGS, AttentionProblem
 from cera_wgpu.runtime.capabilities import Capabilities, MatrixUnits
-from cera_wgpu.tuning import attention_candidates
+from cera_wgpu.tuning import attention_candidates, timing
 from cera_wgpu.tuning.attention_workload import attention_workload
+
+QKV = normal(1, 4, 16)
+
+
+@pytest.fixture
+def fresh(tmp_path, monkeypatch, device):
+    """A Device with an empty cache folder, on which the default's one rival has `width=32` and is faster."""
+
+    def rival(choice, *_):
+        return [replace(choice, kernel=replace(choice.kernel, width=32))]
+
+    monkeypatch.setenv("CERA_WGPU_CACHE", str(tmp_path))
+    monkeypatch.setattr("cera_wgpu.tuning.workload.MOST_COPIES", 2)
+    monkeypatch.setattr(timing, "STEADY", 0)
+    monkeypatch.setattr(
+        timing.Contender, "sample", lambda self: 0.5 if self.choice.kernel.width == 32 else 1.0
+    )
+    monkeypatch.setattr(attention_candidates, "neighbours", rival)
+    seeds = attention_candidates.seeds
+    monkeypatch.setattr(attention_candidates, "seeds", lambda *arguments: iter([next(seeds(*arguments))]))
+    return cw.Device(route=device.route)
+
+
+def attend(device):
+    return cw.nn.attention(cw.nn.KVCache(1, 16, 100, dtype="f32", device=device), QKV)
+
+
+def test_a_winner_is_stored_and_used_and_an_older_file_is_left_alone(fresh, tmp_path):
+    older = tmp_path / "tuned" / "0123456789abcdef01234567.json"
+    older.parent.mkdir()
+    older.write_text('{"version": 1, "choices": {}}')
+    before = str(cw.explain(attend, fresh))
+    (result,) = cw.tune(attend, fresh, progress=False)
+    assert result.product == "exact attention writing kv=f32 heads=2/1x16 tokens<=1 keys<=128"
+    assert (result.default_seconds, result.seconds, result.excluded) == (1.0, 0.5, {})
+    assert "width=32" in result.winner
+    assert before != str(cw.explain(attend, fresh)) == str(cw.explain(attend, cw.Device(route=fresh.route)))
+    q, k, v = np.split(QKV.swapaxes(0, 1), [2, 3])
+    np.testing.assert_allclose(attend(fresh), reference(q, k, v).swapaxes(0, 1), rtol=1e-5)
+    assert json.loads(stored.table(fresh).path.read_text())["version"] == 2
+    assert older.read_text() == '{"version": 1, "choices": {}}'
+
+
+def test_a_wrong_candidate_is_excluded_however_fast(fresh, monkeypatch):
+    source = Decode.source
+
+    def forgetful(kernel):
+        right = source(kernel)
+        assert "p.window" in right.code
+        return replace(right, code=right.code.replace("p.window", "90u")) if kernel.width == 32 else right
+
+    monkeypatch.setattr(Decode, "source", forgetful)
+    (result,) = cw.tune(attend, fresh, progress=False)
+    ((candidate, why),) = result.excluded.items()
+    assert not result.winner and "width=32" in candidate and "wrong" in why
 
 
 def test_a_workload_of_several_sequences_agrees_with_the_default_kernel(device, monkeypatch):
