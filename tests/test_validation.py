@@ -52,7 +52,7 @@ def validate(device):
             probe = templates().get_template("lib/probe_workgroup.wgsl")
             code += probe.render(types=types, limit=gpu.workgroup_bytes)
         tint.create_shader_module(code=for_tint(code))
-        if shader.variant != "matrix":
+        if "subgroup_matrix" not in code:
             naga.create_shader_module(code=code)
         passed[shader] = gpu.workgroup_bytes
 

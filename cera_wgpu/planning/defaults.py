@@ -191,7 +191,7 @@ def _tiles(problem: Problem, device: Capabilities) -> Iterator[Product]:
 
 def _matrix_splits(problem: Problem, kernel: Matrix, device: Capabilities) -> int:
     """As many as run in one wave, if that repays the launch that adds them up."""
-    resident = min(device.workgroup_bytes // kernel.workgroup_bytes, 3)
+    resident = min(device.workgroup_bytes // kernel.workgroup_bytes, 4)
     if kernel.tile_m >= 64 and problem.form.epilogue.gated:
         resident = min(resident, 2)  # for want of registers
     splits = max(min(CORES * resident // problem.tiles(kernel), problem.k // 256), 1)

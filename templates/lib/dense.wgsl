@@ -25,10 +25,11 @@ fn {{ name }}_at(i: u32) -> f32 {
 
 {# A matrix with rows of p.k elements, read four at a time. `aligned` promises that the four are one vector.
 
-   NAME_row(base, index)   where a row starts
-   NAME_load(row, quad)    elements 4 * quad to 4 * quad + 3, which must exist
-   NAME_fetch(row, quad)   the same, with zeros past p.k
-   NAME_floats(raw)        their values #}
+   NAME_row(base, index)     where a row starts
+   NAME_load(row, quad)      elements 4 * quad to 4 * quad + 3, which must exist
+   NAME_fetch(row, quad)     the same, with zeros past p.k
+   NAME_clamped(row, quad)   the same, with some of the row's elements past p.k
+   NAME_floats(raw)          their values #}
 {% macro loader(name, format, aligned) %}
 {% set packed = aligned and format.block_bytes == 2 %}
 alias {{ name }}_Raw = {{ "vec2<u32>" if packed else "vec4<f32>" }};
@@ -42,6 +43,8 @@ var<storage, read> {{ name }}: array<{{ name }}_Raw>;
 
 fn {{ name }}_load(row: u32, quad: u32) -> {{ name }}_Raw { return {{ name }}[row + quad]; }
 
+fn {{ name }}_clamped(row: u32, quad: u32) -> {{ name }}_Raw { return {{ name }}_load(row, min(quad, p.k / 4u - 1u)); }
+
 fn {{ name }}_fetch(row: u32, quad: u32) -> {{ name }}_Raw {
     {# With no argument, naga's HLSL would define this zero once for each alias of the type, and fail. #}
     var raw = {{ name }}_Raw(0);
@@ -50,9 +53,15 @@ fn {{ name }}_fetch(row: u32, quad: u32) -> {{ name }}_Raw {
 }
 {% else %}
 {{ scalars(name, format) }}
-fn {{ name }}_load(row: u32, quad: u32) -> vec4<f32> {
-    let at = row + (4u * quad + vec4(0u, 1u, 2u, 3u)) * p.{{ name }}_k_stride;
+fn {{ name }}_gather(row: u32, k: vec4<u32>) -> vec4<f32> {
+    let at = row + k * p.{{ name }}_k_stride;
     return vec4({{ name }}_at(at.x), {{ name }}_at(at.y), {{ name }}_at(at.z), {{ name }}_at(at.w));
+}
+
+fn {{ name }}_load(row: u32, quad: u32) -> vec4<f32> { return {{ name }}_gather(row, 4u * quad + vec4(0u, 1u, 2u, 3u)); }
+
+fn {{ name }}_clamped(row: u32, quad: u32) -> vec4<f32> {
+    return {{ name }}_gather(row, min(4u * quad + vec4(0u, 1u, 2u, 3u), vec4(p.k - 1u)));
 }
 
 fn {{ name }}_fetch(row: u32, quad: u32) -> vec4<f32> {

@@ -53,8 +53,9 @@ fn store_sums(at: u32, sums: Sums) {
 {% macro storer(stage, as_f16) %}
 {% set name, format = stage.name, stage.operand.format %}
 {% if stage.fetch.endswith("_octet") %}
+// Rounded x is zero past K, so any weights will do there. A load in a branch would be waited for at once.
 fn {{ name }}_fetch_octet(row: u32, octet: u32) -> {{ stage.raw_type }} {
-    return array({{ name }}_fetch(row, 2u * octet), {{ name }}_fetch(row, 2u * octet + 1u));
+    return array({{ name }}_clamped(row, 2u * octet), {{ name }}_clamped(row, 2u * octet + 1u));
 }
 
 {% elif format.quantized and as_f16 %}
