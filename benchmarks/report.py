@@ -224,6 +224,12 @@ def start() -> Lines:
 
 
 @table
+def real() -> Lines:
+    yield "Case", "Tokens", "Value"
+    yield from ((row["case"], row["tokens"], row["value"]) for row in rows("real"))
+
+
+@table
 def attention() -> Lines:
     yield "Queries", "Keys before them", "Ours", "`dawn`"
     for row in rows("attention"):

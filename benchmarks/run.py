@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import generation
+import real_weights
 from dense import Convolution, Matmul
 from workers import Entry, Worker, race
 
@@ -148,6 +149,10 @@ def whole_models() -> Rows:
     yield from generation.rows(Path(_scratch().name))
 
 
+def real() -> Rows:
+    return real_weights.rows()
+
+
 def tensors() -> Rows:
     if importlib.util.find_spec("torch"):
         script = Path(__file__).with_name("tensor_ops.py")
@@ -167,6 +172,7 @@ GROUPS = {
         few_rows,
         attention,
         whole_models,
+        real,
         tensors,
     )
 }
