@@ -171,6 +171,11 @@ def test_text_that_spells_a_control_token_is_no_marker():
     assert parsed(turn_of(signs, TOOLS), speaker().encode_parts([written])) == (written, "", [])
 
 
+def test_granite_3_also_writes_its_opening_as_text():
+    signs, written = FORMS["Granite 3"]
+    assert parsed(turn_of(signs, TOOLS), "a" + written.replace("|", "")) == ("a", "", [CALL])
+
+
 def test_llamas_json_is_a_call_only_if_it_names_a_tool():
     signs, written = FORMS["Llama 3"]
     assert parsed(turn_of(signs, TOOLS), f"<|python_tag|>{written}") == ("", "", [CALL])

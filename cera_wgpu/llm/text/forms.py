@@ -18,6 +18,7 @@ class CallForm(NamedTuple):
     read: Callable[[str, Schemas], list[ToolCall]]
     grammar: Callable[[lark.Lark, str, lark.Schema], str]
     inner: tuple[str, ...] = ()  # control tokens inside a call
+    aliases: tuple[str, ...] = ()  # openings that its models write though their template asks for another
     between: str | None = None  # two calls, if the form has more than one in a reply
     write: Callable[[list[ToolCall]], str] | None = None  # for templates that leave that to the caller
 
@@ -45,7 +46,7 @@ CALL_FORMS = (
     CallForm("Qwen3.5", "<parameter=", *_TAGS, calls.read_xml, lark.xml_call, between="\n"),
     CallForm("JSON in tags", _JSON_KEY, *_TAGS, calls.read_json, lark.tagged_call, between="\n"),
     CallForm("Granite 3", r"<\|tool_call\|>", "<|tool_call|>", "", calls.read_json, lark.listed_call,
-             write=calls.write_json),
+             aliases=("<tool_call>",), write=calls.write_json),
     CallForm("LFM2", "List of tools: ", "<|tool_call_start|>", "<|tool_call_end|>", calls.read_python,
              lark.python_call, write=calls.write_python),
     CallForm("Mistral", r"\[ARGS]", *_MISTRAL, calls.read_mistral, lark.mistral_call,

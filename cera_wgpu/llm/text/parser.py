@@ -38,6 +38,7 @@ class Parser:
         self._think = marks.marked(thought.opening + thought.label) if thought else ""
         self._unthink = marks.marked(thought.closing) if thought else ""
         self._call, self._uncall = map(marks.marked, (form.opening, form.closing) if form else ("", ""))
+        self._openings = [self._call, *map(marks.marked, form.aliases)] if form and form.aliases else []
         self._state: Callable[[], bool] = self._thought_start if thinking else self._start
         self._held, self._delta, self._last = "", Delta(), False
 
@@ -62,6 +63,10 @@ class Parser:
             ready = ready[: unfinished(ready, marker)].rstrip(blanks)
         self._held = self._held[len(ready) :]
         return self._marks.shown(ready), False
+
+    def _place(self, marker: str) -> int:
+        """Returns where a marker starts, or could start."""
+        return self._held.find(marker) if marker in self._held else unfinished(self._held, marker)
 
     def _start(self) -> bool:
         begun = self._held.lstrip("\n")
@@ -94,6 +99,8 @@ class Parser:
         return self._go(self._answer)
 
     def _answer(self) -> bool:
+        if self._openings:
+            self._call = min(self._openings, key=self._place)
         text, opened = self._until(self._call)
         self._delta.text += text
         if opened:

@@ -26,7 +26,9 @@ class Turn:
     parallel: bool = True  # a reply can have more than one call
 
     def markers(self) -> list[str]:
-        calls = (self.form.opening, self.form.closing, *self.form.inner) if self.form else ()
+        calls = (
+            (self.form.opening, self.form.closing, *self.form.inner, *self.form.aliases) if self.form else ()
+        )
         return [*(self.thought or ()), *calls]
 
     def parser(self, marks: Marks) -> Parser:
