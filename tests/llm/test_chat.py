@@ -13,7 +13,7 @@ import cera_wgpu as cw
 from cera_wgpu.llm.loading.sources import locate
 from cera_wgpu.llm.text import sandbox
 from cera_wgpu.llm.text.calls import ToolCall
-from cera_wgpu.llm.text.chat import chat_parts, rendered
+from cera_wgpu.llm.text.chat import chat_parts, spelled
 from cera_wgpu.llm.text.tokenizer_json import json_tokenizer
 
 HI = [{"role": "user", "content": "hi"}]
@@ -23,6 +23,10 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 
 def chat_ids(text, *arguments, **options):
     return text.encode_parts(chat_parts(text, *arguments, **options))
+
+
+def rendered(text, *arguments, **options):
+    return spelled(text, chat_parts(text, *arguments, **options))
 
 
 def controls(text, ids):

@@ -74,11 +74,6 @@ def spelled(tokenizer: Tokenizer, parts: Sequence[str | int]) -> str:
     return "".join(part if isinstance(part, str) else tokenizer.tokens[part] for part in parts)
 
 
-def rendered(tokenizer: Tokenizer, messages: object, tools: object = None, variables: object = None) -> str:
-    """Returns the prompt as one text, which no longer tells control tokens from text that spells them."""
-    return spelled(tokenizer, chat_parts(tokenizer, messages, tools, variables))
-
-
 def _checked_variables(variables: object) -> dict[str, Any]:
     if variables is None:
         return {}
