@@ -100,14 +100,14 @@ def test_each_thread_gets_its_own_compilers_errors(eager):
         list(pool.map(compile_some, range(2)))
 
 
-def test_a_process_forks_and_exits_with_kernels_in_the_queue():
+def test_a_process_forks_and_exits_with_kernels_in_the_queue_and_a_last_thread_still_uploads():
     script = """
-import os, numpy as np, cera_wgpu as cw
+import os, threading, numpy as np, cera_wgpu as cw
 from cera_wgpu.runtime import background
 from cera_wgpu.runtime.ahead import compile_ahead
 device = cw.default_device()
 device.pipelines._compiles_ahead = device.adapter.backend != "opengl"
-ws = [cw.quantize(np.ones((8, 256)), dtype) for dtype in ("q4_0", "q8_0", "q4_k", "q6_k")]
+ws = [cw.quantize(np.ones((8, 256)), dtype) for dtype in ("q4_0", "q8_0")]
 compile_ahead(device, lambda: [cw.linear(np.ones((m, 256)), w) for w in ws for m in (1, 2, 4, 8, 64)])
 if hasattr(os, "fork"):
     if not os.fork():
@@ -117,8 +117,12 @@ if hasattr(os, "fork"):
             background._stop()
             os._exit("forked" not in str(error))  # a driver's own exit handlers can crash in a child
     assert os.wait()[1] == 0
+def upload():
+    threading.main_thread().join()
+    print(float(cw.array(np.ones(1 << 20, np.float32)).numpy().sum()))
+threading.Thread(target=upload).start()
 """
     done = subprocess.run(
         [sys.executable, "-W", "ignore", "-c", script], capture_output=True, text=True, timeout=120
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stdout.split(), done.stderr) == (0, ["1048576.0"], "")

@@ -1,7 +1,6 @@
 """The fastest route, the device of models, and what must go on working when that is Dawn."""
 
 import os
-import subprocess
 import sys
 from dataclasses import replace
 
@@ -88,12 +87,19 @@ def test_a_named_route_also_serves_models(monkeypatch):
     assert devices.model_device() is cw.default_device()
 
 
-def test_the_command_line_takes_it_and_dawn_prints_nothing():
-    environment = {name: value for name, value in os.environ.items() if name != "CERA_WGPU_ROUTE"}
-    command = [sys.executable, "-m", "cera_wgpu", "info", "--route", "fastest"]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
-    assert f"Route     {cw.Device(route='fastest').route}:" in done.stdout
-    assert done.stderr == ""
+def test_the_command_line_takes_it_and_dawn_prints_nothing(capfd, monkeypatch):
+    listing = backend.Backend.adapters
+
+    def noisy(runtime):
+        os.write(2, b"Warning: from C++" * runtime.dawn)
+        return listing(runtime)
+
+    monkeypatch.setattr(backend.Backend, "adapters", noisy)
+    assert main(["info", "--route", "fastest"]) == 0
+    os.write(2, b"ours")
+    out, err = capfd.readouterr()
+    assert f"Route     {cw.Device(route='fastest').route}:" in out
+    assert err == "ours"
 
 
 @pytest.mark.parametrize(("options", "route"), [([], "fastest"), (["--route", "naga"], "naga")])

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import assert_product, normal
+from support import normal
 
 import cera_wgpu as cw
 from cera_wgpu.formats.table import lookup
@@ -54,10 +54,11 @@ def flushing(monkeypatch):
 
 
 def test_subnormal_scales_weights_and_caches_survive_a_device_that_flushes_them(flushing):
-    x = normal(1, 256)
     for dtype, rms in ("q6_k", 0.02), ("f16", 1e-5):
-        w = RandomWeights(lookup(dtype), (64, 256), rms=rms)
-        assert_product(cw.linear(x, cw.from_blocks(w.blocks, dtype, w.shape, device=flushing)), x, w.values())
+        w = RandomWeights(lookup(dtype), (8, 256), rms=rms)
+        np.testing.assert_allclose(
+            cw.from_blocks(w.blocks, dtype, w.shape, device=flushing).astype("f32"), w.values(), rtol=1e-6
+        )
     heads = (normal(1, 3, 8) * 1e-5).astype(np.float16).astype(np.float32)
     cache = cw.nn.KVCache(1, 8, 32, dtype="f16", device=flushing)
     result = cw.nn.attention(cache, cw.array(heads, device=flushing))

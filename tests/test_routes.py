@@ -190,7 +190,7 @@ def test_a_capability_that_the_device_has_not_enabled_never_reaches_the_driver(p
     with_dot_product = HIGH_PRODUCT[:20] + struct.pack("<2I", 2 << 16 | 17, 6019) + HIGH_PRODUCT[20:]
     one = cw.array([1], device=passthrough)
     with pytest.raises(cw.DeviceError, match="capability 6019"):
-        cw.Kernel(with_dot_product)(one, one, shape=1, grid=1)
+        cw.Kernel(with_dot_product)(one, one, shape=1, dtype="i32", grid=1)
     summed = link(
         "var<storage, read_write> y: array<u32>;\n"
         "@compute @workgroup_size(8) fn main() { y[0] = subgroupAdd(1u); }"

@@ -1,7 +1,5 @@
 """Large uploads: threads read them into staging buffers, and a GPU repacks them itself."""
 
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -83,14 +81,3 @@ def test_a_readers_first_error_is_raised_and_the_device_goes_on(target):
     data = np.random.default_rng(0).bytes(format.nbytes(shape))
     assert cw.from_blocks(data, "q8_0", shape, device=target).to_blocks() == data
     assert target.memory_used == used
-
-
-def test_a_thread_can_upload_after_the_main_one_has_ended():
-    script = """
-import threading, numpy as np, cera_wgpu as cw
-def upload():
-    threading.main_thread().join()
-    print(cw.array(np.ones(2 << 20, np.float32)).numpy().sum())
-threading.Thread(target=upload).start()
-"""
-    assert float(subprocess.check_output([sys.executable, "-c", script], timeout=120)) == 2 << 20
