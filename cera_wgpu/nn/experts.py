@@ -1,5 +1,7 @@
 """A feed-forward block of experts: choosing them for each token, and running them, all on the GPU."""
 
+from dataclasses import replace
+
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.kernels.experts import MixExperts, Route
@@ -9,7 +11,7 @@ from cera_wgpu.ops.expert_linear import biases_of, check_experts, expert_ids
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.ops.swiglu import fusable
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.elementwise import as_f32, power_of_two, whole_rows
+from cera_wgpu.planning.elementwise import as_f32, map_into, power_of_two, whole_rows
 from cera_wgpu.planning.experts import Routing, in_rows, multiply_experts, token_ranges
 from cera_wgpu.planning.product import Options
 from cera_wgpu.planning.views import View, Views, addressing
@@ -109,8 +111,6 @@ def _plan_mlp(
     check_experts((None, None, x.shape[1]), gate=gate, up=up)
     experts, width, k = gate.shape
     check_experts((experts, None, width), down=down)
-    if not fusable(plan, gate, up):
-        raise FormatError(f"experts cannot have a gate of {gate.format} with an up of {up.format}")
     if not ids.shape[1]:
         raise ShapeError(f"each token needs one expert or more, got ids of shape {ids.shape}")
     n = down.shape[1]
@@ -123,12 +123,28 @@ def _plan_mlp(
     for start, stop in token_ranges(plan, list(views.values()), max(k, width, n)):
         part = {name: view.slice(0, start, stop) for name, view in views.items()}
         routing = Routing(part["ids"], experts)
-        hidden, results = (plan.tensor(F32, (*routing.ids.shape, size)) for size in (width, n))
-        gated = {"w": gate, "up": up}
-        multiply_experts(plan, hidden, part["x"], routing, gated, inner, Options(activation, fast))
+        hidden = _gated(plan, part["x"], routing, gate, up, inner, Options(activation, fast))
+        results = plan.tensor(F32, (*routing.ids.shape, n))
         multiply_experts(plan, results, hidden, routing, {"w": down}, outer, Options(fast=fast))
         _mix(plan, part | {"y": results})
     return out
+
+
+def _gated(
+    plan: Builder, x: View, routing: Routing, gate: View, up: View, biases: Views, options: Options
+) -> View:
+    """act(gate(x)) * up(x) for each pair, in one kernel if the formats allow."""
+    shape = (*routing.ids.shape, gate.shape[1])
+    out = plan.tensor(F32, shape)
+    if fusable(plan, gate, up):
+        multiply_experts(plan, out, x, routing, {"w": gate, "up": up}, biases, options)
+        return out
+    activations = ("oai_gate", "oai_up") if options.activation == "swiglu_oai" else (options.activation, None)
+    factors = plan.tensor(F32, shape), plan.tensor(F32, shape)
+    for factor, w, name, activation in zip(factors, (gate, up), ("bias", "up_bias"), activations):
+        bias = {"bias": biases[name]} if name in biases else {}
+        multiply_experts(plan, factor, x, routing, {"w": w}, bias, replace(options, activation=activation))
+    return map_into(plan, "multiply", out, *factors)
 
 
 def _mix(plan: Builder, views: Views) -> None:

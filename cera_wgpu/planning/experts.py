@@ -10,6 +10,8 @@ from math import prod
 from cera_wgpu.errors import LimitError
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.experts import GroupPairs
+from cera_wgpu.kernels.few_row import FewRow
+from cera_wgpu.kernels.product import Product
 from cera_wgpu.planning import defaults
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import contiguous, copied, whole_rows, zeros
@@ -25,7 +27,7 @@ from cera_wgpu.planning.product import (
 )
 from cera_wgpu.planning.views import View, Views, halves, shape_of
 
-MOST_PAIRS = 1 << 20  # at a time, since one workgroup sorts them
+MOST_PAIRS = 1 << 18  # at a time, since one workgroup sorts them
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class Routing:
     ids: View
     experts: int
     sorted: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def sorter(self) -> GroupPairs:
+        return GroupPairs(capacity=ceil_div(self.experts + 1, 256) * 256)
 
     def tiles(self, tile_m: int) -> int:
         """The most that any ids can need."""
@@ -46,9 +52,10 @@ class Routing:
         if tile_m not in self.sorted:
             tiles, pairs = self.tiles(tile_m), self.ids.size
             routes = self.sorted[tile_m] = plan.scratch(4 * (3 * tiles + pairs))
-            kernel = GroupPairs(capacity=ceil_div(self.experts + 1, 256) * 256)
             sizes = {"pairs": pairs, "experts": self.experts, "tile_m": tile_m, "tiles_m": tiles}
-            plan.launch(kernel, 1, {"ids": self.ids, "routes": routes}, sizes | {"ids_base": self.ids.base})
+            plan.launch(
+                self.sorter, 1, {"ids": self.ids, "routes": routes}, sizes | {"ids_base": self.ids.base}
+            )
         return self.sorted[tile_m]
 
 
@@ -112,7 +119,11 @@ def multiply_experts(
 def _launch(plan: Builder, views: Views, x: View, first: int, routing: Routing, options: Options) -> None:
     _, pairs, n, k = shape_of(views)
     form = replace(form_of(views, options), x=x.operand, experts=True)
-    rows = defaults.rows_an_expert(pairs, routing.experts)
+    if k > FewRow.longest_sum:
+        raise LimitError(f"an expert's rows can have at most {FewRow.longest_sum} weights, got {k}")
+    rows = defaults.rows_an_expert(pairs, routing.experts) if routing.sorter.fits(plan.device) else 1
+    if k > Product.longest_sum:  # which only the kernel for few rows sums whole
+        rows = min(rows, defaults.FEW_ROWS // 2)
     choice = required_choice(plan, Problem(form, rows, n, k, min(pairs, routing.experts), options.fast))
     kernel = choice.kernel
     routes = routing.grouped(plan, kernel.tile[0]) if kernel.grouped else routing.ids

@@ -1,4 +1,4 @@
-"""The settings that each body can take: what the tuner tries, and what a stored choice may hold."""
+"""The settings that each matmul kernel can take: what the tuner tries, and what a stored choice may hold."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -49,6 +49,6 @@ def settings_of(kernel: Product) -> dict[str, Any]:
     return {name: getattr(kernel, name) for name in SETTINGS[type(kernel)]}
 
 
-def build(body: type[Product], settings: Mapping[str, Any], form: Form, device: Capabilities) -> Product:
-    more: dict[str, Any] = {"units": device.matrix} if body is Matrix else {}
-    return body(form, False, **settings, **more)
+def build(kind: type[Product], settings: Mapping[str, Any], form: Form, device: Capabilities) -> Product:
+    more: dict[str, Any] = {"units": device.matrix} if kind is Matrix else {}
+    return kind(form=form, split=False, **settings, **more)

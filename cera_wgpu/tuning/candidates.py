@@ -27,7 +27,7 @@ _PAIRS = (
 
 
 def seeds(problem: Problem, device: Capabilities) -> Iterator[Choice]:
-    """The default, what it would fall back to, and the bodies that are the default at nearby sizes."""
+    """The default, what it would fall back to, and the kernels that are the default at nearby sizes."""
     yield from defaults.choices(problem, device)
     others: list[Product] = [Direct(problem.form, False, 4)] if problem.m <= 32 else []
     if problem.m <= 4 * defaults.FEW_ROWS:

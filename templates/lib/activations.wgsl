@@ -15,10 +15,9 @@ fn gelu(x: f32) -> f32 {
     return x * sigmoid(1.5957691216057308 * t * (1.0 + 0.044715 * t * t));
 }
 
-// gpt-oss's gate, which clamps both sides. On the bits, as in relu.
+// gpt-oss multiplies oai_gate by oai_up. Their limit is applied on the bits, as in relu.
 fn at_most_7(x: f32) -> f32 { return select(x, 7.0, bitcast<u32>(x) - 0x40e00000u <= 0x3ea00000u); }
 
-fn swiglu_oai(gate: f32, up: f32) -> f32 {
-    let g = at_most_7(gate);
-    return g * sigmoid(1.702 * g) * (1.0 - at_most_7(-at_most_7(up)));
-}
+fn oai_gate(x: f32) -> f32 { return at_most_7(x) * sigmoid(1.702 * at_most_7(x)); }
+
+fn oai_up(x: f32) -> f32 { return 1.0 - at_most_7(-at_most_7(x)); }

@@ -53,7 +53,7 @@ fn result(starts: vec4<u32>, m: u32, n: u32, sum: Sum) -> f32 {
     multiplier += up_bias_at(starts.z + m * p.up_bias_m_stride + n * p.up_bias_n_stride);
     {% endif %}
     {% if epilogue.activation == "swiglu_oai" %}
-    value = swiglu_oai(value, multiplier);
+    value = oai_gate(value) * oai_up(multiplier);
     {% elif epilogue.activation %}
     value = {{ epilogue.activation }}(value){{ " * multiplier" if epilogue.gated }};
     {% endif %}

@@ -89,15 +89,17 @@ def test_a_nan_logit_shows_in_the_weights():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "activation", "precision"), [(1, "silu", "fast"), (5, "swiglu_oai", "exact")]
+    ("tokens", "activation", "precision", "up_dtype"),
+    [(1, "silu", "fast", "q8_0"), (5, "swiglu_oai", "exact", "q8_0"), (1, "swiglu_oai", "exact", "f32")],
 )
-def test_expert_mlp_with_gate_and_up_in_one_tensor(tokens, activation, precision):
+def test_expert_mlp_with_gate_and_up_from_one_tensor(tokens, activation, precision, up_dtype):
     (fused, values), (down, down_values) = weights("q8_0", E, 64, K), weights("q8_0", E, N, 32)
     x, ids, shares = normal(tokens, K), SKEWED[:tokens], abs(normal(tokens, 2))
     bias, down_bias, residual = normal(E, 64), normal(E, N), normal(tokens, N)
     biases = {"gate_bias": cw.array(bias)[:, :32], "up_bias": bias[:, 32:], "down_bias": down_bias}
     options = {"activation": activation, "residual": residual, "precision": precision, **biases}
-    y = expert_mlp(x, ids, shares, fused[:, :32], fused[:, 32:], down, **options)
+    up = fused[:, 32:] if up_dtype == "q8_0" else cw.array(values[:, 32:], up_dtype)
+    y = expert_mlp(x, ids, shares, fused[:, :32], up, down, **options)
     g, u = np.split(by_experts(x, values, ids) + bias[ids], 2, axis=-1)
     if activation == "swiglu_oai":
         hidden = np.minimum(g, 7) * sigmoid(1.702 * np.minimum(g, 7)) * (np.clip(u, -7, 7) + 1)
