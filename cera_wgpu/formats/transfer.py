@@ -19,7 +19,8 @@ from cera_wgpu.runtime.memory import Allocation
 
 PIECE_BYTES = 2 << 20  # the most that a thread reads at a time, so that it stays in the CPU's cache
 LEAST_PIECE_BYTES = 128 << 10
-SLOW_BYTES_A_SECOND = 5e8  # a quantizer gives less, and a file or an array more
+TRIAL_BYTES = 512 << 10
+QUICK_SECONDS, QUICK_RATE = 5e-4, 5e8  # to open a file, and bytes a second: a quantizer takes longer
 # Smaller shards are not worth a submit and threads. Plain ones have less to gain, as nothing repacks them.
 LARGE_QUANTIZED_BYTES, LARGE_PLAIN_BYTES = 256 << 10, 4 << 20
 
@@ -27,11 +28,19 @@ Reader = Callable[[int, int], Bytes]
 """Gives GGML's bytes from one offset to another, both between blocks. Several threads call it at once."""
 
 
+@dataclass
+class _Source:
+    """A slow reader computes its bytes, from floats that take many times the room, so it gets small parts."""
+
+    read: Reader
+    quick: bool = False  # once a trial has shown it
+
+
 @dataclass(frozen=True)
 class _Rows:
     """A range of a tensor's rows that starts a tile. The rows of a plain tensor are its elements."""
 
-    read: Reader
+    source: _Source
     format: Format
     k: int
     start: int
@@ -57,7 +66,7 @@ class _Rows:
 
     def data(self, packed: bool = True) -> Bytes:
         row = self.format.nbytes((self.k,))
-        data = self.read(self.start * row, self.stop * row)
+        data = self.source.read(self.start * row, self.stop * row)
         return pack(self.format, data.reshape(-1, row)) if packed and self.format.quantized else data
 
     def fill(self, memory: memoryview, packed: bool = True) -> None:
@@ -67,23 +76,23 @@ class _Rows:
             data = part.data(packed)
             np.frombuffer(memory, np.uint8, len(data), part.offset_in(self, packed))[:] = data
 
-        # A slow reader computes its bytes, from floats that take many times the room, so it gets small parts.
-        first, began = next(self.parts(LEAST_PIECE_BYTES)), time.perf_counter()
-        fill_part(first)
-        slow = (time.perf_counter() - began) * SLOW_BYTES_A_SECOND > first.nbytes
-        size = min(max(self.nbytes // background.THREADS, LEAST_PIECE_BYTES), PIECE_BYTES)
-        rest = replace(self, start=first.stop).parts(LEAST_PIECE_BYTES if slow else size)
-        background.run_all([partial(fill_part, part) for part in rest])
+        size, rest = min(max(self.nbytes // background.THREADS, LEAST_PIECE_BYTES), PIECE_BYTES), self
+        if not self.source.quick:
+            first, began = next(self.parts(min(size, TRIAL_BYTES))), time.perf_counter()
+            fill_part(first)
+            self.source.quick = time.perf_counter() - began < QUICK_SECONDS + first.nbytes / QUICK_RATE
+            size, rest = size if self.source.quick else LEAST_PIECE_BYTES, replace(self, start=first.stop)
+        background.run_all([partial(fill_part, part) for part in rest.parts(size)])
 
 
 def upload(executor: Executor, layout: Layout, read: Reader, reusable: bool) -> tuple[Allocation, ...]:
-    format = layout.format
+    format, source = layout.format, _Source(read)
     k = layout.stored_shape[-1] if format.quantized else 1
     large = LARGE_QUANTIZED_BYTES if format.quantized else LARGE_PLAIN_BYTES
     shards = tuple(executor.allocate(size, reusable) for size in layout.shard_bytes())
     for shard, start, stop in zip(shards, layout.bounds, layout.bounds[1:]):
         executor.stream.write(shard.buffer, 0, header(format).data)
-        rows = _Rows(read, format, k, start, stop)
+        rows = _Rows(source, format, k, start, stop)
         if shard.size >= large and tile_bytes(format, k) <= executor.staging.capacity // 2:
             # A CPU adapter would repack more slowly than NumPy does.
             on_gpu = format.quantized and not executor.capabilities.cpu

@@ -12,6 +12,8 @@ from cera_wgpu.runtime.memory import Allocation, Buffer, Pool
 from cera_wgpu.runtime.program import Program
 from cera_wgpu.runtime.source import Shader
 
+_NOTHING = Buffer(None, None, 0)
+
 
 class Trace(Tracer):
     """A recorder that only plans. Nothing is compiled or launched, and results have no memory."""
@@ -22,7 +24,7 @@ class Trace(Tracer):
         self.executor: Executor | None = None
         self.kernels: dict[tuple[Shader, str | None], None] = {}  # with their routes, in order
         self._programs: dict[Hashable, Prepared] = {}
-        self._pool = Pool(lambda size: Buffer(None, None, size), lambda: None, 2**63, idle_bytes=0)
+        self._pool = Pool(lambda size: _NOTHING, lambda: None, 2**63, idle_bytes=0)
 
     def follow(self, call: Callable[[], object]) -> "Trace":
         token = recorder.set(self)
@@ -49,7 +51,7 @@ class Trace(Tracer):
 
     def placeholder(self, size: int) -> Allocation:
         """Stands for memory within the trace."""
-        return self._pool.allocate(size)
+        return Allocation(_NOTHING, self._pool, size)
 
     def arena(self, executor: Executor, inputs: Sequence[Allocation] = ()) -> Pool:
         if self.executor not in (None, executor):

@@ -132,12 +132,15 @@ def default_device() -> Device:
 def model_device() -> Device:
     """Returns the device of models that name none: the default one, unless the fastest route is Dawn."""
     with _shared_lock:
-        if not _for_models and not os.environ.get("CERA_WGPU_ROUTE") and _dawn_adapter(*_wanted(None, None)):
+        undecided = not _for_models and not os.environ.get("CERA_WGPU_ROUTE")
+        if undecided and (not _default or _dawn_adapter(*_wanted(None, None))):
             device = Device(route=routes.FASTEST)
             if device.route == routes.DAWN.name:
                 _for_models.append(device)
                 for watch in _watchers:
                     watch(device)
+            elif not _default:
+                _default.append(device)
         if not _for_models:
             _for_models.append(default_device())
         return _for_models[0]

@@ -1,11 +1,13 @@
 """From a template to WGSL, and what a pipeline needs to know about it."""
 
+import os
 import re
+import threading
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
-from typing import Protocol
+from typing import Any, Protocol
 
 import jinja2
 
@@ -47,9 +49,23 @@ def _read(name: str) -> str | None:
     return file.read_text("utf-8") if file.is_file() else None
 
 
+class _Templates(jinja2.Environment):
+    """Threads that need the same template would otherwise each compile it, all under the GIL."""
+
+    _loading = threading.Lock()
+
+    def get_template(self, *args: Any, **kwargs: Any) -> jinja2.Template:
+        with self._loading:
+            return super().get_template(*args, **kwargs)
+
+
+if hasattr(os, "register_at_fork"):  # the lock's holder may not come along
+    os.register_at_fork(after_in_child=lambda: setattr(_Templates, "_loading", threading.Lock()))
+
+
 @cache
 def templates() -> jinja2.Environment:
-    return jinja2.Environment(
+    return _Templates(
         loader=jinja2.FunctionLoader(_read),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
