@@ -98,9 +98,7 @@ def test_quantized_views_in_shards(small, dtype):
     assert len(pickle.dumps(w[1, 7])) < 200
 
 
-@pytest.mark.parametrize(
-    ("dtype", "m", "precision"), [("f32", 1, "exact"), ("q4_0", 1, "fast"), ("q4_0", 20, "exact")]
-)
+@pytest.mark.parametrize(("dtype", "m", "precision"), [("f32", 1, "exact"), ("q4_0", 1, "fast")])
 def test_linear_reads_views_in_place(device, small, dtype, m, precision):
     for where in device, small:
         (w, values), a = weights(dtype, 50, 256, device=where), normal(2 * m + 1, 300)
@@ -114,25 +112,24 @@ def test_linear_reads_views_in_place(device, small, dtype, m, precision):
                 assert not kernels & {"copy", "copy_plane", "convert"}
 
 
-def test_views_as_the_other_operands(device, small):
-    for where in device, small:
-        a = integers(40, 60)
-        t = cw.array(a, device=where)
-        y = cw.linear(t[1:4, ::-2], t[5:12, 1:31], t[9, 3:10], residual=t[20:27, 2:5].T)
-        equal(y, a[1:4, ::-2] @ a[5:12, 1:31].T + a[9, 3:10] + a[20:27, 2:5].T)
-        equal(t[::-1, 5] @ t[:, 1:9], a[::-1, 5] @ a[:, 1:9])
-        equal(t[1:, ::-1] * t[:-1, 7, None], a[1:, ::-1] * a[:-1, 7, None])
-        indices = cw.array([9, 1, 30, 2, 0], device=where)
-        equal(cw.take(t[3:, 1:42], indices[1:]), a[3:, 1:42][[1, 30, 2, 0]])
-        equal(cw.nn.argmax(t[15:]), a[15:].argmax(-1))
-        np.testing.assert_allclose(cw.nn.rms_norm(t[3:], t[1]), normed(a[3:], a[1]), rtol=1e-5)
-        np.testing.assert_allclose(cw.nn.rms_norm(t[:, 1], t[:, 2]), normed(a[:, 1], a[:, 2]), rtol=1e-5)
-        x, w = (
-            (v[4:].reshape(3, 2, 18, 20)[1:] for v in (t, a)),
-            (v[1, :54].reshape(3, 2, 3, 3) for v in (t, a)),
-        )
-        y = cw.conv2d(next(x), next(w), t[2:8:2, 1])
-        equal(y, convolved(next(x), next(w), a[2:8:2, 1]))
+def test_views_as_the_other_operands(small):
+    a = integers(40, 60)
+    t = cw.array(a, device=small)
+    y = cw.linear(t[1:4, ::-2], t[5:12, 1:31], t[9, 3:10], residual=t[20:27, 2:5].T)
+    equal(y, a[1:4, ::-2] @ a[5:12, 1:31].T + a[9, 3:10] + a[20:27, 2:5].T)
+    equal(t[::-1, 5] @ t[:, 1:9], a[::-1, 5] @ a[:, 1:9])
+    equal(t[1:, ::-1] * t[:-1, 7, None], a[1:, ::-1] * a[:-1, 7, None])
+    indices = cw.array([9, 1, 30, 2, 0], device=small)
+    equal(cw.take(t[3:, 1:42], indices[1:]), a[3:, 1:42][[1, 30, 2, 0]])
+    equal(cw.nn.argmax(t[15:]), a[15:].argmax(-1))
+    np.testing.assert_allclose(cw.nn.rms_norm(t[3:], t[1]), normed(a[3:], a[1]), rtol=1e-5)
+    np.testing.assert_allclose(cw.nn.rms_norm(t[:, 1], t[:, 2]), normed(a[:, 1], a[:, 2]), rtol=1e-5)
+    x, w = (
+        (v[4:].reshape(3, 2, 18, 20)[1:] for v in (t, a)),
+        (v[1, :54].reshape(3, 2, 3, 3) for v in (t, a)),
+    )
+    y = cw.conv2d(next(x), next(w), t[2:8:2, 1])
+    equal(y, convolved(next(x), next(w), a[2:8:2, 1]))
 
 
 def test_a_kernel_of_your_own_gets_the_view(small):

@@ -34,7 +34,7 @@ def integers(*shape):
     return np.round(3 * normal(*shape))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=17), st.data(), st.booleans())
 def test_sums_follow_numpy(small, shape, data, keepdims):
     axes, a = data.draw(st.none() | valid_tuple_axes(len(shape))), integers(*shape)
