@@ -51,6 +51,9 @@ class Preparation:
     norm: bool
     pairing: str | None
     rotary: int
+    two_ropes: bool = False  # the word before a sequence's block table says which it uses
+    value_norm: bool = False  # v is normalized too, without a weight
+    given: Literal["qkv", "qk", "q"] = "qkv"  # without v, it is the raw k; without k, the cache has both
 
     def workgroup_bytes(self, heads: Heads, rows: int) -> int:
         return (rows + 2) * heads.pitch * (6 if self.norm else 4) + 16 * ceil_div(heads.blocks, 2)

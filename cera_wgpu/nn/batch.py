@@ -1,7 +1,7 @@
 """The description of a step's tokens, in a buffer that the kernels read."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from cera_wgpu.formats.storage import lay_out
@@ -18,8 +18,8 @@ from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor
 
 FEW_TOKENS = 8  # of one sequence, which attend one by one
-NO_OUTPUT = -1
-_PADDED = (1, 2, 3, 4, 6, 8, 16, 24, 32, 48, 64, 96, 128)
+NO_OUTPUT = NO_SLOT = -1
+_PADDED = (1, 2, 3, 4, 5, 6, 8, 16, 24, 32, 48, 64, 96, 128)
 
 
 def mutable(device: Device, format: Format, *shape: int) -> Tensor:
@@ -47,6 +47,10 @@ class Span(NamedTuple):
     pages: Sequence[int]  # the sequence's block table
     outputs: int = 0  # how many of the last tokens have their final states kept
     first_output: int = 0  # the row that the first of those goes to
+    window_pages: Sequence[int] = ()  # the block table of the layers that see only a window
+    source: int = NO_SLOT  # the slot with the recurrent state before the first token, unless that is zero
+    stores: Mapping[int, int] | None = None  # slots for the recurrent states after tokens, by their offsets
+    second_rope: bool = False
 
 
 class Batch:
@@ -54,11 +58,30 @@ class Batch:
 
     A token's is (position, block table, id, output row), and then a chunk's is (first token, count, position,
     block table). The block tables follow, and are named by their offsets in words. Offset 0 marks padding.
+    With `two_ropes`, the word before a block table is 1 if its sequence uses the second.
+
+    With `windows`, `window_table` is a second table, which names the pages of the window layers.
+
+    If `recurrent`, `slots` has (offset in its span, the span's count, source, store) for each token, and then
+    (first token, count, source, 0) for each span. A count of 0 marks padding.
     """
 
-    def __init__(self, device: Device, tokens: int, sequences: int, pages: int) -> None:
-        self.table = mutable(device, I32, 4 * padded(tokens) + 8 * sequences + 4 + sequences * pages)
-        self.shape = BatchShape(0, 0, 0, 0, False)
+    def __init__(
+        self,
+        device: Device,
+        tokens: int,
+        sequences: int,
+        pages: int,
+        *,
+        windows: bool = False,
+        recurrent: bool = False,
+        two_ropes: bool = False,
+    ) -> None:
+        size = 4 * padded(tokens) + 8 * sequences + 4 + sequences * (pages + 1)
+        self.table = mutable(device, I32, size)
+        self.window_table = mutable(device, I32, size) if windows else self.table
+        self.slots = mutable(device, I32, 8 * padded(tokens) + 8 * sequences) if recurrent else None
+        self.shape, self.two_ropes = BatchShape(0, 0, 0, 0, False), two_ropes
 
     def describe(self, spans: Sequence[Span]) -> None:
         singles = [span for span in spans if len(span.ids) <= FEW_TOKENS]
@@ -66,6 +89,8 @@ class Batch:
         self.shape = shape = shape_of([len(span.ids) for span in spans], _depth(spans))
         tokens, records, tables = array("i"), array("i"), array("i")
         for span in singles + chunks:
+            if self.two_ropes:
+                tables.append(span.second_rope)
             count, table = len(span.ids), 4 * (shape.tokens + shape.chunks) + len(tables)
             if count > FEW_TOKENS:
                 records.extend((len(tokens) // 4, count, span.position, table))
@@ -78,6 +103,14 @@ class Batch:
         tokens.extend((0, 0, 0, NO_OUTPUT) * (shape.tokens - len(tokens) // 4))
         records.extend((shape.tokens, 0, 0, 0) * (shape.chunks - len(chunks)))
         overwrite(self.table, memoryview(tokens + records + tables))
+        if self.window_table is not self.table:
+            del tables[:]
+            for span in singles + chunks:
+                tables.extend([span.second_rope] * self.two_ropes)
+                tables.extend(span.window_pages)
+            overwrite(self.window_table, memoryview(tokens + records + tables))
+        if self.slots is not None:
+            overwrite(self.slots, memoryview(_slot_records(singles + chunks, shape)))
 
     def ids(self, chosen: Tensor) -> Tensor:
         """Returns the tokens' ids. `chosen` is what sampling wrote in the step before."""
@@ -87,6 +120,18 @@ class Batch:
     def keep(self, x: Tensor, states: Tensor) -> None:
         """Copies the rows of x to their tokens' output rows of the mutable matrix `states`."""
         launch(_plan_keep, (self.table, x, states))
+
+
+def _slot_records(spans: Sequence[Span], shape: BatchShape) -> "array[int]":
+    tokens, records = array("i"), array("i")
+    for span in spans:
+        count, stores = len(span.ids), span.stores or {}
+        records.extend((len(tokens) // 4, count, span.source, 0))
+        for offset in range(count):
+            tokens.extend((offset, count, span.source, stores.get(offset, NO_SLOT)))
+    tokens.extend([0] * (4 * shape.tokens - len(tokens)))
+    records.extend([0] * 4 * (shape.singles + shape.chunks - len(spans)))
+    return tokens + records
 
 
 def _depth(spans: Iterable[Span]) -> int:

@@ -1,5 +1,7 @@
 """Attention over a pool of pages, for the sequences of a Batch."""
 
+from typing import Literal
+
 from cera_wgpu.errors import LimitError
 from cera_wgpu.formats.table import I32
 from cera_wgpu.kernels.cache import PAGE, CopyRows, Heads, Preparation
@@ -38,16 +40,19 @@ def paged_attention(
     rope: Rope | None = None,
     norm: Tensor | None = None,
     sinks: Tensor | None = None,
+    value_norm: bool = False,
+    given: Literal["qkv", "qk", "q"] = "qkv",
 ) -> Tensor:
     """Writes the batch's keys and values to their pages, and returns causal attention for its tokens.
 
     A row of `qkv` holds a token's heads of q, k and v side by side. `norm`, of shape (2, head size), has the
     weights of an RMS norm of q and of k. `sinks` has a score for each head, which competes with its keys.
+    `value_norm` and `given` are those of Preparation.
     """
-    operands = qkv, pages, batch.table, rope and rope._turns, norm, sinks
-    preparation = Preparation(
-        norm is not None, rope._pairing if rope else None, rope._head_size if rope else 0
-    )
+    table = batch.window_table if layer.window else batch.table
+    operands = qkv, pages, table, rope and rope._turns, norm, sinks
+    pairing, rotary = (rope._pairing, rope._head_size) if rope else (None, 0)
+    preparation = Preparation(norm is not None, pairing, rotary, batch.two_ropes, value_norm, given)
     result: Tensor = launch(_plan, operands, layer, batch.shape, preparation)
     return result
 

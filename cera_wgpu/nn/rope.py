@@ -48,8 +48,7 @@ class Rope:
         frequencies = amount("base", base, 1e-30) ** (-np.arange(0, head_size, 2) / head_size)
         if scaling is not None:
             frequencies = _scaled(frequencies, scaling)
-        angles = np.outer(np.outer([1, 1 << 8, 1 << 16], np.arange(256)), frequencies)
-        self._turns = array(np.stack([np.cos(angles), np.sin(angles)], axis=-1), device=device)
+        self._turns = array(_turns(frequencies), device=device)
         self._head_size, self._pairing = int(head_size), pairing
 
     def __call__(self, x: Operand, position: int = 0) -> Tensor:
@@ -59,6 +58,33 @@ class Rope:
         first = array([position], device=self._turns.device)
         result: Tensor = launch(_plan, (x, self._turns, first), self._head_size, self._pairing)
         return result
+
+
+class ModelRope(Rope):
+    """A RoPE of any frequencies, whose rotated pairs are also multiplied by `magnitude`.
+
+    With a second row of frequencies, that is for the sequences of more than `switch` tokens.
+    """
+
+    def __init__(
+        self, frequencies: NDArray[Any], magnitude: float, pairing: str, device: Device, switch: int = 0
+    ) -> None:
+        self._turns = array(np.concatenate([_turns(row, magnitude) for row in frequencies]), device=device)
+        self._head_size, self._pairing, self.switch = 2 * frequencies.shape[1], pairing, switch
+
+
+def _turns(frequencies: NDArray[Any], magnitude: float = 1.0) -> NDArray[Any]:
+    """The table that templates/attention/turn.wgsl reads."""
+    angles = np.outer(np.outer([1, 1 << 8, 1 << 16], np.arange(256)), frequencies)
+    table = np.stack([np.cos(angles), np.sin(angles)], axis=-1)
+    table[:256] *= magnitude
+    return table
+
+
+def llama3_divisors(frequencies: NDArray[Any], factor: float, low: float, high: float, context: float) -> Any:
+    """Pairs that turn under `low` times in the context are slowed by the factor, and none above `high`."""
+    kept = np.interp(context * frequencies / (2 * np.pi), [low, high], [0, 1])
+    return 1 / (kept + (1 - kept) / factor)
 
 
 def _scaled(frequencies: NDArray[Any], scaling: Mapping[str, Any]) -> NDArray[Any]:
@@ -71,10 +97,8 @@ def _scaled(frequencies: NDArray[Any], scaling: Mapping[str, Any]) -> NDArray[An
     if kind == "linear":
         return np.asarray(frequencies / field("factor"))
     if kind == "llama3":
-        low, high = field("low_freq_factor"), field("high_freq_factor")
-        turns = field("original_max_position_embeddings") * frequencies / (2 * np.pi)
-        kept = np.interp(turns, [low, high], [0, 1])
-        return np.asarray(frequencies * (kept + (1 - kept) / field("factor")))
+        names = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
+        return np.asarray(frequencies / llama3_divisors(frequencies, *map(field, names)))
     if kind == "divisors":
         if not isinstance(given := scaling.get("divisors"), Iterable):
             raise FormatError(f"RoPE needs a list of divisors, got {given!r}")

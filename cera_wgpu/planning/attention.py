@@ -84,7 +84,7 @@ def append_and_attend(
     reads (`batch` or `position`); and where they apply `turns`, `norm` and `sinks`.
     """
     heads, tokens = layer.heads, shape.tokens
-    count = views["qkv"].shape[1] // heads.size - 2 * layer.kv_heads
+    count = views["qkv"].shape[1] // heads.size - (len(preparation.given) - 1) * layer.kv_heads
     out = plan.tensor(F32, (tokens, count * heads.size))
     if not tokens:
         return out
@@ -104,7 +104,7 @@ def append_and_attend(
     parameters |= {"out_stride0": 0, "out_stride1": heads.size, "out_stride2": out.shape[1]}
     depth = min(shape.depth, layer.window or UNBOUNDED)
     singles = AttentionProblem(form, shape.singles, 0, count, layer.kv_heads, depth, layer.fast)
-    if shape.apart:
+    if shape.apart and preparation.given != "q":
         problem = replace(singles, preparation=preparation)
         attend(plan, problem, attention_choice(plan, problem), bindings, parameters)
         return out

@@ -17,7 +17,9 @@ var<storage, read_write> queries: array<vec4<f32>>;
     if token.count == 0u { return; }
     let row = key_row(slot_of(token.table, token.position), kv_head);
     ready_token(thread, token, kv_head, row0);
+{% if preparation.given != "q" %}
     if row0 == 0u { store_token(thread, row); }
+{% endif %}
     let start = (token.first * p.heads + kv_head * p.ratio + row0) * 2u * OCTETS;
     for (var i = thread; i < min({{ rows }}u, p.ratio - row0) * 2u * OCTETS; i += {{ kernel.threads }}u) {
         queries[start + i] = head_quad(i / (2u * OCTETS), i % (2u * OCTETS));

@@ -1,7 +1,7 @@
 {# Readies one token in shared memory: `rows` query heads that share a KV head, then its key, then its value.
    Queries and the key are normalized and rotated, and queries are scaled.
    Needs: heads, rows, preparation, and cache.wgsl. #}
-{% set pairing, rotary = preparation.pairing, preparation.rotary %}
+{% set pairing, rotary, two_ropes = preparation.pairing, preparation.rotary, preparation.two_ropes %}
 const PITCH = {{ heads.pitch }}u;
 const KEY = {{ rows }}u;
 const VALUE = {{ rows + 1 }}u;
@@ -32,7 +32,7 @@ fn ready_token(thread: u32, token: Chunk, kv_head: u32, row0: u32) {
     workgroupBarrier();
 {% if preparation.norm %}
     // The rotation is linear, so the norm's divisor can come after it. Threads take 8 elements of a head each.
-    for (var i = thread; i < VALUE * PITCH / 8u; i += {{ kernel.threads }}u) {
+    for (var i = thread; i < {{ rows + 1 + preparation.value_norm }}u * PITCH / 8u; i += {{ kernel.threads }}u) {
         var sums = vec4(0.0);
         for (var j = 0u; j < PITCH / 2u; j += 4u) {
             let at = i / (PITCH / 8u) * (PITCH / 2u) + j;
@@ -49,17 +49,26 @@ fn ready_pair(i: u32, token: Chunk, kv_head: u32, row0: u32) {
     let row = min(i / (PITCH / 2u), VALUE);
     let pair = i % (PITCH / 2u);
     let query_head = kv_head * p.ratio + min(row0 + row, p.ratio - 1u);
+{% if preparation.given == "qkv" %}
     let head = select(p.heads + (row - KEY) * p.kv_heads + kv_head, query_head, row < KEY);
+{% elif preparation.given == "qk" %}
+    let head = select(p.heads + kv_head, query_head, row < KEY);
+{% else %}
+    let head = query_head;
+{% endif %}
     let start = p.qkv_base + token.first * p.qkv_stride + head * {{ heads.size }}u;
     let at = places(pair);
     let element = min(at, vec2({{ heads.size - 1 }}u));
     let given = select(vec2(0.0), vec2(qkv[start + element.x], qkv[start + element.y]), at == element);
     var values = given * select(1.0, bitcast<f32>(p.scale), row < KEY);
 {% if preparation.norm %}
-    let weights = p.norm_base + select({{ heads.size }}u, 0u, row < KEY) + element;
+    let weights = p.norm_base + select({{ heads.size * (preparation.given != "q") }}u, 0u, row < KEY) + element;
     values *= vec2(norm[weights.x], norm[weights.y]);
 {% endif %}
-{% if pairing %}
+{% if two_ropes %}
+    let second = min(batch[(token.table - 1u) / 4u][(token.table - 1u) % 4u], 1u);
+    values = turned(values, pair, token.position | (second << 24u));
+{% elif pairing %}
     values = turned(values, pair, token.position);
 {% endif %}
     values = select(values, given, row == VALUE);

@@ -11,12 +11,12 @@ from support import normal
 from tiny import BASE, HEAD, IDS, WIDTH, Tiny, assert_logits, rounding
 
 import cera_wgpu as cw
-from cera_wgpu.formats.table import lookup
 from cera_wgpu.io.safetensors import open_safetensors
 from cera_wgpu.llm.loading.assembly import default_context
 from cera_wgpu.llm.loading.checkpoint import Checkpoint
+from cera_wgpu.llm.loading.entries import floats
 from cera_wgpu.llm.loading.load import read
-from cera_wgpu.llm.loading.quantizing import floats, quantized
+from cera_wgpu.llm.loading.quantizing import quantized
 from cera_wgpu.llm.loading.sources import locate
 
 LLAMA3 = {
@@ -75,7 +75,7 @@ def test_rows_that_are_no_whole_blocks_get_a_finer_format(tmp_path):
         ("q4_0", "q4_0 q4_0 f32 f32"),
         ("f16", "f16 f16 f16 f32"),
     ]:
-        entries = quantized(stored, lookup(dtype)).tensors
+        entries = quantized(stored, dtype).tensors
         assert " ".join(entries[name].format.name for name in tensors) == expected
 
 
@@ -83,7 +83,7 @@ def test_quantizing_holds_one_piece_at_a_time(tmp_path):
     values = normal(16384, 1024).astype(np.float16)
     entry = checkpoint(Tiny().folder(tmp_path, tensors={"big": values})).tensors["big"]
     tracemalloc.start()
-    tensor = quantized(Checkpoint(None, {"big": entry}), lookup("q8_0")).tensors["big"].upload(None)
+    tensor = quantized(Checkpoint(None, {"big": entry}), "q8_0").tensors["big"].upload(None)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < values.nbytes * 0.6
@@ -138,11 +138,15 @@ def test_what_a_checkpoint_stores_without_using_is_left_out(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "tensors", "named"),
     [
-        ({"llama.rope.scaling.type": "yarn"}, {}, "yarn"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),
+        ({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.yarn_attn_factor": 0.8}, {}, "yarn_attn"),
+        ({"llama.rope.scaling.yarn_log_multiplier": 0.1}, {}, "YaRN"),
         ({"llama.rope.dimension_count": 16}, {}, "partial RoPE"),
-        ({"llama.rope.scaling.attn_factor": 1.5}, {}, "attn_factor"),
-        ({"llama.expert_count": 8}, {}, "experts"),
-        ({"llama.attention.sliding_window": 16}, {}, "sliding window"),
+        ({"llama.expert_count": 8}, {}, "expert_used_count"),
+        ({"llama.expert_count": 2, "llama.expert_used_count": 3}, {}, "3 of 2 experts"),
+        ({"llama.expert_weights_scale": 2.5}, {}, "expert_weights_scale"),
+        ({"llama.residual_scale": 0.5}, {}, "residual_scale"),
+        ({"llama.attention.head_count_kv": [2]}, {}, "a value for each layer"),
         ({"llama.attention.causal": False}, {}, "causal"),
         ({"llama.attention.value_length": 16}, {}, "value_length"),
         ({"llama.final_logit_softcapping": 30.0}, {}, "softcapping"),
@@ -175,7 +179,15 @@ def test_a_gguf_is_refused_before_any_upload(tmp_path, monkeypatch, keys, tensor
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"config": {"rope_scaling": {"rope_type": "yarn", "factor": 4}}}, "yarn"),
+        ({"config": {"rope_scaling": {"rope_type": "yarn", "factor": 4, "mscale": 0.7}}}, "mscale"),
+        ({"config": {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}}, "'mamba'"),
+        ({"config": {"model_type": "gemma3_text", "use_bidirectional_attention": True}}, "not causal"),
+        ({"config": {"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}}, "soft capping"),
+        ({"config": {"model_type": "lfm2", "conv_bias": True}}, "conv_bias"),
+        ({"config": {"model_type": "gpt_oss", "swiglu_limit": 3.0}}, "swiglu_limit"),
+        ({"config": {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 16}}, "window"),
+        ({"config": {"text_config": {"model_type": "mamba"}}}, "architecture 'mamba'"),
+        ({"tensors": {"model.layers.0.mlp.experts.1.up_proj.weight": normal(2, 2)}}, "one is missing"),
         ({"config": {"rope_parameters": {"rope_type": "dynamic"}}}, "dynamic"),
         ({"config": {"rope_scaling": {"factor": 4}}}, "rope_scaling.type is missing"),
         ({"config": {"rope_scaling": {"type": "llama3", "factor": 4}}}, "original_max"),
@@ -206,6 +218,14 @@ def test_a_gguf_is_refused_before_any_upload(tmp_path, monkeypatch, keys, tensor
 def test_a_folder_is_refused(tmp_path, changes, named):
     with pytest.raises(cw.FormatError, match=named):
         cw.llm.load(Tiny().folder(tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("key", "named"), [("attention.sliding_window", "window"), ("expert_count", "experts")]
+)
+def test_what_only_other_architectures_have_is_refused(tmp_path, key, named):
+    with pytest.raises(cw.FormatError, match=f"{named} is not supported .qwen2.{key}"):
+        cw.llm.load(Tiny("qwen2").gguf(tmp_path / "m", {f"qwen2.{key}": 16}))
 
 
 @pytest.mark.parametrize("form", ["gguf", "folder"])

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.engine import Engine
-from cera_wgpu.llm.generation.scheduler import Limits
 from cera_wgpu.llm.generation.sequence import Sequence, Token
+from cera_wgpu.llm.generation.step import Limits
+from cera_wgpu.nn.batch import NO_SLOT
 
 VOCABULARY = 3
 
@@ -20,8 +21,14 @@ def following(history):
     return zlib.crc32(bytes(history)) % VOCABULARY
 
 
-def continued(ids, count):
-    return continued([*ids, following(ids)], count - 1) if count else ids
+def rotated(ids, second):
+    return tuple(id + 10 * second for id in ids)
+
+
+def continued(ids, count, switch=0):
+    return (
+        continued([*ids, following(rotated(ids, 0 < switch < len(ids)))], count - 1, switch) if count else ids
+    )
 
 
 class Runner:
@@ -29,34 +36,62 @@ class Runner:
     device = SimpleNamespace(_stream=SimpleNamespace(flush=lambda: None))
 
     def __init__(self, limits):
-        self.limits, self.slots, self.states, self.chosen, self.fed = limits, {}, {}, [], 0
+        self.limits, self.states, self.chosen, self.fed = limits, {}, [], 0
+        self.cache, self.window_cache, self.slots = {}, {}, {NO_SLOT: ()}
 
     def forward(self, step):
-        size = self.limits.page_size
-        for copies in step.page_copies, step.state_copies:
+        limits, size = self.limits, self.limits.page_size
+        for copies in step.page_copies, step.window_copies, step.state_copies:
             targets = [target for _, target in copies]
             assert len(set(targets)) == len(targets) and not {source for source, _ in copies} & set(targets)
-        for source, target in step.page_copies:
-            self.slots.update({(target, i): self.slots.get((source, i)) for i in range(size)})
-        assert sum(len(span.ids) for span in step.spans) <= self.limits.tokens + 2 * self.limits.sequences
-        assert max(step.rows, len(step.spans)) <= self.limits.sequences
-        before, written = dict(self.slots), set()
-        apart = all(len(span.ids) == 1 for span in step.spans)
-        for span in step.spans:
-            places = [(span.pages[i // size], i % size) for i in range(span.position + len(span.ids))]
-            seen = [(before if apart else self.slots)[place] for place in places[: span.position]]
-            history = seen[-1] if seen else ()
-            assert seen == [history[: i + 1] for i in range(span.position)]
-            for i, (id, place) in enumerate(zip(span.ids, places[span.position :])):
-                history = self.slots[place] = (*history, id if id >= 0 else self.chosen[-1 - id])
-                if (output := i - len(span.ids) + span.outputs) >= 0:
-                    self.states[span.first_output + output] = history
-            pages = {page for page, _ in places[span.position :]}
-            assert not pages & written, "a page has two writers"
-            written |= pages
+        for cache, copies in (self.cache, step.page_copies), (self.window_cache, step.window_copies):
+            for source, target in copies:
+                cache.update({(target, i): cache.get((source, i)) for i in range(size)})
+        assert sum(len(span.ids) for span in step.spans) <= limits.tokens + 2 * limits.sequences
+        assert max(step.rows, len(step.spans)) <= limits.sequences
+        histories = self.attend(step.spans, self.cache, [span.pages for span in step.spans], 1 << 30)
+        if limits.window:
+            tables = [span.window_pages for span in step.spans]
+            assert self.attend(step.spans, self.window_cache, tables, limits.window) == histories
+            assert all(len(span.pages) == len(span.window_pages) for span in step.spans)
+        if limits.slots:
+            self.recur(step.spans, histories)
+        for span, its in zip(step.spans, histories):
+            self.states.update(enumerate(its[len(its) - span.outputs :], span.first_output))
             self.fed += len(span.ids)
         for source, target in step.state_copies:
             self.states[target] = self.states[source]
+
+    def attend(self, spans, cache, tables, window):
+        """Returns the history after each token. An id is 10 higher in it if it met the second RoPE."""
+        size, before, written, histories = self.limits.page_size, dict(cache), set(), []
+        apart = all(len(span.ids) == 1 for span in spans)
+        for span, table in zip(spans, tables):
+            first = max(span.position + 1 - window, 0)
+            places = [(table[i // size], i % size) for i in range(span.position + len(span.ids))]
+            seen = [(before if apart else cache)[place] for place in places[first : span.position]]
+            history = seen[-1] if seen else ()
+            assert seen == [history[: i + 1] for i in range(first, span.position)]
+            histories.append([])
+            for id, place in zip(span.ids, places[span.position :]):
+                id = id if id >= 0 else self.chosen[-1 - id]
+                history = cache[place] = (*history, id + 10 * span.second_rope)
+                histories[-1].append(history)
+            pages = {page for page, _ in places[span.position :]}
+            assert not pages & written, "a page has two writers"
+            written |= pages
+        for span, table, its in zip(spans, tables, histories):  # all tokens are written before any attends
+            for i in range(max(span.position + 1 - window, 0), len(its[-1])):
+                assert cache[table[i // size], i % size] == its[-1][: i + 1]
+        return histories
+
+    def recur(self, spans, histories):
+        stores = [slot for span in spans for slot in span.stores.values()]
+        assert len(set(stores)) == len(stores) and set(stores) <= set(range(self.limits.slots))
+        for span, its in zip(spans, histories):
+            assert self.slots[span.source] == its[0][:-1]
+            assert span.source not in stores or span.stores[len(its) - 1] == span.source
+            self.slots.update({slot: its[offset] for offset, slot in span.stores.items()})
 
     def sample(self, rows, alternatives):
         chosen = self.chosen = [following(self.states[row]) for row in range(len(rows))]
@@ -66,8 +101,8 @@ class Runner:
         return [Token(id, self.states[row + i]) for i, id in enumerate(ids)]
 
 
-def engine_of(pages=8, size=4, sequences=4, tokens=16, drafter=None):
-    limits = Limits(pages, size, sequences, tokens, 3)
+def engine_of(pages=8, size=4, sequences=4, tokens=16, drafter=None, **layers):
+    limits = Limits(pages, size, sequences, tokens, 3, **layers)
     return Engine(Runner(limits), limits, pages * size, drafter)
 
 
@@ -83,6 +118,9 @@ def check_books(engine):
     used = [page for sequence in running for page in sequence.pages]
     assert all(page.users == used.count(page) for page in used)
     assert pool.available == pool.count - len(set(used))
+    if windows := engine.scheduler.memory.windows:
+        held = {page.window for page in used if page.window_users}
+        assert windows.available == windows.count - len(held) and held <= set(range(windows.count))
 
 
 # Few distinct ids and a common opening make prompts share much, and often be equal.
@@ -93,19 +131,33 @@ requests = st.tuples(prompts, st.integers(0, 14), st.sampled_from([False, False,
 events = st.one_of(
     st.lists(requests, min_size=1, max_size=5), st.integers(0, 9), st.sampled_from(["step"] * 6 + ["ctrl-c"])
 )
+windows = st.builds(
+    lambda window, spare: {"window": window, "window_pages": -(-window // 4) + 2 + spare},
+    st.integers(2, 11),
+    st.integers(0, 8),
+)
+layers = st.builds(
+    lambda window, slots, switch: window | {"slots": slots, "switch": switch},
+    st.just({}) | windows,
+    st.just(0) | st.integers(2, 12),
+    st.sampled_from([0, 0, 9, 12]),
+)
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(
     st.lists(events, max_size=25),
     st.integers(5, 16),
     st.integers(1, 8),
     st.integers(1, 24),
     st.sampled_from(["plain", "ngram", "model"]),
+    layers,
 )
-def test_every_reply_is_right_no_page_leaks_and_nobody_starves(events, pages, sequences, tokens, draft):
+def test_every_reply_is_right_no_page_leaks_and_nobody_starves(
+    events, pages, sequences, tokens, draft, layers
+):
     drafter = {"plain": None, "ngram": Drafter(None), "model": Drafter(sometimes_right)}[draft]
-    engine, submitted = engine_of(pages, 4, sequences, tokens, drafter), []
+    engine, submitted = engine_of(pages, 4, sequences, tokens, drafter, **layers), []
     for event in events:
         if isinstance(event, list):
             submitted += (new := [Sequence(ids, count, scores=scores) for ids, count, scores in event])
@@ -124,13 +176,40 @@ def test_every_reply_is_right_no_page_leaks_and_nobody_starves(events, pages, se
                 check_books(engine)
         assert sequence.finish in ("length", "cancelled"), sequence.error
         prompt = sequence.ids[: sequence.prompt_length]
-        assert sequence.ids == continued(prompt, len(sequence.tokens))
+        assert sequence.ids == continued(prompt, len(sequence.tokens), layers["switch"])
         if sequence.finish == "length":
             assert len(sequence.tokens) == sequence.max_tokens
-            histories = [(prompt[i + 1], tuple(prompt[: i + 1])) for i in range(sequence.wanted)]
+            seen = rotated(prompt, 0 < layers["switch"] < len(prompt))
+            histories = [(prompt[i + 1], seen[: i + 1]) for i in range(sequence.wanted)]
             assert [token[:2] for token in sequence.prompt_tokens] == histories
     assert not engine.step()
     assert engine.scheduler.pool.available == pages
+    check_books(engine)
+
+
+@pytest.mark.parametrize("layers", [{"slots": 4}, {"window": 6, "window_pages": 12}], ids=str)
+@pytest.mark.parametrize(("dropped", "most"), [(0, 4), (6, 4), (9, 15)])
+def test_a_chats_next_turn_does_not_compute_its_history(layers, dropped, most):
+    """A template can drop the reply's reasoning, and with it the prompt's last tokens."""
+    engine = engine_of(pages=40, **layers)
+    engine.run([first := Sequence([1, 2, 0] * 20, 6)])
+    before, prompt = engine.runner.fed, [*first.ids[: 66 - dropped], 1, 1, 1]
+    engine.run([second := Sequence(prompt, 1)])
+    assert second.ids == continued(prompt, 1) and engine.runner.fed - before <= most
+
+
+def test_a_recurrent_model_keeps_a_checkpoint_where_prompts_part():
+    engine, sequences = engine_of(pages=60, slots=8), [Sequence([1] * 20 + [i] * 30, 1) for i in (0, 2)]
+    sequences.append(Sequence([1] * 20 + [0, 2] * 9, 1))
+    for sequence in sequences:
+        engine.run([sequence])
+    assert [sequence.reused for sequence in sequences] == [0, 0, 20]
+
+
+def test_a_window_layer_needs_only_its_window():
+    engine = engine_of(pages=100, window=6, window_pages=4)
+    engine.run([sequence := Sequence([1, 2] * 100, 150)])
+    assert sequence.ids == continued([1, 2] * 100, 150) and engine.runner.fed == 349
 
 
 def test_a_common_start_is_computed_once():

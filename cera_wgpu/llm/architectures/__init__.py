@@ -1,13 +1,24 @@
-"""The architectures, by their GGUF names."""
+"""The architectures: their networks by GGUF's names, and their conversions by transformers' model types."""
 
 from collections.abc import Callable
 from typing import Protocol
 
-from cera_wgpu.llm.architectures.llama import Llama
-from cera_wgpu.llm.architectures.qwen2 import Qwen2
-from cera_wgpu.llm.architectures.qwen3 import Qwen3
+from cera_wgpu.llm.architectures import (
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen35,
+)
 from cera_wgpu.llm.blocks import Cache, Head
 from cera_wgpu.llm.loading.checkpoint import Config
+from cera_wgpu.llm.loading.conversion import Conversion
+from cera_wgpu.llm.loading.settings import Settings
 from cera_wgpu.llm.loading.weights import Weights
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.tensor import Tensor
@@ -23,7 +34,39 @@ class Network(Protocol):
 
 
 ARCHITECTURES: dict[str, Callable[[Config, Weights, Cache], Network]] = {
-    "llama": Llama,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
+    "llama": llama.Llama,
+    "qwen2": qwen2.Qwen2,
+    "qwen3": qwen3.Qwen3,
+    "qwen3moe": qwen3.Qwen3,
+    "qwen35": qwen35.Qwen35,
+    "qwen35moe": qwen35.Qwen35,
+    "gemma3": gemma3.Gemma3,
+    "gemma4": gemma4.Gemma4,
+    "gpt-oss": gpt_oss.GptOss,
+    "granite": granite.Granite,
+    "granitemoe": granite.Granite,
+    "lfm2": lfm2.Lfm2,
+    "lfm2moe": lfm2.Lfm2,
+    "phi3": phi3.Phi3,
+}
+
+MODEL_TYPES: dict[str, Callable[[Settings], Conversion]] = {
+    "llama": llama.from_transformers,
+    "qwen2": qwen2.from_transformers,
+    "qwen3": qwen3.from_transformers,
+    "qwen3_moe": qwen3.from_moe,
+    "qwen3_5_text": qwen35.from_transformers,
+    "qwen3_5_moe_text": qwen35.from_moe,
+    "gemma3_text": gemma3.from_transformers,
+    "gemma4_text": gemma4.from_transformers,
+    "gpt_oss": gpt_oss.from_transformers,
+    "granite": granite.from_transformers,
+    "granitemoe": granite.from_transformers,
+    "granitemoeshared": granite.from_transformers,
+    "granitemoehybrid": granite.from_hybrid,
+    "lfm2": lfm2.from_transformers,
+    "lfm2_moe": lfm2.from_moe,
+    "mistral": llama.from_mistral,
+    "mixtral": llama.from_mixtral,
+    "phi3": phi3.from_transformers,
 }

@@ -1,7 +1,14 @@
-"""Llama, and the models that share its shape, such as SmolLM2."""
+"""Llama, and the models that share its shape: SmolLM2, Mistral with a window, and Mixtral with experts."""
 
-from cera_wgpu.llm.blocks import Attention, Cache, Embedding, GatedMLP, Head, rope_of
+from functools import partial
+
+import numpy as np
+
+from cera_wgpu.llm.blocks import Attention, Cache, Embedding, Head, feed_forward, rope_of
+from cera_wgpu.llm.loading import entries
 from cera_wgpu.llm.loading.checkpoint import Config
+from cera_wgpu.llm.loading.conversion import Conversion
+from cera_wgpu.llm.loading.settings import Settings
 from cera_wgpu.llm.loading.weights import Weights
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.tensor import Tensor
@@ -9,16 +16,52 @@ from cera_wgpu.tensor import Tensor
 
 class Llama:
     def __init__(self, config: Config, weights: Weights, cache: Cache) -> None:
-        rope, bias = rope_of(config, weights), "blk.0.attn_q.bias" in weights
+        rope, window = rope_of(config, weights, "adjacent"), config.window()
+        bias = "blk.0.attn_q.bias" in weights
         self.embedding = Embedding(config, weights)
         self.layers = [
-            (Attention(config, weights, block, cache, rope, bias=bias), GatedMLP(config, weights, block))
-            for block in config.blocks()
+            (
+                Attention(config, weights, i, cache, rope, bias=bias, window=window),
+                feed_forward(config, weights, i),
+            )
+            for i in range(config.layers)
         ]
         self.head = Head(config, weights, self.embedding)
 
     def __call__(self, ids: Tensor, batch: Batch) -> Tensor:
         x = self.embedding(ids)
         for attention, mlp in self.layers:
-            x = mlp(attention(x, batch))
+            x = attention(x, batch, residual=x)
+            x = mlp(x, residual=x)
         return x
+
+
+def from_transformers(config: Settings, architecture: str = "llama", **defaults: object) -> Conversion:
+    """GGUF puts the two elements of each of RoPE's pairs side by side, in the rows of Q and K."""
+    conversion = Conversion(config, architecture, **defaults)
+    conversion.add_rope()
+
+    def paired(count: int) -> entries.Indices:
+        return np.arange(count).reshape(-1, 2, conversion.head_size // 2).swapaxes(1, 2).ravel()
+
+    for name, key in ("q", "attention.head_count"), ("k", "attention.head_count_kv"):
+        if conversion.head_size and conversion.head_size % 2 == 0:
+            count, endings = (
+                conversion.settings[key] * conversion.head_size,
+                (f"_{name}.weight", f"_{name}.bias"),
+            )
+            conversion.reorder_rows(*endings, count=count, order=partial(paired, count))
+    return conversion
+
+
+def from_mistral(config: Settings) -> Conversion:
+    conversion = from_transformers(config, num_key_value_heads=8, sliding_window=4096)
+    conversion.add_window()
+    return conversion
+
+
+def from_mixtral(config: Settings) -> Conversion:
+    conversion = from_transformers(config, num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6)
+    conversion.add_window()
+    conversion.add_experts(conversion.expert_count())
+    return conversion

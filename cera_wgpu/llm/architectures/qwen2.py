@@ -2,6 +2,8 @@
 
 from cera_wgpu.llm.blocks import Attention, Cache, Embedding, GatedMLP, Head, rope_of
 from cera_wgpu.llm.loading.checkpoint import Config
+from cera_wgpu.llm.loading.conversion import Conversion
+from cera_wgpu.llm.loading.settings import Settings
 from cera_wgpu.llm.loading.weights import Weights
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.tensor import Tensor
@@ -12,13 +14,20 @@ class Qwen2:
         rope = rope_of(config, weights)
         self.embedding = Embedding(config, weights)
         self.layers = [
-            (Attention(config, weights, block, cache, rope, bias=True), GatedMLP(config, weights, block))
-            for block in config.blocks()
+            (Attention(config, weights, i, cache, rope, bias=True), GatedMLP(config, weights, i))
+            for i in range(config.layers)
         ]
         self.head = Head(config, weights, self.embedding)
 
     def __call__(self, ids: Tensor, batch: Batch) -> Tensor:
         x = self.embedding(ids)
         for attention, mlp in self.layers:
-            x = mlp(attention(x, batch))
+            x = attention(x, batch, residual=x)
+            x = mlp(x, residual=x)
         return x
+
+
+def from_transformers(config: Settings) -> Conversion:
+    conversion = Conversion(config, "qwen2", use_sliding_window=False)
+    conversion.add_rope()
+    return conversion

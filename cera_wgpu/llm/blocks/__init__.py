@@ -1,8 +1,25 @@
 """The parts that architectures are written with. Each loads its own weights, and is then called on states."""
 
-from cera_wgpu.llm.blocks.attention import Attention, rope_of
+from cera_wgpu.llm.blocks.attention import Attention
 from cera_wgpu.llm.blocks.cache import Cache
 from cera_wgpu.llm.blocks.ends import Embedding, Head
-from cera_wgpu.llm.blocks.mlp import GatedMLP
+from cera_wgpu.llm.blocks.experts import ExpertMLPs, Experts, feed_forward
+from cera_wgpu.llm.blocks.mlp import GatedMLP, PostNorm
+from cera_wgpu.llm.blocks.recurrent import GatedDeltaNet, ShortConv
+from cera_wgpu.llm.blocks.rope import plain_rope, rope_of
 
-__all__ = ["Attention", "Cache", "Embedding", "GatedMLP", "Head", "rope_of"]
+__all__ = [
+    "Attention",
+    "Cache",
+    "Embedding",
+    "ExpertMLPs",
+    "Experts",
+    "GatedDeltaNet",
+    "GatedMLP",
+    "Head",
+    "PostNorm",
+    "ShortConv",
+    "feed_forward",
+    "plain_rope",
+    "rope_of",
+]

@@ -1,58 +1,91 @@
 """Causal self-attention."""
 
+from typing import Literal
+
+from cera_wgpu.kernels.cache import Heads
 from cera_wgpu.llm.blocks.cache import Cache
 from cera_wgpu.llm.loading.checkpoint import Config
 from cera_wgpu.llm.loading.weights import Weights
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.nn.fused import normed_projections
+from cera_wgpu.nn.joins import gated
 from cera_wgpu.nn.paged import paged_attention
-from cera_wgpu.nn.rope import Rope
+from cera_wgpu.nn.rope import ModelRope
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.planning.attention import AttentionLayer
 from cera_wgpu.tensor import Tensor
 
 
-def rope_of(config: Config, weights: Weights) -> Rope:
-    pairing, scaling = config.rope_pairing, config.rope_scaling
-    return Rope(config.head_size, config.rope_base, pairing=pairing, scaling=scaling, device=weights.device)
-
-
 class Attention:
-    """Returns x + attention(rms_norm(x)), with grouped heads.
+    """Returns attention(rms_norm(x)) + residual, with grouped heads.
 
-    `bias` adds one to Q, K and V, and `qk_norm` normalizes each head of Q and of K before RoPE.
+    `bias` adds one to Q, K and V. `qk_norm` normalizes each head of Q and of K before RoPE, and `value_norm`
+    each head of V. `scale` replaces 1 / sqrt(head size). `sinks` are scores that compete with the keys, and
+    `gate` multiplies the heads' results by the sigmoid of a fourth projection.
+
+    With `raw_keys`, K before its norm serves as V. A layer that `shares` another's cache has only Q.
     """
 
     def __init__(
         self,
         config: Config,
         weights: Weights,
-        block: str,
+        layer: int,
         cache: Cache,
-        rope: Rope,
+        rope: ModelRope | None,
         *,
         bias: bool = False,
         qk_norm: bool = False,
+        value_norm: bool = False,
+        scale: float | None = None,
+        window: int | None = None,
+        sinks: bool = False,
+        gate: bool = False,
+        raw_keys: bool = False,
+        shares: "Attention | None" = None,
     ) -> None:
-        width, size = config.width, config.head_size
-        queries, keys = config.heads * size, config.kv_heads * size
-        rows = {f"{block}.attn_q": queries, f"{block}.attn_k": keys, f"{block}.attn_v": keys}
-        self.rope, self.precision = rope, weights.precision
-        self.norm = weights.vector(f"{block}.attn_norm.weight", width)
+        block, width, size = f"blk.{layer}.attn", config.width, config.head_size
+        kv_heads = shares.layer.kv_heads if shares else config.kv_heads(layer)
+        self.given: Literal["qkv", "qk", "q"] = "q" if shares else "qk" if raw_keys else "qkv"
+        self.rope, self.value_norm, self.precision = rope, value_norm, weights.precision
+        self.norm = weights.floats(f"{block}_norm.weight", width)
+
+        queries = config.heads * size
+        rows = {f"{block}_{name}": queries if name == "q" else kv_heads * size for name in self.given}
+        if f"{block}_qkv.weight" in weights:
+            rows = {f"{block}_qkv": sum(rows.values())}
+        self.gate_column = sum(rows.values()) if gate else 0
+        rows |= {f"{block}_gate": queries} if gate else {}
         self.qkv = weights.stacked({f"{name}.weight": count for name, count in rows.items()}, width)
         self.bias = weights.joined({f"{name}.bias": count for name, count in rows.items()}) if bias else None
-        norms = {f"{block}.attn_{name}_norm.weight": size for name in "qk"}
-        self.qk_norm = weights.joined(norms).reshape(2, size) if qk_norm else None
-        self.output = weights.matrix(f"{block}.attn_output.weight", width, queries)
-        self.output_bias = weights.optional(f"{block}.attn_output.bias", width)
-        self.pages, heads = cache.paged(size, config.kv_heads)
-        self.layer = AttentionLayer(
-            heads, config.kv_heads, size**-0.5, config.eps, fast=self.precision == "fast"
-        )
+        norms = {f"{block}_{name}_norm.weight": size for name in self.given[:2]}
+        self.qk_norm = weights.joined(norms).reshape(-1, size) if qk_norm else None
+        self.sinks = weights.floats(f"{block}_sinks.weight", config.heads) if sinks else None
+        self.output = weights.matrix(f"{block}_output.weight", width, queries)
+        self.output_bias = weights.optional(f"{block}_output.bias", width)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        heads, fast = Heads(size, cache.dtype), self.precision == "fast"
+        self.pages: Tensor = shares.pages if shares else cache.paged(heads, kv_heads, window)
+        self.layer: AttentionLayer = AttentionLayer(
+            heads, kv_heads, scale or size**-0.5, config.eps, window=window, fast=fast
+        )
+        cache.switch = max(cache.switch, rope.switch if rope else 0)
+
+    def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         qkv = normed_projections(
             x, self.norm, self.qkv, self.bias, eps=self.layer.eps, precision=self.precision
         )
-        mixed = paged_attention(qkv, self.pages, batch, self.layer, rope=self.rope, norm=self.qk_norm)
-        return linear(mixed, self.output, self.output_bias, residual=x, precision=self.precision)
+        mixed = paged_attention(
+            qkv[:, : self.gate_column] if self.gate_column else qkv,
+            self.pages,
+            batch,
+            self.layer,
+            rope=self.rope,
+            norm=self.qk_norm,
+            sinks=self.sinks,
+            value_norm=self.value_norm,
+            given=self.given,
+        )
+        if self.gate_column:
+            mixed = gated(mixed, qkv[:, self.gate_column :], "sigmoid")
+        return linear(mixed, self.output, self.output_bias, residual=residual, precision=self.precision)

@@ -9,8 +9,9 @@ from typing import Any
 from cera_wgpu.errors import Error, LimitError, RowIndexError, ShapeError
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.runner import Results, Runner
-from cera_wgpu.llm.generation.scheduler import Draw, Limits, Read, Scheduler, Step
+from cera_wgpu.llm.generation.scheduler import Scheduler
 from cera_wgpu.llm.generation.sequence import Sequence, Token
+from cera_wgpu.llm.generation.step import Draw, Limits, Read, Step
 from cera_wgpu.nn.sampling import RowSettings
 from cera_wgpu.tuning.report import Report
 from cera_wgpu.tuning.search import tune
@@ -174,8 +175,7 @@ class Engine:
         except Exception as error:
             sequence.end("error", error)
         if draw.guesses and self.drafter:
-            sequence.drawn = len(sequence.tokens)
-            sequence.computed = min(sequence.computed, len(sequence.ids) - 1)
+            self.scheduler.rewind(sequence)
             self.drafter.note(sequence, len(draw.guesses), accepted)
 
     def _read(self, read: Read) -> None:

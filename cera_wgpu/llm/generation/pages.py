@@ -1,9 +1,8 @@
 """The books of the KV cache's pages: who uses each, and which tokens it holds for whoever comes next."""
 
 from collections import OrderedDict
-from collections.abc import Container
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -15,26 +14,30 @@ class Page:
     tokens: list[int] = field(default_factory=list)
     parent: "Page | None" = None
     children: dict[int, list["Page"]] = field(default_factory=dict)  # by their first token
-    states: dict[int, int] = field(default_factory=dict)  # the row of the final state after so many tokens
     written: int = -1  # the last step that was to write it
+    window: int | None = None  # the number of the page with the same tokens in the window layers
+    window_users: int = 0
 
-
-class Match(NamedTuple):
-    """The longest cached start of some ids."""
-
-    pages: list[Page]  # the last one may match only in part
-    length: int
+    def path(self) -> list["Page"]:
+        """Returns the pages from the root to this one."""
+        pages, page = [], self
+        while page.parent:
+            pages.append(page)
+            page = page.parent
+        return pages[::-1]
 
 
 class PagePool:
-    """A page that nobody uses keeps its content until it is needed, the least recently used one first."""
+    """A page that nobody uses keeps its content until it is needed, the least recently used one first.
 
-    def __init__(self, count: int, size: int, state_rows: range) -> None:
-        self.count, self.size = count, size
-        self._root = Page(-1)
+    The `listeners` hear when a page forgets all but so many of its tokens.
+    """
+
+    def __init__(self, count: int, size: int, listeners: list[Callable[[Page, int], None]]) -> None:
+        self.count, self.size, self._listeners = count, size, listeners
+        self._roots = Page(-1), Page(-1)  # a tree for each RoPE
         self._empty = [Page(number) for number in reversed(range(count))]
         self._idle: dict[Page, None] = OrderedDict()  # a page always comes before its parent
-        self._states: dict[int, tuple[Page, int] | None] = OrderedDict.fromkeys(state_rows)
 
     @property
     def available(self) -> int:
@@ -68,20 +71,21 @@ class PagePool:
                 del page.parent.children[page.tokens[0]]
             page.parent = None
         del page.tokens[length:]
-        for end in [end for end in page.states if end > length]:
-            self._states[page.states.pop(end)] = None
+        for forget in self._listeners:
+            forget(page, length)
 
-    def publish(self, pages: list[Page], ids: list[int], start: int, stop: int) -> None:
+    def publish(self, pages: list[Page], ids: list[int], start: int, stop: int, tree: int) -> None:
         """Notes that a sequence's pages now also hold its ids from `start` to `stop`."""
         for index in range(start // self.size, -(-stop // self.size)):
             page = pages[index]
             page.tokens = ids[index * self.size : min((index + 1) * self.size, stop)]
             if not page.parent:
-                page.parent = pages[index - 1] if index else self._root
+                page.parent = pages[index - 1] if index else self._roots[tree]
                 page.parent.children.setdefault(page.tokens[0], []).append(page)
 
-    def match(self, ids: list[int]) -> Match:
-        best, length, parents = self._root, 0, [self._root]
+    def match(self, ids: list[int], tree: int) -> list[dict[Page, int]]:
+        """Returns the cached pages for each place in a block table, with how many of the ids each has."""
+        levels, parents = [], [self._roots[tree]]
         for start in range(0, len(ids), self.size):
             wanted = ids[start : start + self.size]
             shared = {
@@ -91,30 +95,9 @@ class PagePool:
             }
             if not shared:
                 break
-            best = max(shared, key=lambda page: (shared[page], shared[page] in page.states))
-            length = start + shared[best]
+            levels.append(shared)
             parents = [page for page, count in shared.items() if count == self.size]
-        path = []
-        while best.parent:
-            path.append(best)
-            best = best.parent
-        return Match(path[::-1], length)
-
-    def state_of(self, page: Page, end: int) -> int | None:
-        """Returns the row that holds the final state after the first `end` tokens of a page, if one does."""
-        if (row := page.states.get(end)) is not None:
-            self._states[row] = self._states.pop(row)
-        return row
-
-    def new_state(self, page: Page, end: int, held: Container[int | None]) -> int:
-        """Returns a row for that state. The rows that are `held` keep theirs."""
-        row = next(row for row in self._states if row not in held)
-        if owner := self._states.pop(row):
-            del owner[0].states[owner[1]]
-        if (earlier := page.states.get(end)) is not None:
-            self._states[earlier] = None
-        page.states[end], self._states[row] = row, (page, end)
-        return row
+        return levels
 
 
 def _common(a: list[int], b: list[int]) -> int:

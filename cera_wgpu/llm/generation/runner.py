@@ -12,8 +12,8 @@ from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.llm.architectures import Network
 from cera_wgpu.llm.blocks.cache import Cache
-from cera_wgpu.llm.generation.scheduler import Limits, Step
 from cera_wgpu.llm.generation.sequence import Token
+from cera_wgpu.llm.generation.step import Limits, Step
 from cera_wgpu.nn.batch import Batch, mutable, overwrite, padded, shape_of
 from cera_wgpu.nn.paged import copy_rows
 from cera_wgpu.nn.rows import topk
@@ -37,7 +37,9 @@ class Runner:
     def __init__(self, network: Network, cache: Cache, limits: Limits) -> None:
         self.network, self.device, self._cache, self._limits = network, cache.device, cache, limits
         self.vocabulary, self._width = network.head.shape
-        self._batch = Batch(self.device, limits.tokens + 2 * limits.sequences, limits.sequences, limits.pages)
+        sizes = limits.tokens + 2 * limits.sequences, limits.sequences, limits.pages
+        kinds = {"windows": limits.window > 0, "recurrent": limits.slots > 0, "two_ropes": limits.switch > 0}
+        self._batch = Batch(self.device, *sizes, **kinds)
         self._states = mutable(self.device, F32, limits.kept_rows.stop, ceil_div(self._width, 4) * 4)
         self._chosen = mutable(self.device, I32, limits.sequences, 4)
         self._settings, self._written = mutable(self.device, I32, 4096), b""
@@ -49,9 +51,9 @@ class Runner:
 
     def forward(self, step: Step) -> None:
         if step.page_copies:
-            pairs = array(step.page_copies, device=self.device)
-            for pages in self._cache.layers:
-                copy_rows(pages, pairs)
+            self._copy(self._cache.layers, step.page_copies)
+        if step.window_copies:
+            self._copy(self._cache.window_layers, step.window_copies)
         # Every upload comes before the launches, because one would end their batch.
         states = array(step.state_copies, device=self.device) if step.state_copies else None
         if step.spans:
@@ -60,6 +62,11 @@ class Runner:
             self._replay(shape, self._forward) if shape.tokens <= LONGEST_REPLAY else self._forward()
         if states is not None:
             copy_rows(self._states, states)
+
+    def _copy(self, layers: list[Tensor], copies: list[tuple[int, int]]) -> None:
+        pairs = array(copies, device=self.device)
+        for pages in layers:
+            copy_rows(pages, pairs)
 
     def _forward(self) -> None:
         self._batch.keep(self.network(self._batch.ids(self._chosen), self._batch), self._states)

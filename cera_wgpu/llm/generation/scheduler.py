@@ -1,57 +1,13 @@
 """Deciding which tokens of which sequences go into the next step. Nothing here touches a device."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
 from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.llm.generation.pages import Page, PagePool
+from cera_wgpu.llm.generation.memory import Memory
 from cera_wgpu.llm.generation.sequence import Sequence
-from cera_wgpu.nn.batch import Span
+from cera_wgpu.llm.generation.slots import Plan
+from cera_wgpu.llm.generation.step import Draw, Limits, Read, Step
+from cera_wgpu.nn.batch import NO_SLOT, Span
 
-SHORTEST_COPY = 8  # tokens of a common start that repay copying their page
-
-
-class Limits(NamedTuple):
-    """Final states go to a table: first the rows to draw from, then those to read, then the kept ones."""
-
-    pages: int
-    page_size: int
-    sequences: int  # that run at once, and also the rows to draw from
-    tokens: int  # in a step
-    reads: int  # states that a step reads back
-
-    @property
-    def kept_rows(self) -> range:
-        return range(self.sequences + self.reads, 3 * self.sequences + self.reads)
-
-
-class Draw(NamedTuple):
-    """Rows for a sequence's next token, and for the token after each of its guesses."""
-
-    sequence: Sequence
-    row: int
-    guesses: list[int]
-
-
-class Read(NamedTuple):
-    """Rows with the states of a prompt's tokens from `position` on."""
-
-    sequence: Sequence
-    row: int
-    position: int
-    tokens: int
-
-
-@dataclass
-class Step:
-    """The parts happen in this order. A copy is a (source, target)."""
-
-    page_copies: list[tuple[int, int]] = field(default_factory=list)
-    spans: list[Span] = field(default_factory=list)
-    state_copies: list[tuple[int, int]] = field(default_factory=list)
-    reads: list[Read] = field(default_factory=list)
-    draws: list[Draw] = field(default_factory=list)
-    rows: int = 0  # of the draws
+SHARED_STEP_TOKENS = 512  # of a step in which some sequences decode
 
 
 class Scheduler:
@@ -71,8 +27,8 @@ class Scheduler:
 
     def reset(self) -> None:
         """Forgets the cache and any running step. Sequences start again from the tokens that they have."""
-        self.pool = PagePool(self.limits.pages, self.limits.page_size, self.limits.kept_rows)
-        self.running = self._steps = 0
+        self.memory = Memory(self.limits)
+        self.pool, self.running = self.memory.pool, 0
         for sequence in self.sequences:
             self._unload(sequence)
             sequence.ids[sequence.prompt_length :] = [token.id for token in sequence.tokens]
@@ -87,19 +43,20 @@ class Scheduler:
 
     def schedule(self) -> Step:
         self.reap()
-        self._steps += 1
+        self.memory.begin_step()
         step, index, before = Step(), 0, self.running
         while index < self.running:
             sequence, index = self.sequences[index], index + 1
-            if (
-                sequence.state is None
-                and sequence.computed >= len(sequence.ids) - 1 >= sequence.prompt_length - 1
-            ):
+            if sequence.state is not None:
+                continue
+            if sequence.drawn and sequence.computed >= len(sequence.ids) - 1:
                 self._decode(sequence, step)
+            elif self.memory.windows and sequence.computed < len(sequence.ids) and self._make_room(sequence):
+                self.memory.extend(sequence, sequence.computed + 1)  # now, since a chunk cannot evict
         # Sequences that are decoding should not wait long for others' prompts.
-        tokens = (
-            self.limits.tokens if not step.draws else max(self.limits.tokens // 4, 2 * self.limits.sequences)
-        )
+        tokens = self.limits.tokens
+        if step.draws:
+            tokens = max(min(tokens, SHARED_STEP_TOKENS), 2 * self.limits.sequences)
         pending = self._prefill(step, tokens - step.rows, admits=self.running == before)
         for sequence in self.sequences[: self.running]:
             may_draw = sequence.cohort not in pending and step.rows < self.limits.sequences
@@ -109,24 +66,62 @@ class Scheduler:
                 self._draw(sequence, step, [])
         return step
 
+    def rewind(self, sequence: Sequence) -> None:
+        """Takes back the guesses that were not accepted."""
+        rejected = max(sequence.computed + 1 - len(sequence.ids), 0)
+        sequence.drawn, sequence.computed = len(sequence.tokens), sequence.computed - rejected
+        if self.memory.slots:
+            self.memory.slots.rewind(sequence, rejected)
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Evicts the latest sequences until this one has room for a token. Returns whether it still runs."""
+        while sequence.pages and self.memory.room(sequence) <= 0:
+            self._evict(self.sequences[self.running - 1])
+        return bool(sequence.pages)
+
     def _decode(self, sequence: Sequence, step: Step) -> None:
-        size, position = self.pool.size, sequence.computed
-        if not 0 < sequence.drawn < sequence.max_tokens:
+        memory, position = self.memory, sequence.computed
+        if sequence.drawn >= sequence.max_tokens:
             return
-        while position >= len(sequence.pages) * size and not self.pool.available:
-            self._evict(latest := self.sequences[self.running - 1])
-            if latest is sequence:
-                return
-        if position - sequence.published >= size:
-            self._publish(sequence)
-        room = (len(sequence.pages) + self.pool.available) * size - position - 1
-        spare = self.limits.sequences - step.rows - (self.running - len(step.draws))
-        guesses = sequence.draft[: min(room, spare, sequence.max_tokens - sequence.drawn - 1)]
+        if position == self.limits.switch and not sequence.second_rope:
+            while sequence.pages:  # all of its keys are computed again, as in transformers
+                self._evict(self.sequences[self.running - 1])
+            return
+        if (memory.windows or position >= len(sequence.pages) * memory.size) and not self._make_room(
+            sequence
+        ):
+            return
+        if position - sequence.published >= memory.size:
+            memory.publish(sequence)
+        guesses = self._guesses(sequence, step) if sequence.draft else []
         ids = [-1 - sequence.row if sequence.in_flight else sequence.ids[-1], *guesses]
-        self._extend(sequence, position + len(ids))
-        step.spans.append(Span(ids, position, sequence.table, len(ids), step.rows))
-        sequence.computed, sequence.draft = position + len(ids), []
+        slots = memory.slots.decode(sequence) if memory.slots else None
+        self._add_span(sequence, step, ids, len(ids), step.rows, slots)
         self._draw(sequence, step, guesses)
+
+    def _guesses(self, sequence: Sequence, step: Step) -> list[int]:
+        """Takes as much of a sequence's draft as there is room for."""
+        spare = self.limits.sequences - step.rows - (self.running - len(step.draws))
+        count = min(len(sequence.draft), self.memory.room(sequence) - 1, spare)
+        count = min(count, sequence.max_tokens - sequence.drawn - 1)
+        if self.limits.switch and not sequence.second_rope:
+            count = min(count, self.limits.switch - sequence.computed - 1)
+        if self.memory.slots:
+            count = self.memory.slots.reserve(sequence, count)
+        guesses, sequence.draft = sequence.draft[:count], []
+        return guesses
+
+    def _add_span(
+        self, sequence: Sequence, step: Step, ids: list[int], outputs: int, row: int, slots: Plan | None
+    ) -> None:
+        position = sequence.computed
+        sequence.computed += len(ids)
+        self.memory.extend(sequence, sequence.computed)
+        windows = [page.window or 0 for page in sequence.pages] if self.memory.windows else ()
+        source, stores = slots or (NO_SLOT, None)
+        step.spans.append(
+            Span(ids, position, sequence.table, outputs, row, windows, source, stores, sequence.second_rope)
+        )
 
     def _draw(self, sequence: Sequence, step: Step, guesses: list[int]) -> None:
         step.draws.append(Draw(sequence, step.rows, guesses))
@@ -136,7 +131,6 @@ class Scheduler:
     def _prefill(self, step: Step, budget: int, admits: bool) -> set[object]:
         """Adds chunks of prompts. Returns the cohorts that have more of them for the next step."""
         pending: set[object] = set()
-        sources: list[Page] = []  # of copies, which must not be given away in this step
         finished: list[Sequence] = []
         index = 0
         while index < min(len(self.sequences), self.limits.sequences):
@@ -146,8 +140,9 @@ class Scheduler:
                 if budget <= 0 or any(other.ids == sequence.ids for other in finished):
                     pending.add(sequence.cohort)
                     break
-                if not admits or sequence.in_flight or not self._admit(sequence, step, sources):
+                if not admits or sequence.in_flight or not self.memory.admit(sequence, step, self.running):
                     break
+                self.running += 1
             if sequence.computed < len(sequence.ids) and sequence.state is None:
                 budget -= self._chunk(sequence, step, budget)
                 if sequence.computed < len(sequence.ids):
@@ -155,14 +150,14 @@ class Scheduler:
                 else:
                     finished.append(sequence)
         for sequence in finished:
-            self._publish(sequence)
-        self.pool.release(sources)
+            self.memory.publish(sequence)
+        self.memory.end_step()
         return pending
 
     def _chunk(self, sequence: Sequence, step: Step, budget: int) -> int:
         """Adds as much of a prompt as the step has room for, and returns the number of tokens."""
-        start, ids, size = sequence.computed, sequence.ids, self.pool.size
-        stop = min(len(ids), start + max(budget, 0))
+        start, ids, memory = sequence.computed, sequence.ids, self.memory
+        stop = min(len(ids), start + max(min(budget, memory.room(sequence)), 0))
         outputs = row = 0
         if sequence.scheduled < sequence.wanted:
             row = self.limits.sequences + sum(read.tokens for read in step.reads)
@@ -174,69 +169,20 @@ class Scheduler:
             return 0
         elif stop == len(ids):
             held = {other.state for other in self.sequences[: self.running]}
-            row = sequence.state = self.pool.new_state(sequence.pages[-1], (stop - 1) % size + 1, held)
+            row = sequence.state = memory.keep_state(sequence, held)
             outputs = 1
         if stop > start:
-            step.spans.append(Span(ids[start:stop], start, sequence.table, outputs, row))
-            sequence.computed = stop
-            for page in sequence.pages[start // size : ceil_div(stop, size)]:
-                page.written = self._steps
+            slots = memory.slots.chunk(sequence, start, stop) if memory.slots else None
+            self._add_span(sequence, step, ids[start:stop], outputs, row, slots)
+            for page in sequence.pages[start // memory.size : ceil_div(stop, memory.size)]:
+                page.written = memory.step
             # In a step of single tokens, each is written while the others attend, so it cannot be shared yet.
             if stop > start + 1:
-                self._publish(sequence)
+                memory.publish(sequence)
         return stop - start
 
-    def _admit(self, sequence: Sequence, step: Step, sources: list[Page]) -> bool:
-        """Gives a waiting sequence pages for all of its ids, cached ones first, if there are enough."""
-        pool, ids = self.pool, sequence.ids
-        pages, length = pool.match(ids[: sequence.scheduled] if sequence.scheduled < sequence.wanted else ids)
-        state = pool.state_of(pages[-1], (length - 1) % pool.size + 1) if length == len(ids) else None
-        if length == len(ids) and state is None:
-            length -= 1
-        shared, rest = pages[: length // pool.size], length % pool.size
-        source = pages[len(shared)] if rest else None
-        if source and (source.written == self._steps or (length < SHORTEST_COPY and state is None)):
-            source, state, length, rest = None, None, length - rest, 0
-
-        # Each running sequence will soon want another page.
-        needed = ceil_div(len(ids), pool.size) - len(shared) + self.running
-        spare = pool.available - sum(not page.users for page in shared) - needed
-        # The source becomes the sequence's own if that loses nothing, or if there is no other page.
-        takes_over = (
-            source and not source.users and (len(source.tokens) == rest or not (spare or self.running))
-        )
-        if spare < bool(source and not source.users and not takes_over):
-            return False
-        for page in [*shared, source] if source else shared:
-            pool.acquire(page)
-        own = [pool.allocate() for _ in range(ceil_div(len(ids), pool.size) - len(shared) - bool(takes_over))]
-        if source and takes_over:
-            pool.truncate(source, rest)
-            own.insert(0, source)
-        elif source:
-            sources.append(source)
-            step.page_copies.append((source.number, own[0].number))
-            own[0].written = self._steps
-        sequence.pages, sequence.state = shared + own, state
-        sequence.table = [page.number for page in sequence.pages]
-        sequence.computed, sequence.published = length, length - rest
-        sequence.reused = sequence.reused if sequence.tokens else length
-        self.running += 1
-        return True
-
-    def _extend(self, sequence: Sequence, length: int) -> None:
-        while len(sequence.pages) * self.pool.size < length:
-            sequence.pages.append(self.pool.allocate())
-            sequence.table.append(sequence.pages[-1].number)
-
-    def _publish(self, sequence: Sequence) -> None:
-        if (known := min(sequence.computed, len(sequence.ids))) > sequence.published:
-            self.pool.publish(sequence.pages, sequence.ids, sequence.published, known)
-            sequence.published = known
-
     def _evict(self, sequence: Sequence) -> None:
-        self._publish(sequence)
-        self.pool.release(sequence.pages)
+        self.memory.evict(sequence)
         self._unload(sequence)
         self.running -= 1
 

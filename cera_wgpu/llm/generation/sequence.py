@@ -65,6 +65,7 @@ class Sequence:
         self.table: list[int] = []  # their numbers
         self.computed = 0  # the tokens whose keys and values are in the pages
         self.published = 0  # of those, the ones that other sequences can find
+        self.second_rope = False  # whether their keys were rotated for a long sequence
         self.drawn = 0  # new tokens
         self.row = 0  # where the last of them was drawn
         self.state: int | None = None  # the row with the prompt's final state, until a token is drawn from it

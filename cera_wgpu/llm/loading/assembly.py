@@ -2,14 +2,16 @@
 
 from functools import partial
 
+from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import PAGE
 from cera_wgpu.llm.architectures import ARCHITECTURES, Network
 from cera_wgpu.llm.blocks import Cache
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.engine import Engine
 from cera_wgpu.llm.generation.runner import Runner
-from cera_wgpu.llm.generation.scheduler import Limits
+from cera_wgpu.llm.generation.step import Limits
 from cera_wgpu.llm.loading.checkpoint import Checkpoint
+from cera_wgpu.llm.loading.refusals import GGUF, refuse_unread, unread
 from cera_wgpu.llm.loading.weights import Weights
 from cera_wgpu.runtime.ahead import compile_ahead
 from cera_wgpu.runtime.device import Device
@@ -18,7 +20,7 @@ LONGEST_DEFAULT_CONTEXT = 8192
 DEFAULT_CACHE_BYTES = 1 << 30
 CONTEXT_STEP = 256
 MOST_SEQUENCES = 128
-STEP_TOKENS, LONG_STEP_TOKENS = 512, 2048  # the latter on a discrete GPU, which stays far from its watchdog
+STEP_TOKENS = 512
 
 
 def assembled(
@@ -31,21 +33,22 @@ def assembled(
 ) -> Engine:
     """A rehearsal with empty weights finds faults before the upload, and lets kernels compile during it."""
 
-    def built(tokens: int, rehearsal: bool) -> tuple[Network, Cache]:
-        weights, cache = (
-            Weights(checkpoint.tensors, device, precision, rehearsal),
-            Cache(device, cache_dtype, tokens),
-        )
-        network = ARCHITECTURES[checkpoint.config.architecture](checkpoint.config, weights, cache)
+    def built(cache: Cache, rehearsal: bool) -> Network:
+        config, weights = checkpoint.config(), Weights(checkpoint.tensors, device, precision, rehearsal)
+        network = ARCHITECTURES[checkpoint.architecture](config, weights, cache)
+        refuse_unread(config.settings, GGUF)
+        if unread(config.settings, "attention.sliding_window") and config.window():
+            raise config.settings.unsupported("attention.sliding_window", "a sliding window")
         weights.close()
-        return network, cache
+        return network
 
-    network, cache = built(1, rehearsal=True)
-    context = context or default_context(checkpoint.config.context, cache.token_bytes)
-    cache.check(context)
-    limits = _limits(device, context, network.head.shape)
+    network = built(cache := Cache(device, cache_dtype), rehearsal=True)
+    context = context or default_context(checkpoint.config().context, cache.token_bytes)
+    limits = _limits(cache, context, network.head.shape)
+    cache.check(context, limits.window_pages)
     compile_ahead(device, partial(Runner(network, cache, limits).trace_usual_steps, context))
-    return Engine(Runner(*built(context, rehearsal=False), limits), limits, context, drafter)
+    cache = Cache(device, cache_dtype, limits.pages, limits.window_pages, limits.slots)
+    return Engine(Runner(built(cache, rehearsal=False), cache, limits), limits, context, drafter)
 
 
 def default_context(trained: int, token_bytes: int) -> int:
@@ -53,10 +56,22 @@ def default_context(trained: int, token_bytes: int) -> int:
     return min(trained, LONGEST_DEFAULT_CONTEXT, affordable)
 
 
-def _limits(device: Device, context: int, shape: tuple[int, ...]) -> Limits:
+def _limits(cache: Cache, context: int, shape: tuple[int, ...]) -> Limits:
     """The logits of a step, and the table of final states, each have to fit one binding."""
-    pages, (vocabulary, width) = -(-context // PAGE), shape
+    pages, (vocabulary, width), device = ceil_div(context, PAGE), shape, cache.device
     rows = max(device._capabilities.binding_bytes // (4 * max(vocabulary, 4 * width + 16)), 1)
-    tokens = LONG_STEP_TOKENS if device.adapter.kind == "discrete" else STEP_TOKENS
+    # A discrete GPU stays far from its watchdog, but a step's buffers have to fit among the pool's idle ones.
+    longer = 4 if width <= 2048 else 2 if width <= 4096 else 1
+    tokens = min(STEP_TOKENS * (longer if device.adapter.kind == "discrete" else 1), pages * PAGE)
     sequences = min(MOST_SEQUENCES, max(pages, 16), rows)
-    return Limits(pages, PAGE, sequences, min(tokens, pages * PAGE), min(STEP_TOKENS, context, rows))
+    limits = Limits(pages, PAGE, sequences, tokens, min(STEP_TOKENS, context, rows), switch=cache.switch)
+    if cache.window:  # room for a step, and for 4 to 32 whole windows: as many as make 4096 tokens
+        one = ceil_div(cache.window, PAGE) + 1
+        if (needed := ceil_div(tokens, PAGE) + min(max(4096 // PAGE, 4 * one), 32 * one)) < pages:
+            limits = limits._replace(window=cache.window, window_pages=needed)
+    if cache.state_sizes:  # 24 slots where 1 GiB holds them, and more if they are small
+        size = sum(cache.state_sizes)
+        wanted = max((256 << 20) // size, min((1 << 30) // size, 24), 8)
+        most = device._capabilities.binding_bytes // max(cache.state_sizes)
+        limits = limits._replace(slots=max(min(wanted, most, 3 * sequences), 2))
+    return limits

@@ -1,32 +1,77 @@
-"""A model's description and weights, the same whichever kind of file they came from."""
+"""A model's settings and weights as GGUF lays them out, whichever kind of file they came from."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from cera_wgpu.io.entry import Entry
+from cera_wgpu.llm.loading.refusals import noting
+from cera_wgpu.llm.loading.settings import Settings
+
+
+def optional_size(settings: Settings, key: str) -> int:
+    """Returns 0 for a size that is absent, or 0."""
+    return settings.size(key) if settings.get(key) else 0
+
+
+def optional_number(settings: Settings, key: str) -> float | None:
+    """Returns None for a number that is absent, or 0."""
+    return settings.number(key) if settings.get(key) else None
 
 
 @dataclass(frozen=True)
 class Config:
-    architecture: str
+    """The sizes that every architecture has. It reads whatever else it needs from `settings`."""
+
+    settings: Settings  # the keys under the architecture's name
     layers: int
     width: int
     heads: int
-    kv_heads: int
     head_size: int
     context: int  # that the model was trained for
     eps: float
-    rope_base: float
-    rope_pairing: str  # "adjacent" or "halves"
-    rope_scaling: Mapping[str, Any] | None  # as nn.Rope takes it
 
-    def blocks(self) -> Iterator[str]:
-        """Yields the start of the names of each layer's tensors."""
-        return (f"blk.{i}" for i in range(self.layers))
+    def of_layer(self, key: str, layer: int) -> Settings:
+        """Returns the settings, with the layer's own value if the key has a list of them."""
+        if type(values := self.settings.get(key)) is not list:
+            return self.settings
+        if len(values) < self.layers:
+            raise self.settings.error(f"{self.settings.prefix}{key} must have a value for each layer")
+        return replace(self.settings, values={self.settings.prefix + key: values[layer]})
+
+    def kv_heads(self, layer: int) -> int:
+        count = self.of_layer("attention.head_count_kv", layer).size("attention.head_count_kv", self.heads)
+        if self.heads % count:
+            raise self.settings.error(f"{self.heads} heads cannot share {count} key and value heads")
+        return count
+
+    def window(self) -> int | None:
+        """Returns how many tokens a window layer sees, unless that is all of them."""
+        size = optional_size(self.settings, "attention.sliding_window")
+        return size if 0 < size < self.context else None
+
+    def slides(self, layer: int, period: int) -> bool:
+        """Returns whether a layer has a window. Unless the file says, all but each `period`th do."""
+        key = "attention.sliding_window_pattern"
+        if type(self.settings.get(key)) is list:
+            return bool(self.of_layer(key, layer).get(key))
+        return (layer + 1) % self.settings.size(key, period) != 0
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    config: Config
-    tensors: Mapping[str, Entry]  # by their GGUF names
+    metadata: Settings
+    tensors: Mapping[str, Entry]
+
+    @property
+    def architecture(self) -> str:
+        return self.metadata.text("general.architecture")
+
+    def config(self) -> Config:
+        """Returns a new Config, which notes the settings that are read."""
+        settings = noting(self.metadata).under(self.architecture)
+        width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
+        head_size = settings.size("attention.key_length", width // heads)
+        settings.expect("attention.value_length", head_size, "a value size other than the key size")
+        layers, context = settings.size("block_count"), settings.size("context_length")
+        eps = settings.number("attention.layer_norm_rms_epsilon")
+        return Config(settings, layers, width, heads, head_size, context, eps)

@@ -1,5 +1,6 @@
 """Quantizes float weights while they are read, so that the host holds only one piece at a time."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,34 +10,63 @@ from cera_wgpu.errors import FormatError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.quantizers import QUANTIZERS, check_finite, encode
-from cera_wgpu.formats.table import BF16, F16, F32, FORMATS, Format, lookup
+from cera_wgpu.formats.table import FORMATS, Format, lookup
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.llm.loading.checkpoint import Checkpoint
+from cera_wgpu.llm.loading.entries import FLOATS, floats
 
-FLOATS = (F32, F16, BF16)
-SUBSTITUTES = tuple(FORMATS[name] for name in ("q4_0", "q5_0", "q8_0"))  # blocks of 32, coarsest first
+SUBSTITUTES = tuple(
+    FORMATS[name] for name in ("q4_0", "q5_0", "q5_1", "q8_0")
+)  # blocks of 32, coarsest first
+MIXES = {"q4_k_m": "q4_k", "q5_k_m": "q5_k"}  # and the format of most of their matrices
+# Biases, routers and convolutions are small, and sensitive.
+KEPT = re.compile(r"\.bias$|ffn_gate_inp|conv(1d)?\.weight$|per_layer_model_proj")
 
 
-def target_format(dtype: str) -> Format:
-    """Raises for a format that has no quantizer, before anything is downloaded."""
+def target_format(dtype: str) -> str:
+    """Returns the name of a format or a mix. Raises if it has no quantizer, before any download."""
     known = [name for name, format in FORMATS.items() if format in FLOATS or format.name in QUANTIZERS]
-    if not isinstance(dtype, str) or dtype.lower() not in known:
+    if not isinstance(dtype, str) or dtype.lower() not in (*known, *MIXES):
         raise FormatError(
-            f"weights cannot be quantized to {dtype!r:.80} here; the formats are {', '.join(known)}. "
-            "llama.cpp's llama-quantize makes the others"
+            f"weights cannot be quantized to {dtype!r:.80} here; the formats are "
+            f"{', '.join([*known, *MIXES])}. llama.cpp's llama-quantize makes the others"
         )
-    return lookup(dtype)
+    return dtype.lower()
 
 
-def quantized(checkpoint: Checkpoint, format: Format) -> Checkpoint:
-    """Matrices take the format. Norms and biases stay as they are."""
-    tensors = dict(checkpoint.tensors)
+def quantized(checkpoint: Checkpoint, target: str) -> Checkpoint:
+    """Matrices, and stacks of experts, take the target's formats. Everything else stays as it is."""
+    tensors, usual = dict(checkpoint.tensors), MIXES.get(target, target)
+    finer = _finer_formats(checkpoint, usual) if target in MIXES else {}
     for name, entry in checkpoint.tensors.items():
-        if len(entry.shape) == 2 and entry.format is not format:
+        format = lookup(finer.get(name, usual))
+        if len(entry.shape) >= 2 and entry.format is not format and not KEPT.search(name):
             if entry.format not in FLOATS:
                 raise FormatError(f"quantize needs float weights, but {name!r:.80} is already {entry.format}")
             tensors[name] = converted(name, entry, _fitting(format, entry))
     return replace(checkpoint, tensors=tensors)
+
+
+def _finer_formats(checkpoint: Checkpoint, usual: str) -> dict[str, str]:
+    """llama.cpp's mixes spend more bits on the output, and on V and the down projection of some layers."""
+
+    def favoured(index: int, count: int) -> bool:
+        return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
+
+    def layers(kind: str) -> list[tuple[int, str]]:
+        found = (re.fullmatch(rf"blk\.(\d{{1,9}})\.(?:{kind})\.weight", name) for name in checkpoint.tensors)
+        return sorted((int(match[1]), match[0]) for match in found if match)
+
+    config, values = checkpoint.config(), layers("attn_v|attn_qkv|attn_qkv_gate")
+    finer = {"output.weight" if "output.weight" in checkpoint.tensors else "token_embd.weight": "q6_k"}
+    if config.layers == 80 and config.kv_heads(0) < config.heads:  # a 70B model, whose V is small
+        finer |= {name: "q5_k" for _, name in values}
+    finer |= {name: "q6_k" for i, (_, name) in enumerate(values) if favoured(i, len(values))}
+    finer |= {name: "q6_k" for i, name in layers(r"ffn_down\w*") if favoured(i, config.layers)}
+    if config.settings.get("expert_count") == 8:
+        finer |= {name: "q8_0" for _, name in values + layers("attn_k")}
+        finer |= {name: "q5_k" for _, name in layers("attn_output")}
+    return finer
 
 
 def _fitting(format: Format, entry: Entry) -> Format:
@@ -56,14 +86,6 @@ def converted(name: str, entry: Entry, format: Format) -> Entry:
             raise FormatError(f"tensor {name!r:.80}, counting from element {first}: {error}") from None
 
     return entry if format is entry.format else Entry(format, entry.shape, read)
-
-
-def floats(entry: Entry, first: int, last: int) -> NDArray[np.float32]:
-    """A range of a float tensor's elements."""
-    data = entry.read(first * entry.format.block_bytes, last * entry.format.block_bytes)
-    if entry.format is BF16:
-        return (data.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
-    return data.view(host.NUMPY_TYPES[entry.format]).astype(np.float32, copy=False)
 
 
 def _encoded(values: NDArray[np.float32], format: Format) -> Bytes:

@@ -1,7 +1,8 @@
 """Handing a checkpoint's tensors to the blocks of a model, with their names and shapes checked."""
 
 from collections.abc import Mapping
-from itertools import accumulate, groupby
+from itertools import groupby
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,9 @@ from cera_wgpu.errors import FormatError, MissingTensorError
 from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.table import F32
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.llm.loading.quantizing import FLOATS, converted
+from cera_wgpu.llm.loading import entries
+from cera_wgpu.llm.loading.entries import FLOATS, Indices
+from cera_wgpu.llm.loading.quantizing import converted
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor
 
@@ -40,17 +43,40 @@ class Weights:
         return name in self._left
 
     def rows(self, name: str) -> int:
-        return sum(self._entry(name).shape[:1])
+        """Returns the number of rows of a matrix, or of each matrix of a stack."""
+        return sum(self._entry(name).shape[-2:-1])
+
+    def discard(self, *starts: str) -> None:
+        """Leaves out the tensors whose names start so, which the model's own code does not use either."""
+        self._left = {name: entry for name, entry in self._left.items() if not name.startswith(starts)}
+
+    def split(self, name: str, shape: tuple[int, ...], parts: Mapping[str, Indices]) -> None:
+        """Replaces a tensor by others, each made of some of its rows."""
+        entry = self._take(name, *shape)
+        self._progress.update(-entry.nbytes)
+        if twice := parts.keys() & self._left.keys():
+            raise FormatError(f"the model has both {name!r} and {min(twice)!r}")
+        self._left |= {part: entries.rows(entry, indices) for part, indices in parts.items()}
+
+    def unfuse(self, name: str, rows: Mapping[str, int], columns: int, *outer: int) -> None:
+        """If there is such a tensor, replaces it by the matrices that lie one below the other in it."""
+        if name in self:
+            self._check(name, *outer, total := sum(rows.values()), columns)
+            parts = np.split(np.arange(total), np.cumsum(list(rows.values())))
+            self.split(name, (*outer, total, columns), dict(zip(rows, parts)))
 
     def _entry(self, name: str) -> Entry:
         if name not in self._left:
             raise MissingTensorError(f"the model has no tensor {name!r}")
         return self._left[name]
 
-    def _take(self, name: str, *shape: int) -> Entry:
+    def _check(self, name: str, *shape: int) -> Entry:
         if (entry := self._entry(name)).shape != shape:
             raise FormatError(f"tensor {name!r} has shape {entry.shape}, and the model's sizes need {shape}")
-        self._progress.update(entry.nbytes)
+        return entry
+
+    def _take(self, name: str, *shape: int) -> Entry:
+        self._progress.update(self._check(name, *shape).nbytes)
         return self._left.pop(name)
 
     def _upload(self, entry: Entry) -> Tensor:
@@ -64,24 +90,34 @@ class Weights:
 
     def stacked(self, rows: Mapping[str, int], columns: int) -> tuple[Tensor, ...]:
         """Returns the matrices, with neighbours of one format as one, so that one matmul serves them."""
-        entries = [self._take(name, count, columns) for name, count in rows.items()]
-        return tuple(self._upload(_joined(list(same))) for _, same in groupby(entries, lambda e: e.format))
+        taken = [self._take(name, count, columns) for name, count in rows.items()]
+        return tuple(
+            self._upload(entries.joined(list(same))) for _, same in groupby(taken, lambda e: e.format)
+        )
 
     def joined(self, sizes: Mapping[str, int]) -> Tensor:
         """Returns vectors, such as the weights of norms or biases, end to end in f32."""
         return self._upload(
-            _joined([self._in_f32(name, self._take(name, size)) for name, size in sizes.items()])
+            entries.joined([self._in_f32(name, self._take(name, size)) for name, size in sizes.items()])
         )
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self.joined({name: size})
+    def floats(self, name: str, *shape: int, scale: float = 1.0) -> Tensor:
+        """Returns a small tensor in f32, times `scale`."""
+        entry = self._in_f32(name, self._take(name, *shape))
+        return self._upload(entry if scale == 1 else entries.mapped(entry, lambda values: values * scale))
 
-    def optional(self, name: str, size: int) -> Tensor | None:
-        return self.vector(name, size) if name in self else None
+    def optional(self, name: str, *shape: int) -> Tensor | None:
+        return self.floats(name, *shape) if name in self else None
+
+    def values(self, name: str, *shape: int) -> NDArray[np.float64]:
+        """Returns a small tensor of floats on the host."""
+        if (entry := self._take(name, *shape)).format not in FLOATS:
+            raise FormatError(f"tensor {name!r} must hold floats, got {entry.format}")
+        return entries.floats(entry, 0, prod(shape)).astype(np.float64).reshape(shape)
 
     def _in_f32(self, name: str, entry: Entry) -> Entry:
         def read(start: int, stop: int) -> NDArray[np.uint8]:
-            return entry.upload(self.device).numpy().astype(np.float32).view(np.uint8)[start:stop]
+            return entry.upload(self.device).numpy().astype(np.float32).ravel().view(np.uint8)[start:stop]
 
         return converted(name, entry, F32) if entry.format in FLOATS else Entry(F32, entry.shape, read)
 
@@ -91,17 +127,3 @@ class Weights:
             raise FormatError(
                 f"this architecture has no use for the model's {', '.join(list(self._left)[:4])}"
             )
-
-
-def _joined(entries: list[Entry]) -> Entry:
-    """Entries of one format, along their first axis."""
-    starts = [0, *accumulate(entry.nbytes for entry in entries)]
-
-    def read(start: int, stop: int) -> NDArray[np.uint8]:
-        spans = [
-            (entry, max(start - at, 0), min(stop - at, entry.nbytes)) for entry, at in zip(entries, starts)
-        ]
-        parts = [entry.read(first, last) for entry, first, last in spans if first < last]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-    return Entry(entries[0].format, (sum(entry.shape[0] for entry in entries), *entries[0].shape[1:]), read)

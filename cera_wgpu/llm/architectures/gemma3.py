@@ -1,0 +1,78 @@
+"""Gemma 3: a norm before and after each block, GeGLU, and a window on five layers of six."""
+
+from cera_wgpu.llm.blocks import Attention, Cache, Embedding, GatedMLP, Head, PostNorm, plain_rope, rope_of
+from cera_wgpu.llm.loading import entries
+from cera_wgpu.llm.loading.checkpoint import Config, optional_number
+from cera_wgpu.llm.loading.conversion import Conversion
+from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.nn.batch import Batch
+from cera_wgpu.tensor import Tensor
+
+DEFAULTS = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_size": 2304,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+}
+
+
+class Gemma3:
+    def __init__(self, config: Config, weights: Weights, cache: Cache) -> None:
+        settings, window = config.settings, config.window()
+        rope = rope_of(config, weights)
+        local_rope = plain_rope(config, weights, settings.number("rope.freq_base_swa", 1e4))
+        # llama.cpp's files leave the scale out. Only the 27B model's, with its 62 layers, is unusual.
+        usual = (config.width // config.heads if config.layers == 62 else config.head_size) ** -0.5
+        scale = optional_number(settings, "attention.scale") or usual
+        self.embedding, self.embedding_scale = Embedding(config, weights), float(config.width**0.5)
+        self.layers = []
+        for i in range(config.layers):
+            slides = bool(settings.get("attention.sliding_window")) and config.slides(i, period=6)
+            its_rope, its_window = (local_rope, window) if slides else (rope, None)
+            self.layers.append(
+                (
+                    Attention(
+                        config, weights, i, cache, its_rope, qk_norm=True, scale=scale, window=its_window
+                    ),
+                    PostNorm(config, weights, f"blk.{i}.post_attention_norm"),
+                    GatedMLP(config, weights, i, activation="gelu"),
+                    PostNorm(config, weights, f"blk.{i}.post_ffw_norm"),
+                )
+            )
+        softcap = optional_number(settings, "final_logit_softcapping")
+        self.head = Head(config, weights, self.embedding, softcap=softcap)
+
+    def __call__(self, ids: Tensor, batch: Batch) -> Tensor:
+        x = self.embedding(ids) * self.embedding_scale
+        for attention, attention_norm, mlp, mlp_norm in self.layers:
+            x = attention_norm(attention(x, batch), residual=x)
+            x = mlp_norm(mlp(x), residual=x)
+        return x
+
+
+def add_gemma_settings(conversion: Conversion) -> None:
+    """Adds what Gemma 3 and 4 have in common."""
+    config = conversion.config
+    for key in "hidden_activation", "hidden_act":
+        config.expect(key, "gelu_pytorch_tanh", "this activation")
+    conversion.add_window(period=config.size("sliding_window_pattern", 6))
+    local = config.section("rope_parameters").section("sliding_attention")
+    local.expect("rope_type", "default", "a scaled RoPE in the window layers")
+    local.expect("partial_rotary_factor", 1, "partial RoPE in the window layers")
+    conversion.settings |= {
+        "rope.freq_base_swa": local.number("rope_theta", config.number("rope_local_base_freq", 1e4)),
+        "final_logit_softcapping": optional_number(config, "final_logit_softcapping") or 0.0,
+    }
+
+
+def from_transformers(config: Settings) -> Conversion:
+    conversion = Conversion(config, "gemma3", **DEFAULTS, sliding_window=4096, rope_theta=1e6)
+    add_gemma_settings(conversion)
+    rope = conversion.rope_parameters()
+    conversion.add_rope(rope.section("full_attention") if rope.get("full_attention") else rope)
+    conversion.settings["attention.scale"] = config.number("query_pre_attn_scalar", 256.0) ** -0.5
+    conversion.edit("norm.weight", to=entries.plus_one)
+    return conversion

@@ -1,0 +1,77 @@
+"""The layers that mix tokens through a state of a fixed size."""
+
+from cera_wgpu.llm.blocks.cache import Cache
+from cera_wgpu.llm.loading.checkpoint import Config
+from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.nn.batch import Batch
+from cera_wgpu.nn.fused import normed_projections
+from cera_wgpu.nn.recurrent import gated_delta_rule, short_conv
+from cera_wgpu.ops.linear import linear
+from cera_wgpu.tensor import Tensor
+
+MOST_TAPS, LARGEST_DELTA_HEAD = 16, 256
+
+
+def _taps(config: Config, key: str) -> int:
+    if not 2 <= (taps := config.settings.size(key)) <= MOST_TAPS:
+        raise config.settings.unsupported(key, f"a convolution of other than 2 to {MOST_TAPS} tokens")
+    return taps
+
+
+class ShortConv:
+    """Returns output(c * conv(b * v)) + residual, where b, c and v are projections of rms_norm(x)."""
+
+    def __init__(self, config: Config, weights: Weights, layer: int, cache: Cache) -> None:
+        block, width, taps = f"blk.{layer}", config.width, _taps(config, "shortconv.l_cache")
+        self.eps, self.precision = config.eps, weights.precision
+        self.norm = weights.floats(f"{block}.attn_norm.weight", width)
+        self.input = weights.matrix(f"{block}.shortconv.in_proj.weight", 3 * width, width)
+        self.conv = weights.floats(f"{block}.shortconv.conv.weight", width, taps)
+        self.output = weights.matrix(f"{block}.shortconv.out_proj.weight", width, width)
+        self.inputs = cache.recurrent((taps - 1) * width)
+
+    def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        projected = normed_projections(x, self.norm, [self.input], eps=self.eps, precision=self.precision)
+        mixed = short_conv(projected, self.conv, self.inputs, batch, gated=True)
+        return linear(mixed, self.output, residual=residual, precision=self.precision)
+
+
+class GatedDeltaNet:
+    """Returns the residual plus the gated delta rule's attention, after a short convolution of Q, K and V."""
+
+    def __init__(self, config: Config, weights: Weights, layer: int, cache: Cache) -> None:
+        block, width, settings = f"blk.{layer}", config.width, config.settings
+        self.eps, self.precision, taps = config.eps, weights.precision, _taps(config, "ssm.conv_kernel")
+        self.key_heads, key_size = settings.size("ssm.group_count"), settings.size("ssm.state_size")
+        heads, values = settings.size("ssm.time_step_rank"), settings.size("ssm.inner_size")
+        if key_size % 4 or max(key_size, values // heads) > LARGEST_DELTA_HEAD:
+            raise settings.unsupported(
+                "ssm.state_size", f"a delta net with heads of {key_size} by {values // heads}"
+            )
+        if values % heads or heads % self.key_heads:
+            raise settings.error(
+                f"{values} values cannot form {heads} heads that share {self.key_heads} key heads"
+            )
+        self.channels = 2 * self.key_heads * key_size + values
+
+        wide = {f"{block}.attn_qkv.weight": self.channels, f"{block}.attn_gate.weight": values}
+        narrow = {f"{block}.ssm_beta.weight": heads, f"{block}.ssm_alpha.weight": heads}
+        weights.unfuse(f"{block}.attn_qkv_gate.weight", wide, width)
+        weights.unfuse(f"{block}.ssm_beta_alpha.weight", narrow, width)
+        self.norm = weights.floats(f"{block}.attn_norm.weight", width)
+        self.input = weights.stacked(wide | narrow, width)
+        self.conv = weights.floats(f"{block}.ssm_conv1d.weight", self.channels, taps)
+        self.rates = weights.joined({f"{block}.ssm_a": heads, f"{block}.ssm_dt.bias": heads})
+        self.output_norm = weights.floats(f"{block}.ssm_norm.weight", values // heads)
+        self.output = weights.matrix(f"{block}.ssm_out.weight", width, values)
+        self.inputs, self.state = (
+            cache.recurrent((taps - 1) * self.channels),
+            cache.recurrent(key_size * values),
+        )
+
+    def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        projected = normed_projections(x, self.norm, self.input, eps=self.eps, precision=self.precision)
+        qkv = short_conv(projected, self.conv, self.inputs, batch, gated=False)
+        operands = qkv, projected[:, self.channels :], self.rates, self.output_norm, self.state
+        mixed = gated_delta_rule(*operands, batch, key_heads=self.key_heads, eps=self.eps)
+        return linear(mixed, self.output, residual=residual, precision=self.precision)

@@ -1,0 +1,82 @@
+"""A model's RoPE, from its settings."""
+
+from math import ceil, floor, log, pi
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cera_wgpu.errors import LimitError
+from cera_wgpu.kernels.cache import LARGEST_HEAD
+from cera_wgpu.llm.loading.checkpoint import Config, optional_number
+from cera_wgpu.llm.loading.conversion import yarn_magnitude
+from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.nn.rope import ModelRope
+
+
+def plain_rope(config: Config, weights: Weights, base: float) -> ModelRope:
+    """Returns an unscaled RoPE that pairs the halves of whole heads."""
+    return ModelRope(_frequencies(config, config.head_size, base)[None], 1.0, "halves", weights.device)
+
+
+def rope_of(
+    config: Config, weights: Weights, pairing: str = "halves", *, partial: bool = False, truncate: bool = True
+) -> ModelRope:
+    """`partial` lets the file ask for only a part of each head, and `truncate` is the default of YaRN's."""
+    settings, scaling = config.settings, config.settings.under("rope.scaling")
+    if not partial:
+        settings.expect("rope.dimension_count", config.head_size, "partial RoPE")
+    size, base = (
+        settings.size("rope.dimension_count", config.head_size),
+        settings.number("rope.freq_base", 1e4),
+    )
+    frequencies, magnitude = _frequencies(config, size, base), scaling.number("attn_factor", 1.0)
+
+    # llama.cpp's rules: a factor without a type is linear, and a factor of 0 is none.
+    key = "rope.scale_linear" if scaling.get("factor") is None else "rope.scaling.factor"
+    kind, factor = scaling.text("type", "linear"), optional_number(settings, key) or 1.0
+    if kind == "linear":
+        frequencies /= factor
+    elif kind == "yarn":
+        slowed = _yarn_ramp(scaling, size, base, config.context, truncate)
+        frequencies *= 1 - slowed + slowed / factor
+        magnitude *= scaling.number("yarn_attn_factor", yarn_magnitude(factor))
+        if scaling.number("yarn_attn_factor", 1.0) < 1:  # some files mean a multiplier by it
+            raise scaling.unsupported("yarn_attn_factor", "this form of YaRN")
+    elif kind != "none" and not (kind == "longrope" and "rope_factors_long.weight" in weights):
+        raise scaling.unsupported("type", f"the RoPE scaling {kind!r:.80}")
+
+    def divided(name: str) -> NDArray[Any]:
+        divisors = weights.values(name, size // 2)
+        if not (np.isfinite(divisors) & (divisors > 0)).all():
+            raise settings.error(f"{name} must hold positive numbers")
+        return np.asarray(frequencies / divisors)
+
+    if "rope_factors_long.weight" in weights:
+        both = np.stack([divided(f"rope_factors_{length}.weight") for length in ("short", "long")])
+        return ModelRope(both, magnitude, pairing, weights.device, scaling.size("original_context_length"))
+    if "rope_freqs.weight" in weights:
+        frequencies = divided("rope_freqs.weight")
+    return ModelRope(frequencies[None], magnitude, pairing, weights.device)
+
+
+def _frequencies(config: Config, size: int, base: float) -> NDArray[Any]:
+    if config.head_size > LARGEST_HEAD:
+        raise LimitError(f"attention takes a head size up to {LARGEST_HEAD}, got {config.head_size}")
+    if size % 2 or not 0 < size <= config.head_size:
+        raise config.settings.error(f"RoPE cannot rotate {size} elements of a head of {config.head_size}")
+    return np.asarray(base ** -(np.arange(0, size, 2) / size))
+
+
+def _yarn_ramp(scaling: Settings, size: int, base: float, context: int, truncate: bool) -> NDArray[Any]:
+    """How far each pair is slowed: from 0 if it turns often in the original context, to 1 if seldom."""
+    if base <= 1:
+        raise scaling.error(f"YaRN needs a RoPE base above 1, got {base}")
+    original = scaling.size("original_context_length", context)
+    turns = scaling.number("yarn_beta_fast", 32.0), scaling.number("yarn_beta_slow", 1.0)
+    low, high = (size * (log(original / (2 * pi)) - log(count)) / (2 * log(base)) for count in turns)
+    if scaling.flag("yarn_truncate", truncate):
+        low, high = floor(low), ceil(high)
+    low, high = max(low, 0), min(high, size - 1)
+    return np.asarray(np.clip((np.arange(size // 2) - low) / (high - low or 0.001), 0, 1))

@@ -1,0 +1,122 @@
+"""Tensors in a file that are other tensors rearranged. Each is computed piece by piece, as it is read."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cera_wgpu.formats import host
+from cera_wgpu.formats.layout import Bytes
+from cera_wgpu.formats.table import BF16, F16, F32
+from cera_wgpu.io.entry import Entry
+
+FLOATS = (F32, F16, BF16)
+Indices = NDArray[np.integer[Any]]
+
+
+def floats(entry: Entry, first: int, last: int) -> NDArray[np.float32]:
+    """A range of a float tensor's elements."""
+    data = entry.read(first * entry.format.block_bytes, last * entry.format.block_bytes)
+    if entry.format is BF16:
+        return (data.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
+    return data.view(host.NUMPY_TYPES[entry.format]).astype(np.float32, copy=False)
+
+
+def from_values(values: Any) -> Entry:
+    data = np.ascontiguousarray(values, np.float32)
+    return Entry(F32, data.shape, lambda start, stop: data.reshape(-1).view(np.uint8)[start:stop])
+
+
+def mapped(entry: Entry, function: Callable[[NDArray[np.float32]], Any]) -> Entry:
+    """A function of each element of a float tensor, in f32."""
+
+    def read(start: int, stop: int) -> Bytes:
+        return np.asarray(function(floats(entry, start // 4, stop // 4)), np.float32).view(np.uint8)
+
+    return Entry(F32, entry.shape, read)
+
+
+def plus_one(entry: Entry) -> Entry:
+    return mapped(entry, lambda values: values + 1)
+
+
+def squeezed(entry: Entry) -> Entry:
+    return Entry(entry.format, tuple(size for size in entry.shape if size != 1), entry.read)
+
+
+def joined(entries: Sequence[Entry]) -> Entry:
+    """Entries of one format, along their first axis."""
+    starts = [0, *accumulate(entry.nbytes for entry in entries)]
+
+    def read(start: int, stop: int) -> Bytes:
+        spans = [
+            (entry, max(start - at, 0), min(stop - at, entry.nbytes)) for entry, at in zip(entries, starts)
+        ]
+        parts = [entry.read(first, last) for entry, first, last in spans if first < last]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    return Entry(entries[0].format, (sum(entry.shape[0] for entry in entries), *entries[0].shape[1:]), read)
+
+
+def rows(entry: Entry, indices: Indices) -> Entry:
+    """The given rows of each matrix, or the given elements of a vector."""
+    *outer, count = entry.shape[:-1] or entry.shape
+    inner = entry.shape[len(outer) + 1 :]
+    size = entry.format.nbytes(inner or (1,))
+
+    def units(first: int, last: int) -> Bytes:
+        matrix, row = np.divmod(np.arange(first, last), len(indices))
+        wanted = matrix * count + indices[row]
+        low, high = int(wanted.min()), int(wanted.max()) + 1
+        data = entry.read(low * size, high * size).reshape(-1, size)
+        return data if (np.diff(wanted) == 1).all() else data[wanted - low]
+
+    return _in_units(entry, (*outer, len(indices), *inner), size, units)
+
+
+def columns(entry: Entry, indices: Indices) -> Entry:
+    """The given columns of a float tensor."""
+    item = entry.format.block_bytes
+    size = entry.shape[-1] * item
+
+    def units(first: int, last: int) -> Bytes:
+        return entry.read(first * size, last * size).reshape(last - first, -1, item).take(indices, axis=1)
+
+    return _in_units(entry, (*entry.shape[:-1], len(indices)), len(indices) * item, units)
+
+
+def transposed(entry: Entry) -> Entry:
+    """A float tensor with its last two axes swapped."""
+    *outer, height, width = entry.shape
+    item = entry.format.block_bytes
+
+    def units(first: int, last: int) -> Bytes:
+        matrices = range(first // width, (last - 1) // width + 1)
+        parts = [_matrix(entry, i).T[max(first - i * width, 0) : last - i * width] for i in matrices]
+        return np.ascontiguousarray(np.concatenate(parts)).view(np.uint8)
+
+    return _in_units(entry, (*outer, width, height), height * item, units)
+
+
+@lru_cache(2)
+def _matrix(entry: Entry, index: int) -> NDArray[Any]:
+    """Cached, because every piece of a matrix's transpose needs the whole of it."""
+    size = entry.format.nbytes(entry.shape[-2:])
+    data = entry.read(index * size, (index + 1) * size)
+    return data.view(f"u{entry.format.block_bytes}").reshape(entry.shape[-2:])
+
+
+def _in_units(like: Entry, shape: tuple[int, ...], size: int, units: Callable[[int, int], Bytes]) -> Entry:
+    """`units` gives a range of the entry's consecutive parts of `size` bytes."""
+
+    def read(start: int, stop: int) -> Bytes:
+        if start == stop or not prod(shape):
+            return np.empty(0, np.uint8)
+        first = start // size
+        return units(first, -(-stop // size)).reshape(-1)[start - first * size : stop - first * size]
+
+    return Entry(like.format, shape, read)

@@ -1,0 +1,74 @@
+"""Layers whose memory of past tokens has a fixed size: a row of a mutable matrix, which a Batch names."""
+
+from cera_wgpu.formats.table import F32
+from cera_wgpu.kernels.layers import DeltaRule, ShortConv
+from cera_wgpu.nn.batch import Batch
+from cera_wgpu.nn.checks import in_one_binding
+from cera_wgpu.ops.launch import launch
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.views import View
+from cera_wgpu.tensor import Tensor
+
+
+def short_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch, *, gated: bool) -> Tensor:
+    """Returns silu(conv(x)), or if `gated`, c * conv(b * x) of rows that hold b, c and x side by side.
+
+    `weight` is (channels, taps) in f32, and a row of `state` has (taps - 1) * channels elements.
+    """
+    result: Tensor = launch(_plan_conv, (x, weight, state, batch.slots), gated)
+    return result
+
+
+def gated_delta_rule(
+    qkv: Tensor,
+    gates: Tensor,
+    rates: Tensor,
+    norm: Tensor,
+    state: Tensor,
+    batch: Batch,
+    *,
+    key_heads: int,
+    eps: float,
+) -> Tensor:
+    """Returns rms_norm(y, norm) * silu(z) for each value head's y. Value head h uses key head h % key_heads.
+
+    templates/recurrent/delta_rule.wgsl describes the operands. `state` has a matrix of the key's size by the
+    value's for each value head.
+    """
+    operands, spans = (qkv, gates, rates, norm, state, batch.slots), batch.shape.singles + batch.shape.chunks
+    result: Tensor = launch(_plan_delta, operands, spans, key_heads, eps)
+    return result
+
+
+def _plan_conv(plan: Builder, x: View, weight: View, state: View, slots: View, gated: bool) -> View:
+    channels, taps = weight.shape
+    out = plan.tensor(F32, (x.shape[0], channels))
+    views = {"x": x, "weight": weight, "state": state, "slots": slots, "out": out}
+    parameters = {"channels": channels, "tokens": x.shape[0], "state_stride": state.strides[0]}
+    parameters |= {"x_base": x.base, "x_stride": x.strides[0], "weight_base": weight.base}
+    bindings = {name: in_one_binding(view) for name, view in views.items()}
+    plan.launch_each(ShortConv(taps=taps, gated=gated), out.size, bindings, parameters)
+    return out
+
+
+def _plan_delta(
+    plan: Builder,
+    qkv: View,
+    gates: View,
+    rates: View,
+    norm: View,
+    state: View,
+    slots: View,
+    spans: int,
+    key_heads: int,
+    eps: float,
+) -> View:
+    tokens, heads, value_size = qkv.shape[0], rates.size // 2, norm.size
+    kernel = DeltaRule(key_size=state.shape[1] // (heads * value_size), value_size=value_size)
+    out = plan.tensor(F32, (tokens, heads * value_size))
+    views = {"qkv": qkv, "gates": gates, "rates": rates, "norm": norm, "state": state, "slots": slots}
+    bindings = {name: in_one_binding(view) for name, view in (views | {"out": out}).items()}
+    parameters = {"tokens": tokens, "heads": heads, "key_heads": key_heads, "eps": eps}
+    parameters |= {"qkv_stride": qkv.strides[0], "gates_base": gates.base, "gates_stride": gates.strides[0]}
+    plan.launch(kernel, spans * heads, bindings, parameters, work=4 * tokens * state.shape[1])
+    return out

@@ -1,0 +1,22 @@
+"""`convert.py CONVERTER FOLDER...` runs llama.cpp's converter, without a vocabulary, to write FOLDER.gguf."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    converter, *folders = map(Path, sys.argv[1:])
+    sys.path[:0] = [str(converter), str(converter / "gguf-py")]
+    import conversion
+    import gguf
+
+    for folder in folders:
+        settings = conversion.ModelBase.load_hparams(folder, False)
+        kind = conversion.get_model_class(
+            conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
+        )
+        kind.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("no_vocab")
+        kind.no_mtp = True
+        # Gemma's converter cuts the embedding to the tokenizer's size.
+        (folder / "tokenizer.json").write_text(f'{{"model": {{"vocab": {[0] * 999}}}, "added_tokens": []}}')
+        kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), eager=True).write()
+        (folder / "tokenizer.json").unlink()

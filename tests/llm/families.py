@@ -1,0 +1,157 @@
+"""A tiny configuration of each architecture, and its weights, which depend only on their names and shapes."""
+
+import zlib
+
+import numpy as np
+from scipy.special import log_softmax
+
+from cera_wgpu.llm.generation.drafts import Drafter
+
+VOCABULARY = 272
+IDS = np.random.default_rng(0).integers(0, VOCABULARY, 44).tolist()
+RECORDED = ("qwen35moe", "gemma4", "lfm2")  # in tests/data/architectures.json, for tests without transformers
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "rms_norm_eps": 1e-2,  # large enough to matter
+    **dict.fromkeys(("eos_token_id", "bos_token_id", "pad_token_id")),
+}
+EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
+NAMED_EXPERTS = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 96}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.3,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 4.0,
+}
+HYBRID = GRANITE | {"layer_types": ["attention"] * 2, "shared_intermediate_size": 96, "mamba_n_heads": 8}
+YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 8.0, "original_max_position_embeddings": 128}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": np.linspace(1, 2, 12).tolist(),
+    "long_factor": np.linspace(1.5, 9, 12).tolist(),
+}
+LFM2 = {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3, "norm_eps": 1e-2}
+GEMMA = {"head_dim": 32, "sliding_window": 12, "final_logit_softcapping": 3.0}
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+}
+GEMMA4 = GEMMA | {"global_head_dim": 64, "vocab_size_per_layer_input": VOCABULARY}
+ALTERNATING = ["sliding_attention", "full_attention"]
+QWEN35 = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e3,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+    },
+}
+FAMILIES = {
+    "mistral": ("mistral", {"sliding_window": 12}),
+    "mixtral": ("mixtral", EXPERTS),
+    "qwen3-yarn": (
+        "qwen3",
+        {"head_dim": 32, "rope_parameters": YARN | {"attention_factor": 1.3, "beta_fast": 8.0}},
+    ),
+    "qwen3moe": ("qwen3_moe", NAMED_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3moe-unnormalized": ("qwen3_moe", NAMED_EXPERTS),
+    "granite": ("granite", GRANITE | {"attention_bias": True}),
+    "granite-4": (
+        "granitemoehybrid",
+        HYBRID | dict.fromkeys(EXPERTS, 0) | {"position_embedding_type": "rope"},
+    ),
+    "granite-4-no-rope": ("granitemoehybrid", HYBRID | EXPERTS),
+    "granitemoe": ("granitemoe", GRANITE | EXPERTS),
+    "granitemoe-shared": ("granitemoeshared", GRANITE | EXPERTS | {"shared_intermediate_size": 96}),
+    "phi3": ("phi3", {"sliding_window": 12}),
+    "phi3-longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 36}),
+    "lfm2": ("lfm2", LFM2 | {"block_auto_adjust_ff_dim": False}),
+    "lfm2moe": ("lfm2_moe", LFM2 | NAMED_EXPERTS | {"num_dense_layers": 1}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA | {"num_hidden_layers": 7, "query_pre_attn_scalar": 32, "rope_parameters": GEMMA3_ROPE},
+    ),
+    "gemma3-own-pattern": ("gemma3_text", GEMMA | {"layer_types": ALTERNATING, "query_pre_attn_scalar": 50}),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {"layer_types": ALTERNATING * 2, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 32, "use_double_wide_mlp": True},
+    ),
+    "gemma4-experts": (
+        "gemma4_text",
+        GEMMA4
+        | {"layer_types": ALTERNATING, "hidden_size_per_layer_input": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 96},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        EXPERTS | {"head_dim": 32, "sliding_window": 12, "rope_parameters": YARN | {"truncate": False}},
+    ),
+    "qwen35": ("qwen3_5_text", QWEN35),
+    "qwen35moe": ("qwen3_5_moe_text", QWEN35 | NAMED_EXPERTS | {"shared_expert_intermediate_size": 96}),
+}
+
+
+def weight(name, shape):
+    """Left at 1 and 0, norms, biases and sinks would go untested."""
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    if name.endswith(("bias", "sinks", "A_log")):
+        values = rng.normal(
+            0, 4 if "gate_up" in name else 0.2 if "expert" in name else 1, shape
+        )  # 4 reaches a clamp
+    elif len(shape) == 1:
+        values = rng.uniform(0.5, 1.5, shape)
+    else:
+        values = rng.normal(0, shape[-1] ** -0.5, shape)
+    return values.astype(np.float32)
+
+
+def check_serving(model, logits):
+    """A batch, its next turns from the cache, and drafts that are partly rejected, against `logits(ids)`."""
+
+    def checked(prompts, count):
+        replies = model.complete(prompts, count, logprobs=0)
+        for prompt, reply in zip(prompts, replies):
+            logs = log_softmax(logits(prompt + reply.ids)[len(prompt) - 1 : -1], axis=1)
+            assert reply.ids == logs.argmax(axis=1).tolist()
+            np.testing.assert_allclose(reply.logprobs, logs.max(axis=1), atol=1e-3)
+        return [prompt + reply.ids for prompt, reply in zip(prompts, replies)]
+
+    def tokens_fed(prompts, count):
+        runner, forward, fed = model._engine.runner, model._engine.runner.forward, []
+        runner.forward = lambda step: fed.extend(len(span.ids) for span in step.spans) or forward(step)
+        model.complete(prompts, count)
+        del runner.forward
+        return sum(fed)
+
+    start = IDS[::-1]
+    turns = [ids + IDS[:2] for ids in checked([start, start[:40] + IDS[:1]], 12)]
+    assert tokens_fed(turns, 1) == 6
+    (whole,) = checked(turns[:1], 12)
+
+    def guess(prompts, counts):
+        return [
+            [
+                (id + (i > len(prompts[0]) % 2)) % VOCABULARY
+                for i, id in enumerate(whole[len(prompts[0]) :][:3])
+            ]
+        ]
+
+    model._engine.drafter = drafter = Drafter(guess)
+    assert checked(turns[:1], 12) == [whole]
+    assert 0 < drafter.accepted < drafter.guessed

@@ -1,0 +1,22 @@
+"""Tint and naga accept the kernels of recurrent layers at real sizes, within WebGPU's default limits."""
+
+import pytest
+from test_validation import PLAIN, validate  # noqa: F401
+
+from cera_wgpu.kernels.cache import Append, Heads, Preparation
+from cera_wgpu.kernels.layers import AddNormed, DeltaRule, ShortConv
+
+KERNELS = [
+    ShortConv(taps=3, gated=True),
+    ShortConv(taps=4, gated=False),
+    DeltaRule(key_size=128, value_size=128),
+    AddNormed(size=2560, width=256),
+    Append(Heads(512, "f16"), "paged", Preparation(True, "halves", 512, value_norm=True, given="q"), rows=2),
+    Append(Heads(96, "q8_0"), "paged", Preparation(False, "halves", 72, two_ropes=True), rows=1),
+]
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.variant)
+def test_layers(validate, kernel):  # noqa: F811
+    assert kernel.fits(PLAIN)
+    validate(kernel, PLAIN)
