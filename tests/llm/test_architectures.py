@@ -145,4 +145,4 @@ def test_real_weights(name):
     assert model.tokenize(text) == ids
     assert_logits(decoded(model, ids[:-3], ids[-3:]), expected[-4:-1], 1e-3)
     assert_logits(model.logits(ids), expected, 1e-3)
-    assert model.detokenize([int(expected[-1].argmax())]) == " Rome"
+    assert model.generate(text, 2).startswith(" Rome")

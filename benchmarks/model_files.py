@@ -1,0 +1,158 @@
+"""GGUF files of random weights in the shapes of real models with experts, windows or recurrent layers."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from cera_wgpu.formats.table import F32, Format
+from cera_wgpu.io.entry import Entry
+from cera_wgpu.llm.loading.checkpoint import Checkpoint
+from cera_wgpu.llm.loading.quantizing import quantized
+from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.tuning.reference import RandomWeights
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Design(NamedTuple):
+    architecture: str
+    layers: int
+    width: int
+    vocabulary: int
+    settings: dict[str, Any]
+    layer: Callable[[int], Shapes]
+    outer: Shapes  # beside the embedding
+
+
+def _heads(heads: int, kv_heads: int | list[int], size: int) -> dict[str, Any]:
+    sizes = {"head_count": heads, "head_count_kv": kv_heads, "key_length": size, "value_length": size}
+    return {f"attention.{key}": value for key, value in sizes.items()}
+
+
+def _attention(width: int, heads: int, kv_heads: int, size: int) -> Shapes:
+    shapes: Shapes = {"attn_q": (heads * size, width), "attn_output": (width, heads * size)}
+    shapes |= dict.fromkeys(("attn_k", "attn_v"), (kv_heads * size, width))
+    return shapes | dict.fromkeys(("attn_q_norm", "attn_k_norm"), (size,))
+
+
+def _mlp(width: int, hidden: int, *experts: int) -> Shapes:
+    shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+    return {f"ffn_{name}{'_exps' * len(experts)}": (*experts, *shape) for name, shape in shapes.items()}
+
+
+def _norms(width: int, *names: str) -> Shapes:
+    return {f"{name}_norm": (width,) for name in names}
+
+
+def _qwen3_moe(layers: int) -> Design:
+    experts = {"expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 768}
+    settings = _heads(32, 4, 128) | experts | {"feed_forward_length": 6144}
+    layer = _attention(2048, 32, 4, 128) | _mlp(2048, 768, 128) | _norms(2048, "attn", "ffn")
+    layer |= {"ffn_gate_inp": (128, 2048)}
+    outer = _norms(2048, "output") | {"output": (151936, 2048)}
+    return Design("qwen3moe", layers, 2048, 151936, settings, lambda i: layer, outer)
+
+
+def _gemma3(layers: int) -> Design:
+    settings = _heads(8, 4, 256) | {"feed_forward_length": 10240, "attention.sliding_window": 1024}
+    settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+    layer = _attention(2560, 8, 4, 256) | _mlp(2560, 10240)
+    layer |= _norms(2560, "attn", "post_attention", "ffn", "post_ffw")
+    return Design("gemma3", layers, 2560, 262144, settings, lambda i: layer, _norms(2560, "output"))
+
+
+def _lfm2(layers: int) -> Design:
+    kv_heads = [8 * (i in (2, 5, 8, 10, 12, 14)) for i in range(layers)]
+    settings = _heads(32, kv_heads, 64) | {"feed_forward_length": 8192, "shortconv.l_cache": 3}
+    conv: Shapes = {
+        "shortconv.in_proj": (6144, 2048),
+        "shortconv.conv": (2048, 3),
+        "shortconv.out_proj": (2048, 2048),
+    }
+
+    def layer(i: int) -> Shapes:
+        mixer = _attention(2048, 32, 8, 64) if kv_heads[i] else conv
+        return mixer | _mlp(2048, 8192) | _norms(2048, "attn", "ffn")
+
+    return Design("lfm2", layers, 2048, 65536, settings, layer, _norms(2048, "token_embd"))
+
+
+def _qwen35(layers: int) -> Design:
+    ssm = {"conv_kernel": 4, "state_size": 128, "group_count": 16, "time_step_rank": 32, "inner_size": 4096}
+    settings = _heads(16, 4, 256) | {f"ssm.{key}": value for key, value in ssm.items()}
+    settings |= {"feed_forward_length": 9216, "full_attention_interval": 4}
+    settings |= {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]}
+    attention = _attention(2560, 16, 4, 256) | {"attn_q": (8192, 2560)}
+    delta: Shapes = {"attn_qkv": (8192, 2560), "attn_gate": (4096, 2560), "ssm_out": (2560, 4096)}
+    delta |= {"ssm_beta": (32, 2560), "ssm_alpha": (32, 2560), "ssm_conv1d": (8192, 4)}
+    delta |= {"ssm_a": (32,), "ssm_dt.bias": (32,), "ssm_norm": (128,)}
+
+    def layer(i: int) -> Shapes:
+        return (
+            (attention if i % 4 == 3 else delta) | _mlp(2560, 9216) | _norms(2560, "attn", "post_attention")
+        )
+
+    return Design("qwen35", layers, 2560, 248320, settings, layer, _norms(2560, "output"))
+
+
+DESIGNS = {
+    "Qwen3-30B-A3B": (_qwen3_moe, 24),  # half of its layers
+    "Gemma-3-4B": (_gemma3, 34),
+    "LFM2-1.2B": (_lfm2, 16),
+    "Qwen3.5-4B": (_qwen35, 32),
+}
+
+
+def write_model(name: str, path: Path, dtype: str = "q4_k_m", layers: int | None = None) -> None:
+    """Writes one of DESIGNS, which llama.cpp also runs. `dtype` is a `quantize` of `load`."""
+    make, usual = DESIGNS[name]
+    design = make(layers or usual)
+    settings = {
+        "block_count": design.layers,
+        "embedding_length": design.width,
+        "vocab_size": design.vocabulary,
+    }
+    settings |= {
+        "context_length": 32768,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e6,
+    } | design.settings
+    metadata = {f"{design.architecture}.{key}": value for key, value in settings.items()}
+    shapes = {"token_embd": (design.vocabulary, design.width)} | design.outer
+    shapes |= {
+        f"blk.{i}.{part}": shape for i in range(design.layers) for part, shape in design.layer(i).items()
+    }
+    unread = {
+        part if part.endswith(("ssm_a", ".bias")) else f"{part}.weight": Entry(
+            F32, shape, lambda *_: np.empty(0, np.uint8)
+        )
+        for part, shape in shapes.items()
+    }
+    described = Settings(metadata | {"general.architecture": design.architecture}, path)
+
+    @cache
+    def blocks(format: Format, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        return RandomWeights(format, shape, rms=design.width**-0.5).blocks.reshape(*shape[:-1], -1)
+
+    writer, rng = gguf.GGUFWriter(path, design.architecture), np.random.default_rng(0)
+    for key, value in metadata.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    writer.add_tokenizer_model("no_vocab")
+    for part, entry in quantized(Checkpoint(described, unread), dtype).tensors.items():
+        if entry.format is not F32:
+            raw = gguf.GGMLQuantizationType[entry.format.name.upper()]
+            writer.add_tensor(part, blocks(entry.format, entry.shape), raw_dtype=raw)
+        elif len(entry.shape) > 1:  # each layer's own router, so that the layers choose different experts
+            writer.add_tensor(part, rng.normal(0, entry.shape[1] ** -0.5, entry.shape).astype(np.float32))
+        else:
+            writer.add_tensor(part, np.full(entry.shape, -0.1 if part.endswith("ssm_a") else 1, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
