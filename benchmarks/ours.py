@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -14,12 +15,12 @@ from workers import Job
 
 import cera_wgpu as cw
 from cera_wgpu.kernels.cache import PAGE, Heads
-from cera_wgpu.kernels.staged import Matrix, Tiled
+from cera_wgpu.kernels.staged import Tiled
 from cera_wgpu.nn.batch import Batch, Span
 from cera_wgpu.nn.paged import paged_attention
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning.attention import AttentionLayer
-from cera_wgpu.planning.defaults import few_rows
+from cera_wgpu.planning.defaults import choices, few_rows
 from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.tuning.chain import Chain
@@ -62,9 +63,7 @@ def _few_row(problem: Problem, limits: Capabilities) -> Choice:
 
 
 def _few_row_matrix(problem: Problem, limits: Capabilities) -> Choice:
-    assert limits.matrix
-    kernel = Matrix(problem.form, False, 16, 64, 64, 1, 1, 2, 2, limits.matrix)
-    return Choice(kernel, max(512 // problem.tiles(kernel), 1))
+    return next(choices(replace(problem, m=16), limits))
 
 
 def products(chain: Chain, precision: str, kernel: str | None = None) -> Job:

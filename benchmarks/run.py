@@ -67,8 +67,8 @@ def _row(chain: Chain, entries: dict[str, Entry]) -> dict[str, Any]:
 
 
 def _beside_ggml(chain: Chain, *more: str) -> dict[str, Any]:
-    """ggml uses matrix units from 9 rows on, and so do we from 17."""
-    names = ["ours", "ggml", *more, *["ggml off"] * (chain.m > 8), *["dawn"] * (chain.m > 16)]
+    """Both ggml and we use matrix units from 9 rows on."""
+    names = ["ours", "ggml", *more, *["ggml off"] * (chain.m > 8), *["dawn"] * (chain.m > 8)]
     return _row(chain, {name: _entry(name, chain) for name in names})
 
 

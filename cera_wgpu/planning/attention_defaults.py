@@ -97,9 +97,7 @@ def _single(problem: AttentionProblem, device: Capabilities) -> Iterator[Attenti
         if queries * max(problem.depth, SHALLOW) <= (4 if problem.depth <= SHALLOW else 1) * CORES * SHALLOW:
             rows = 1  # each head reads the keys again, and in exchange the work is spread
         unroll = max(min((128 if heads.dtype == "f32" else 256) // heads.pitch, 2), 1)
-        widest = (
-            256 if rows == 1 and queries <= CORES else 128 if queries < 4 * CORES * rows or rows == 1 else 64
-        )
+        widest = 256 if rows == 1 and queries <= CORES else 128
         for width in widest, widest // 2:
             yield Decode(form, False, rows=rows, width=width, unroll=unroll, preparation=problem.preparation)
     for fewer in rows, 1:

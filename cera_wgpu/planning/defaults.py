@@ -14,6 +14,7 @@ from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.runtime.capabilities import Capabilities
 
 FEW_ROWS = 16
+INLINE_ROWS = 4  # that every workgroup can afford to round for itself
 CORES = 132  # of a large GPU
 BUSY = 256  # workgroups that give each core two
 READERS = 1 << 17  # threads that keep its memory busy
@@ -73,9 +74,11 @@ def _is_brief(problem: Problem, device: Capabilities) -> bool:
 
 def few_rows(problem: Problem, device: Capabilities) -> Iterator[Product]:
     form, rows = problem.form, _rounded_up(problem.m)
+    if problem.m in (5, 6) and form.quantized and not form.experts and not device.cpu:  # a token and a draft
+        rows = problem.m
     roundings: tuple[Rounding, ...] = ("inline", "before", "none")
     for rounding in roundings:
-        if rounding == "inline" and rows > (1 if device.cpu else 4):  # every workgroup rounds all of x
+        if rounding == "inline" and rows > (1 if device.cpu else INLINE_ROWS):
             continue
         if device.cpu:
             yield FewRow(form, False, rows, 8, 1, 4, 1, rounding)
@@ -99,7 +102,8 @@ def _few_quantized_rows(problem: Problem, device: Capabilities, rows: int, round
     slices = max(slices, 32 if rows == FEW_ROWS or rounding == "none" else 8 if form.experts else 16)
     most = 32 if rows == FEW_ROWS or device.workgroup_bytes < 32 << 10 else 64
     slices = min(slices, most, _rounded_up(runs), device.threads // 8)
-    if wide := (rows, rounding) in ((4, "inline"), (8, "before")):  # x costs more to load than a weight
+    wide = {"inline": rows >= 4, "before": 4 < rows <= 8, "none": False}[rounding]
+    if wide:  # x costs more to load than a weight
         columns = 4 // len(form.weights)
     paired = rows == FEW_ROWS or (rows == 1 and (rounding != "inline" or form.epilogue.gated))
     unroll = 2 if paired and slices < 64 and runs % (2 * slices) == 0 else 1

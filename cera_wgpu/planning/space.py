@@ -22,7 +22,7 @@ SETTINGS: dict[type[Product], dict[str, tuple[Any, ...]]] = {
         "unroll": _powers(1, 4),
         "ahead": (False, True),
         "rounding": ("inline", "before", "none"),
-        "rows": _powers(1, 16),
+        "rows": (1, 2, 4, 5, 6, 8, 16),
         "lanes": _powers(1, 64),
     },
     Tiled: {
