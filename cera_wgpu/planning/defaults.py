@@ -14,7 +14,7 @@ from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.runtime.capabilities import Capabilities
 
 FEW_ROWS = 16
-INLINE_ROWS = 4  # that every workgroup can afford to round for itself
+INLINE_ROWS = 6  # that every workgroup can afford to round for itself
 CORES = 132  # of a large GPU
 BUSY = 256  # workgroups that give each core two
 READERS = 1 << 17  # threads that keep its memory busy
