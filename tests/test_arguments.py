@@ -199,7 +199,7 @@ WRONG = {  # each takes a Q4_0 Tensor of shape (3, 32)
     cw.LimitError: [
         (lambda w: cw.nn.Rope(2**40), "head size up to 16384"),
         (lambda w: cw.nn.KVCache(np.int32(2**20), 8, np.int32(2**12)), "one binding"),
-        (lambda w: cw.nn.KVCache(1, 257, 4), "head size up to 256"),
+        (lambda w: cw.nn.KVCache(1, 513, 4), "head size up to 512"),
         (lambda w: cw.nn.rms_norm(*[np.broadcast_to(1.0, 2**21 + 1)] * 2), "2097153 .* 2097152"),
     ],
     cw.DeviceError: [
