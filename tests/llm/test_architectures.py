@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -115,6 +116,27 @@ def test_a_checkpoint_with_a_vision_tower_loads_its_language_model(tmp_path, kin
     model = randomized(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
     model.save_pretrained(tmp_path)
     assert_logits(cw.llm.load(tmp_path, precision="exact").logits(IDS), logits(model, IDS))
+
+
+def test_gpt_oss_in_mxfp4(saved, tmp_path):
+    import torch
+    from safetensors.torch import save_file
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    (folder, model), rng = saved["gpt-oss"], np.random.default_rng(0)
+    tensors = (model := deepcopy(model)).state_dict()
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, k, n = tensors[name].shape
+        blocks = torch.from_numpy(rng.integers(0, 256, (experts, n, k // 32, 16), np.uint8))
+        scales = torch.from_numpy(rng.integers(120, 124, blocks.shape[:-1], np.uint8))
+        tensors.pop(name).copy_(convert_moe_packed_tensors(blocks, scales))
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {
+        "quantization_config": {"quant_method": "mxfp4"}
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_logits(cw.llm.load(tmp_path, "f32", precision="exact").logits(IDS), logits(model, IDS))
 
 
 def test_the_recorded_logits_are_transformers(saved, tmp_path):

@@ -47,6 +47,7 @@ class Conversion:
         }
         self.names: dict[str, str] = {}  # within a layer, where the gguf package's table does not serve
         self.edits: list[tuple[tuple[str, ...], Edit]] = []  # each for the names with one of some endings
+        self.packed: tuple[str, ...] = ()  # the endings of the names of tensors that hold bytes
         self.tensors: dict[str, Entry] = {}  # that come from settings
 
     def edit(self, *endings: str, to: Callable[[Entry], Entry]) -> None:

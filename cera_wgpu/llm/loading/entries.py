@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cera_wgpu.formats import host
 from cera_wgpu.formats.layout import Bytes
-from cera_wgpu.formats.table import BF16, F16, F32
+from cera_wgpu.formats.table import BF16, F16, F32, FORMATS
 from cera_wgpu.io.entry import Entry
 
 FLOATS = (F32, F16, BF16)
@@ -100,6 +100,24 @@ def transposed(entry: Entry) -> Entry:
         return np.ascontiguousarray(np.concatenate(parts)).view(np.uint8)
 
     return _in_units(entry, (*outer, width, height), height * item, units)
+
+
+def mxfp4(blocks: Entry, scales: Entry) -> Entry:
+    """Joins transformers' two tensors. Its bytes hold neighbouring elements, and GGML's those 16 apart."""
+    format = FORMATS["mxfp4"]
+
+    def read(start: int, stop: int) -> Bytes:
+        first, last = start // format.block_bytes, stop // format.block_bytes
+        pairs = blocks.read(16 * first, 16 * last).reshape(-1, 16)
+        low, high, data = pairs[:, :8], pairs[:, 8:], np.empty((last - first, 17), np.uint8)
+        data[:, 0], data[:, 1::2], data[:, 2::2] = (
+            scales.read(first, last),
+            low & 15 | high << 4,
+            low >> 4 | high & 240,
+        )
+        return data.reshape(-1)
+
+    return Entry(format, (*scales.shape[:-1], format.block * scales.shape[-1]), read)
 
 
 @lru_cache(2)

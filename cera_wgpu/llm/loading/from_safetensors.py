@@ -97,7 +97,7 @@ def _renamed(folder: Folder, conversion: Conversion) -> dict[str, Entry]:
     tensors: dict[str, Entry] = {}
     stacks: dict[str, dict[str, Entry]] = defaultdict(dict)
     for file in _shards(folder):
-        for name, entry in open_safetensors(folder.path(file)).items():
+        for name, entry in open_safetensors(folder.path(file), conversion.packed).items():
             if not UNUSED.match(name):
                 renamed, expert = _gguf_name(name.replace("language_model.", "", 1), table, conversion.names)
                 _add(stacks[renamed] if expert else tensors, expert or renamed, entry, folder)

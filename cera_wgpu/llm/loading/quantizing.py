@@ -41,6 +41,8 @@ def quantized(checkpoint: Checkpoint, target: str) -> Checkpoint:
     for name, entry in checkpoint.tensors.items():
         format = lookup(finer.get(name, usual))
         if len(entry.shape) >= 2 and entry.format is not format and not KEPT.search(name):
+            if entry.format.name == "mxfp4" and "_exps" in name:  # as gpt-oss's are trained
+                continue
             if entry.format not in FLOATS:
                 raise FormatError(f"quantize needs float weights, but {name!r:.80} is already {entry.format}")
             tensors[name] = converted(name, entry, _fitting(format, entry))
