@@ -110,3 +110,14 @@ def test_load_safetensors(tmp_path):
     assert loaded.get("c") is None
     with pytest.raises(cw.FormatError, match="no tensor 'c'"):
         loaded["c"]
+
+
+def test_other_numbers_in_safetensors_become_what_array_makes_of_them(tmp_path):
+    arrays = {str(dtype): np.arange(6).reshape(2, 3).astype(dtype) for dtype in ("?", "i1", "u2", "i8", "f8")}
+    save_file(arrays | {"count": np.array(7), "huge": np.array([2**40])}, tmp_path / "a.safetensors")
+    loaded = cw.load_safetensors(tmp_path / "a.safetensors")
+    for name, values in arrays.items():
+        equal(loaded[name].numpy(), values.astype("f4" if name == "f8" else "i4"), strict=True)
+    assert loaded["count"].tolist() == 7
+    with pytest.raises(cw.FormatError, match="does not fit i32"):
+        loaded["huge"]

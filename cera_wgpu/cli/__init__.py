@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 
-from cera_wgpu.cli import bench, info, run, selftest, serve, tune
+from cera_wgpu.cli import bench, info, quantize, run, selftest, serve, tune
 from cera_wgpu.errors import Error
 from cera_wgpu.runtime.adapters import BACKENDS, index_or_name
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.routes import FASTEST, ROUTES
 
 # Each module has `add_arguments(parser)`, and `main(args)`, which gives the exit status or None.
-_COMMANDS = {"info": info, "selftest": selftest, "bench": bench, "tune": tune, "run": run, "serve": serve}
+_MODULES = info, selftest, bench, tune, run, serve, quantize
+_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 
@@ -12,21 +13,19 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.formats import host
 from cera_wgpu.formats.layout import Bytes
-from cera_wgpu.formats.table import BY_GGML_ID, F32, I32, Format
-from cera_wgpu.io.entry import Entry
+from cera_wgpu.formats.table import BY_GGML_ID
+from cera_wgpu.io.entry import Entry, converting
 from cera_wgpu.io.gguf_header import TensorInfo, parse
 
 MOST_ELEMENTS = 1 << 48
 
-# GGML's I8, I16, I64 and F64 are no dtypes here. They become what `array` makes of them.
-_CONVERTED: dict[int, tuple[str, Format]] = {
-    24: ("<i1", I32),
-    25: ("<i2", I32),
-    27: ("<i8", I32),
-    28: ("<f8", F32),
-}
+_CONVERTED = {
+    24: np.dtype("i1"),
+    25: np.dtype("<i2"),
+    27: np.dtype("<i8"),
+    28: np.dtype("<f8"),
+}  # by GGML's ids
 _TYPE_NAMES = {kind.value: f" ({kind.name})" for kind in GGMLQuantizationType}
 
 
@@ -79,23 +78,18 @@ class File:
 
     def entry(self, name: str) -> Entry:
         info, subject = self.tensors[name], f"{self.path}: tensor {name!r:.80}"
+
+        def read(start: int, stop: int) -> Bytes:
+            return self._read(info.offset + start, stop - start)
+
         if info.ggml_id in BY_GGML_ID:
-            stored, format = None, BY_GGML_ID[info.ggml_id]
+            entry = Entry(BY_GGML_ID[info.ggml_id], info.shape, read)
         elif info.ggml_id in _CONVERTED:
-            stored, format = _CONVERTED[info.ggml_id]
+            entry = converting(_CONVERTED[info.ggml_id], info.shape, read)
         else:
             kind = f"{info.ggml_id}{_TYPE_NAMES.get(info.ggml_id, '')}"
             raise FormatError(f"{subject} has the unknown or unsupported GGML type {kind}")
-
-        def read(start: int, stop: int) -> Bytes:
-            with _blamed_on(subject):
-                if stored is None:
-                    return self._read(info.offset + start, stop - start)
-                first, last = (at // format.block_bytes * np.dtype(stored).itemsize for at in (start, stop))
-                values = self._read(info.offset + first, last - first).view(stored)
-                return host.converted(values, format).view(np.uint8)
-
-        return Entry(format, info.shape, read)
+        return replace(entry, read=_blamed_on(subject)(entry.read))
 
     def _read(self, offset: int, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
@@ -114,5 +108,5 @@ def _least_bytes(info: TensorInfo) -> int:
     if info.ggml_id in BY_GGML_ID:
         return BY_GGML_ID[info.ggml_id].nbytes(info.shape)
     if info.ggml_id in _CONVERTED:
-        return prod(info.shape) * np.dtype(_CONVERTED[info.ggml_id][0]).itemsize
+        return prod(info.shape) * _CONVERTED[info.ggml_id].itemsize
     return min(prod(info.shape), 1)

@@ -6,14 +6,14 @@ from pathlib import Path
 from cera_wgpu.errors import FormatError, MissingTensorError
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.io.gguf import Tensors
-from cera_wgpu.io.safetensors import open_safetensors
+from cera_wgpu.io.safetensors import NUMBERS, open_safetensors
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import resolve_device
 
 
 class _Entries(dict[str, Entry]):
     def __init__(self, path: Path) -> None:
-        super().__init__(open_safetensors(path))
+        super().__init__(open_safetensors(path, lambda name: NUMBERS))
         self._path = path
 
     def __missing__(self, name: str) -> Entry:

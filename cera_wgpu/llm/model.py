@@ -1,6 +1,7 @@
 """A loaded model: text in, text out."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, Unpack, overload
 
@@ -10,10 +11,12 @@ from numpy.typing import NDArray
 from cera_wgpu.errors import FormatError
 from cera_wgpu.llm.generation import sequence
 from cera_wgpu.llm.generation.engine import Engine
+from cera_wgpu.llm.loading.files import ModelFiles
 from cera_wgpu.llm.options import Checked, Options, checked_options
 from cera_wgpu.llm.perplexity import perplexity
 from cera_wgpu.llm.prompts import Prompter
 from cera_wgpu.llm.reply import Generation, Reply
+from cera_wgpu.llm.saving import save_model
 from cera_wgpu.llm.text.chat import chat_parts
 from cera_wgpu.llm.text.tokenizer import Tokenizer, checked_text
 from cera_wgpu.llm.text.turn import Turn
@@ -27,8 +30,14 @@ Messages: TypeAlias = Sequence[Mapping[str, Any]]
 class Model:
     """What `load` returns. Threads can share one, and their replies are computed together."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer | None, ends: frozenset[int]) -> None:
-        self._engine, self._tokenizer, self._ends = engine, tokenizer, ends
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer | None,
+        ends: frozenset[int],
+        files: ModelFiles | None = None,
+    ) -> None:
+        self._engine, self._tokenizer, self._ends, self._files = engine, tokenizer, ends, files
         self._prompter = Prompter(engine, tokenizer, ends)
 
     @property
@@ -78,6 +87,22 @@ class Model:
         A text that is longer than the context is scored in windows that overlap by half.
         """
         return perplexity(self._engine, self._prompter.needed_tokenizer().prompt(checked_text(text)))
+
+    def embed(self, texts: Iterable[str | Ids], *, truncate: bool = False) -> NDArray[np.float32]:
+        """Returns a vector for each text, as an (n, width) array, pooled and normalized as the files say.
+
+        It needs an embedding model. A text that is longer than the context raises, unless `truncate` is set.
+        """
+        raise FormatError("this model generates text and gives no embeddings; load a BERT model for those")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model as a GGUF file that llama.cpp also runs. An older file stays until that is whole.
+
+        The weights are read again from the files that the model was loaded from.
+        """
+        if self._files is None:
+            raise FormatError("only a model that `load` returned can be saved")
+        save_model(self._files, path)
 
     @overload
     def generate(

@@ -26,6 +26,19 @@ class Prompt(NamedTuple):
     fresh: bool  # the reply is a text of its own, and does not continue a sentence
 
 
+def checked_ids(ids: Any, vocabulary: int) -> list[int]:
+    if isinstance(ids, str | bytes):
+        raise FormatError(f"expected token ids, got {type(ids).__name__}; tokenize turns a str into ids")
+    array = host.numbers(ids)
+    if array.ndim != 1:
+        raise ShapeError(f"token ids have one axis, got shape {array.shape}")
+    if array.size and array.dtype.kind not in "iu":
+        raise FormatError(f"token ids are integers, got {array.dtype}")
+    if (outside := array[(array < 0) | (array >= vocabulary)]).size:
+        raise RowIndexError(f"token id {outside[0]} is outside the vocabulary of {vocabulary}")
+    return list(map(int, array.tolist()))
+
+
 class Prompter:
     """Any thread may use it."""
 
@@ -42,16 +55,7 @@ class Prompter:
         return self.tokenizer
 
     def checked_ids(self, ids: Any) -> list[int]:
-        if isinstance(ids, str | bytes):
-            raise FormatError(f"expected token ids, got {type(ids).__name__}; tokenize turns a str into ids")
-        array, vocabulary = host.numbers(ids), self._engine.vocabulary
-        if array.ndim != 1:
-            raise ShapeError(f"token ids have one axis, got shape {array.shape}")
-        if array.size and array.dtype.kind not in "iu":
-            raise FormatError(f"token ids are integers, got {array.dtype}")
-        if (outside := array[(array < 0) | (array >= vocabulary)]).size:
-            raise RowIndexError(f"token id {outside[0]} is outside the vocabulary of {vocabulary}")
-        return [int(id) for id in array.tolist()]
+        return checked_ids(ids, self._engine.vocabulary)
 
     def plain(self, prompt: object, options: Checked) -> Prompt:
         """Takes a text, or ids."""

@@ -17,6 +17,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from cera_wgpu.llm.embedding import EmbeddingModel
 from cera_wgpu.llm.model import Model
 from cera_wgpu.llm.options import checked_options
 from cera_wgpu.server import requests
@@ -96,7 +97,7 @@ class Service:
     def __init__(self, model: Model, name: str) -> None:
         self._model, self._name, self._created = model, name, int(time.time())
         self.metrics, self.requests = Metrics(), 0
-        self._worker = Worker(model._engine, self.metrics)
+        self._worker = None if isinstance(model, EmbeddingModel) else Worker(model._engine, self.metrics)
         self._preparing = ThreadPoolExecutor(PREPARING_THREADS, "cera-wgpu prepare")
 
     def app(self, access: Access) -> Starlette:
@@ -113,15 +114,17 @@ class Service:
 
     @asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        self._worker.start()
+        if self._worker:
+            self._worker.start()
         try:
             yield
         finally:
             self._preparing.shutdown(wait=False, cancel_futures=True)
-            await asyncio.to_thread(self._worker.stop)
+            if self._worker:
+                await asyncio.to_thread(self._worker.stop)
 
     async def _health(self, request: Request) -> Response:
-        fault = self._worker.fault()
+        fault = self._worker.fault() if self._worker else self._model.device._stream.fault
         return Refusal(503, fault).response() if fault else _json({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:
@@ -178,6 +181,7 @@ class Service:
         return request, TextShape(self._name, tokenizer, generations, request.n, echoes)
 
     async def _answer(self, request: requests.GenerationRequest, shape: Shape, exchange: Exchange) -> None:
+        assert self._worker  # an embedding model has refused to prepare the request
         with self._worker.running(job := Job(shape.generations, request.stream)):
             await job.news()
             while request.stream:
@@ -196,15 +200,13 @@ class Service:
 
     def _embed(self, body: bytes) -> Response:
         request = requests.parsed(requests.EmbeddingRequest, body)
-        if (embed := getattr(self._model, "embed", None)) is None:
+        if not isinstance(self._model, EmbeddingModel):
             raise Refusal(400, f"{self._name} gives no embeddings; serve an embedding model for those")
-        texts = [request.input] if isinstance(request.input, str) else request.input
-        rows, packed = embed(texts).astype("<f4"), request.encoding_format == "base64"
+        ids = self._model._encoder.ids(requests.listed(request.input), truncate=False)
+        rows, packed = self._model.embed(ids).astype("<f4"), request.encoding_format == "base64"
         vectors = (base64.b64encode(row.tobytes()).decode() if packed else row.tolist() for row in rows)
         data = [{"object": "embedding", "index": i, "embedding": vector} for i, vector in enumerate(vectors)]
-        usage = dict.fromkeys(
-            ("prompt_tokens", "total_tokens"), sum(len(self._model.tokenize(t)) for t in texts)
-        )
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, ids)))
         return _json({"object": "list", "data": data, "model": self._name, "usage": usage})
 
 

@@ -95,8 +95,7 @@ class CompletionRequest(GenerationRequest):
     logprobs: Alternatives | None = None
 
     def prompts(self) -> list[Any]:
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        prompts = list(self.prompt) if several else [self.prompt]
+        prompts = listed(self.prompt)
         if len(prompts) * self.n > MOST_PROMPTS:
             raise Refusal(400, f"the number of prompts times n can be {MOST_PROMPTS} at most", "prompt")
         return prompts
@@ -124,8 +123,15 @@ class ChatRequest(GenerationRequest):
 
 class EmbeddingRequest(Body):
     model: str = ""
-    input: str | Annotated[list[str], Field(min_length=1, max_length=MOST_INPUTS)]
+    input: (
+        str | Annotated[list[str] | list[int] | list[list[int]], Field(min_length=1, max_length=MOST_INPUTS)]
+    )
     encoding_format: Literal["float", "base64"] = "float"
+
+
+def listed(given: Any) -> list[Any]:
+    """A field holds a text, a list of ids, or a list of either."""
+    return list(given) if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
 
 
 async def read_body(request: Request) -> bytes:

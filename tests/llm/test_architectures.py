@@ -14,6 +14,9 @@ from support import DATA
 from tiny import assert_logits, decoded
 
 import cera_wgpu as cw
+from cera_wgpu.cli import main
+from cera_wgpu.llm.loading.entries import floats
+from cera_wgpu.llm.loading.files import model_files
 
 pytestmark = pytest.mark.models
 
@@ -82,6 +85,17 @@ def test_from_safetensors(saved, family):
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in NOT_CONVERTED])
 def test_from_llama_cpps_converter(saved, converted, family):
     check(converted[family], saved[family][1])
+    ours, theirs = (model_files(source).checkpoint for source in (saved[family][0], converted[family]))
+    for name in ours.tensors.keys() & theirs.tensors.keys():
+        a, b = (floats(e, 0, e.nbytes // 4) for e in (ours.tensors[name], theirs.tensors[name]))
+        np.testing.assert_allclose(a, b, rtol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_saved_as_gguf(saved, tmp_path, family):
+    folder, reference = saved[family]
+    assert main(["quantize", str(folder), str(tmp_path / "a.gguf"), "--to", "f32"]) == 0
+    assert_logits(cw.llm.load(tmp_path / "a.gguf", precision="exact").logits(IDS), logits(reference, IDS))
 
 
 @pytest.mark.parametrize("family", ["lfm2moe", "qwen35", "gemma4", "gpt-oss"])

@@ -15,9 +15,8 @@ from cera_wgpu.io.safetensors import open_safetensors
 from cera_wgpu.llm.loading.assembly import default_context
 from cera_wgpu.llm.loading.checkpoint import Checkpoint
 from cera_wgpu.llm.loading.entries import floats
-from cera_wgpu.llm.loading.load import read
+from cera_wgpu.llm.loading.files import model_files
 from cera_wgpu.llm.loading.quantizing import quantized
-from cera_wgpu.llm.loading.sources import locate
 
 LLAMA3 = {
     "factor": 8.0,
@@ -32,7 +31,7 @@ def exact(source, **options):
 
 
 def checkpoint(source):
-    return read(locate(source))[0]
+    return model_files(source).checkpoint
 
 
 def llama3_divisors():

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
-import numpy as np
 import openai
 import pytest
+import tiny_bert
 from chatty import FLAG, HI, PLAIN, TOOLS, loaded, path
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
@@ -193,16 +193,20 @@ def test_response_format_tools_and_reasoning(client):
     assert (message.content, message.reasoning_content) == ("", "aa")
 
 
-def test_embeddings(client, monkeypatch):
+def test_embeddings(client, tmp_path):
     with pytest.raises(openai.BadRequestError, match="embed"):
         client.embeddings.create(model="tiny", input="a")
-    monkeypatch.setattr(
-        loaded(), "embed", lambda texts: np.float32([[len(t), 0.5] for t in texts]), raising=False
-    )
-    for options in {}, {"encoding_format": "float"}:
-        response = client.embeddings.create(model="tiny", input=["a", "hello"], **options)
-        assert [item.embedding for item in response.data] == [[1, 0.5], [5, 0.5]]
-        assert response.usage.prompt_tokens == 2
+    model = cw.llm.load(tiny_bert.folder(tmp_path), precision="exact")
+    with serving(model) as (_, client):
+        for options in {"input": tiny_bert.TEXTS}, {"input": tiny_bert.IDS, "encoding_format": "float"}:
+            response = client.embeddings.create(model="tiny", **options)
+            assert [item.embedding for item in response.data] == model.embed(tiny_bert.TEXTS).tolist()
+            assert response.usage.prompt_tokens == sum(map(len, tiny_bert.IDS))
+        assert fetch(client, "/health").status == 200
+        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+            client.embeddings.create(model="tiny", input="play " * 15)
+        with pytest.raises(openai.BadRequestError, match="embedding model"):
+            client.chat.completions.create(**CHAT)
 
 
 def test_a_model_without_a_vocabulary():

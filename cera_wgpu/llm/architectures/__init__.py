@@ -33,6 +33,8 @@ class Network(Protocol):
         """Returns the final state of each of the batch's tokens, for `head` to turn into logits."""
 
 
+ENCODER = "bert"  # in both kinds of file. It embeds, and all the others generate.
+
 ARCHITECTURES: dict[str, Callable[[Config, Weights, Cache], Network]] = {
     "llama": llama.Llama,
     "qwen2": qwen2.Qwen2,

@@ -73,8 +73,10 @@ def from_transformers(config: Settings, architecture: str = "qwen35") -> Convers
         conversion.settings[RECURRENT] = [kind == "linear_attention" for kind in types]
     key_heads, key_size = config.size("linear_num_key_heads", 16), config.size("linear_key_head_dim", 128)
     heads, size = config.size("linear_num_value_heads", 32), config.size("linear_value_head_dim", 128)
+    sections = conversion.rope_parameters().list_of("mrope_section", int, default=[11, 11, 10])
     conversion.settings |= {
         "full_attention_interval": config.size("full_attention_interval", 4),
+        "rope.dimension_sections": [*sections, 0, 0, 0, 0][:4],
         "ssm.conv_kernel": config.size("linear_conv_kernel_dim", 4),
         "ssm.group_count": key_heads,
         "ssm.state_size": key_size,

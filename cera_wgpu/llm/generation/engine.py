@@ -199,11 +199,12 @@ class Engine:
         return [sequence.ids[sequence.prompt_length :] for sequence in sequences]
 
     def tune(self, **options: Any) -> Report:
-        """Tunes the kernels of one token and of a chunk of a prompt."""
+        """Tunes the kernels of one token and of a chunk of a prompt, early and late in the context."""
 
         def workload() -> None:
             for tokens in 1, min(512, self.context):
-                self.runner.trace([tokens], tokens)
+                for depth in tokens, self.context:
+                    self.runner.trace([tokens], depth)
 
         with self._lock:
             report = tune(workload, **options)

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.llm.architectures import ARCHITECTURES
+from cera_wgpu.llm.architectures import ARCHITECTURES, ENCODER
 from cera_wgpu.llm.loading.checkpoint import Checkpoint
 from cera_wgpu.llm.loading.settings import Settings
 
 
 def gguf_checkpoint(metadata: Settings, entries: Mapping[str, Entry]) -> Checkpoint:
-    metadata.choice("general.architecture", ARCHITECTURES, "architecture")
+    metadata.choice("general.architecture", [*ARCHITECTURES, ENCODER], "architecture")
     for key in metadata.values:
         if key.startswith("prism.hadamard."):
             raise metadata.unsupported(key, "a Hadamard rotation of the activations")

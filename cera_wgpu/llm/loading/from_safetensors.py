@@ -11,8 +11,8 @@ from cera_wgpu.errors import FormatError, MissingTensorError
 from cera_wgpu.formats.table import F32
 from cera_wgpu.formats.transfer import PIECE_BYTES
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.io.safetensors import open_safetensors
-from cera_wgpu.llm.architectures import MODEL_TYPES
+from cera_wgpu.io.safetensors import BYTES, FLOATS, NUMBERS, Dtypes, open_safetensors
+from cera_wgpu.llm.architectures import ENCODER, MODEL_TYPES
 from cera_wgpu.llm.loading.checkpoint import Checkpoint
 from cera_wgpu.llm.loading.conversion import Conversion
 from cera_wgpu.llm.loading.entries import joined
@@ -37,7 +37,8 @@ def safetensors_config(folder: Folder) -> Conversion:
     folder.path("config.json")
     outer = folder.settings("config.json")
     config = outer.section("text_config") if outer.get("text_config") else outer
-    conversion = MODEL_TYPES[config.choice("model_type", MODEL_TYPES, "architecture")](config)
+    known = [*MODEL_TYPES, ENCODER] if config.get("model_type") != ENCODER else MODEL_TYPES
+    conversion = MODEL_TYPES[config.choice("model_type", known, "architecture")](config)
     _refuse_window(conversion)
     refuse_unread(conversion.config, TRANSFORMERS)
     if config is not outer:
@@ -96,8 +97,12 @@ def _renamed(folder: Folder, conversion: Conversion) -> dict[str, Entry]:
     table = gguf.get_tensor_name_map(kinds[conversion.architecture], 1)
     tensors: dict[str, Entry] = {}
     stacks: dict[str, dict[str, Entry]] = defaultdict(dict)
+
+    def dtypes(name: str) -> Dtypes:
+        return NUMBERS if UNUSED.match(name) else BYTES if name.endswith(conversion.packed) else FLOATS
+
     for file in _shards(folder):
-        for name, entry in open_safetensors(folder.path(file), conversion.packed).items():
+        for name, entry in open_safetensors(folder.path(file), dtypes).items():
             if not UNUSED.match(name):
                 renamed, expert = _gguf_name(name.replace("language_model.", "", 1), table, conversion.names)
                 _add(stacks[renamed] if expert else tensors, expert or renamed, entry, folder)

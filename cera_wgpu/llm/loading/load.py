@@ -1,25 +1,21 @@
 """From a source to a Model."""
 
 import os
-from pathlib import Path
 from typing import Literal
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.io.gguf import open_gguf
 from cera_wgpu.kernels.cache import CACHE_DTYPES
+from cera_wgpu.llm.architectures import ENCODER
+from cera_wgpu.llm.embedding import EmbeddingModel
+from cera_wgpu.llm.encoder import Encoder
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.sampling import whole_number
 from cera_wgpu.llm.loading.assembly import assembled
 from cera_wgpu.llm.loading.checkpoint import Checkpoint
-from cera_wgpu.llm.loading.from_gguf import gguf_checkpoint
-from cera_wgpu.llm.loading.from_safetensors import safetensors_checkpoint, safetensors_config
-from cera_wgpu.llm.loading.quantizing import quantized, target_format
-from cera_wgpu.llm.loading.settings import Settings
-from cera_wgpu.llm.loading.sources import Folder, locate
+from cera_wgpu.llm.loading.files import model_files
+from cera_wgpu.llm.loading.quantizing import target_format
 from cera_wgpu.llm.model import Model
 from cera_wgpu.llm.text.tokenizer import Tokenizer
-from cera_wgpu.llm.text.tokenizer_gguf import gguf_tokenizer
-from cera_wgpu.llm.text.tokenizer_json import configured_ends, json_tokenizer
 from cera_wgpu.ops.checks import is_fast
 from cera_wgpu.runtime.device import Device, model_device
 from cera_wgpu.tensor import resolve_device
@@ -51,14 +47,18 @@ def load(
         raise FormatError(f"draft must be 'ngram' or a Model, got {draft!r:.80}")
     device = model_device() if device is None else resolve_device(device)
 
-    checkpoint, tokenizer, ends = read(locate(source))
-    if format is not None:
-        checkpoint = quantized(checkpoint, format)
+    files = model_files(source, format)
+    checkpoint, tokenizer = files.checkpoint, files.tokenizer
+    if checkpoint.architecture == ENCODER:
+        if cache or draft:
+            raise FormatError("an embedding model has no cache, and takes no draft")
+        return EmbeddingModel(Encoder(checkpoint, device, precision, context), files)
     drafter = Drafter(None) if draft else None
     if isinstance(draft, Model):
         _check_draft(draft, checkpoint, tokenizer)
         drafter = Drafter(draft._engine.continuations)
-    return Model(assembled(checkpoint, device, precision, cache_dtype, context, drafter), tokenizer, ends)
+    engine = assembled(checkpoint, device, precision, cache_dtype, context, drafter)
+    return Model(engine, tokenizer, files.ends, files)
 
 
 def _check_draft(draft: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:
@@ -77,20 +77,3 @@ def _check_draft(draft: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | No
         raise FormatError(
             f"the draft has another vocabulary, of {draft._engine.vocabulary} tokens and not {table.shape[0]}"
         )
-
-
-def read(place: Path | Folder) -> tuple[Checkpoint, Tokenizer | None, frozenset[int]]:
-    """The weights, the tokenizer, and the tokens that end a generation."""
-    if isinstance(place, Folder):
-        config = safetensors_config(place)
-        tokenizer, ends = json_tokenizer(place), configured_ends(place)
-        checkpoint = safetensors_checkpoint(place, config)
-    else:
-        values, entries = open_gguf(place)
-        metadata = Settings(values, place)
-        checkpoint, tokenizer, ends = (
-            gguf_checkpoint(metadata, entries),
-            gguf_tokenizer(metadata),
-            frozenset(),
-        )
-    return checkpoint, tokenizer, (ends | tokenizer.ends) if tokenizer else ends

@@ -19,8 +19,8 @@ SUBSTITUTES = tuple(
     FORMATS[name] for name in ("q4_0", "q5_0", "q5_1", "q8_0")
 )  # blocks of 32, coarsest first
 MIXES = {"q4_k_m": "q4_k", "q5_k_m": "q5_k"}  # and the format of most of their matrices
-# Biases, routers and convolutions are small, and sensitive.
-KEPT = re.compile(r"\.bias$|ffn_gate_inp|conv(1d)?\.weight$|per_layer_model_proj")
+# Biases, routers, convolutions and tables of positions are small, and sensitive.
+KEPT = re.compile(r"\.bias$|ffn_gate_inp|conv(1d)?\.weight$|per_layer_model_proj|position_embd|token_types")
 
 
 def target_format(dtype: str) -> str:
@@ -59,13 +59,15 @@ def _finer_formats(checkpoint: Checkpoint, usual: str) -> dict[str, str]:
         found = (re.fullmatch(rf"blk\.(\d{{1,9}})\.(?:{kind})\.weight", name) for name in checkpoint.tensors)
         return sorted((int(match[1]), match[0]) for match in found if match)
 
-    config, values = checkpoint.config(), layers("attn_v|attn_qkv|attn_qkv_gate")
+    settings = checkpoint.metadata.under(checkpoint.architecture)
+    count, values = settings.size("block_count"), layers("attn_v|attn_qkv|attn_qkv_gate")
+    heads = settings.get("attention.head_count")
     finer = {"output.weight" if "output.weight" in checkpoint.tensors else "token_embd.weight": "q6_k"}
-    if config.layers == 80 and config.kv_heads(0) < config.heads:  # a 70B model, whose V is small
+    if count == 80 and settings.get("attention.head_count_kv") not in (None, heads):  # 70B, whose V is small
         finer |= {name: "q5_k" for _, name in values}
     finer |= {name: "q6_k" for i, (_, name) in enumerate(values) if favoured(i, len(values))}
-    finer |= {name: "q6_k" for i, name in layers(r"ffn_down\w*") if favoured(i, config.layers)}
-    if config.settings.get("expert_count") == 8:
+    finer |= {name: "q6_k" for i, name in layers(r"ffn_down\w*") if favoured(i, count)}
+    if settings.get("expert_count") == 8:
         finer |= {name: "q8_0" for _, name in values + layers("attn_k")}
         finer |= {name: "q5_k" for _, name in layers("attn_output")}
     return finer

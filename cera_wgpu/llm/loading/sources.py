@@ -16,6 +16,7 @@ REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 GGUF_ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 # Image encoders, draft models and importance matrices lie beside a model, and are none themselves.
 COMPANION = re.compile(r"mmproj|imatrix$|mtp-|dflash-|eagle3-|dspark-")
+INNER_FILES = ("additional_chat_templates/*", "*/config.json")  # the latter of sentence-transformers' modules
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 
 
@@ -89,8 +90,8 @@ def _visible(files: Iterable[str]) -> frozenset[str]:
 
 def _local(path: Path) -> Folder:
     try:
-        templates = (file.relative_to(path).as_posix() for file in path.glob("additional_chat_templates/*"))
-        return Folder(str(path), _visible([*os.listdir(path), *templates]), path.joinpath)
+        inner = (file.relative_to(path).as_posix() for pattern in INNER_FILES for file in path.glob(pattern))
+        return Folder(str(path), _visible([*os.listdir(path), *inner]), path.joinpath)
     except OSError as error:
         raise FormatError(f"{path}: {error.strerror or error}") from error
 

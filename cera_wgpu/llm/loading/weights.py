@@ -1,8 +1,9 @@
 """Handing a checkpoint's tensors to the blocks of a model, with their names and shapes checked."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,14 @@ from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor
 
 
+def byte_progress(label: str, tensors: Iterable[Entry], hidden: bool = False) -> "tqdm[Any]":
+    """Returns a bar over the tensors' bytes, which shows only on a terminal."""
+    size = sum(entry.nbytes for entry in tensors)
+    return tqdm(
+        desc=label, total=size, unit="B", unit_scale=True, leave=False, delay=0.5, disable=hidden or None
+    )
+
+
 class Weights:
     """Hands out each tensor once. Whatever is left at `close` would have been ignored, so it is refused.
 
@@ -28,16 +37,7 @@ class Weights:
     def __init__(self, tensors: Mapping[str, Entry], device: Device, precision: str, rehearsal: bool) -> None:
         self.device, self.precision, self._left = device, precision, dict(tensors)
         self._blank = device._executor.allocate(16) if rehearsal else None
-        size = sum(entry.nbytes for entry in self._left.values())
-        self._progress = tqdm(
-            desc="loading",
-            total=size,
-            unit="B",
-            unit_scale=True,
-            leave=False,
-            delay=0.5,
-            disable=rehearsal or None,
-        )
+        self._progress = byte_progress("loading", tensors.values(), hidden=rehearsal)
 
     def __contains__(self, name: str) -> bool:
         return name in self._left

@@ -1,0 +1,150 @@
+"""An encoder that turns each text into one vector."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gguf import PoolingType
+from numpy.typing import NDArray
+
+from cera_wgpu.errors import FormatError, ShapeError
+from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.llm.architectures.bert import Bert, BertConfig
+from cera_wgpu.llm.loading.checkpoint import Checkpoint
+from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.prompts import ContextError, checked_ids
+from cera_wgpu.llm.text.wordpiece import WordPiece, wordpiece
+from cera_wgpu.ops.matmul import matmul
+from cera_wgpu.runtime.device import Device
+from cera_wgpu.tensor import Tensor, array
+
+STEP_BYTES = 48 << 20  # of a step's largest activation, so that all of its buffers stay in the pool
+LENGTH_STEP = 8  # rows are padded to a multiple of this, so that a new length seldom needs new plans
+STEPS_AHEAD = 8  # that are launched before the first of them is read back
+
+Row = list[int]
+"""The texts that lie end to end in one row of a step, by their numbers."""
+
+
+class Encoder:
+    """Texts are packed into rows of one length, and a mask keeps each one's attention to itself."""
+
+    def __init__(self, checkpoint: Checkpoint, device: Device, precision: str, context: int | None) -> None:
+        model = checkpoint.metadata.under("bert")
+        model.expect("attention.causal", False, "causal attention in an encoder")
+        config = BertConfig(
+            layers=model.size("block_count"),
+            width=model.size("embedding_length"),
+            hidden=model.size("feed_forward_length"),
+            heads=model.size("attention.head_count"),
+            context=model.size("context_length"),
+            eps=model.number("attention.layer_norm_epsilon"),
+            activation=model.text("hidden_activation", "gelu"),
+        )
+        if config.activation not in ("gelu", "gelu_tanh", "relu"):
+            raise model.unsupported("hidden_activation", "an activation other than GELU or ReLU")
+        if config.width % config.heads:
+            raise model.error(f"{config.heads} heads do not divide a width of {config.width}")
+        self._pooling = model.get("pooling_type") or PoolingType.MEAN
+        if self._pooling not in (PoolingType.MEAN, PoolingType.CLS, PoolingType.LAST):
+            raise model.unsupported(
+                "pooling_type", "pooling other than by the mean, the first or the last token"
+            )
+        self._normalizes = model.flag("normalize_embeddings", True)  # as llama.cpp's programs do
+        self.tokenizer = wordpiece(checkpoint.metadata)
+        for rehearsal in True, False:  # the first finds faults before anything is uploaded
+            weights = Weights(checkpoint.tensors, device, precision, rehearsal)
+            self._network = Bert(config, weights)
+            weights.close()
+        self.device, self.context = device, min(context or config.context, config.context)
+        self.vocabulary, self._width = self._network.tokens.shape
+        self._step_tokens = STEP_BYTES // (4 * max(config.hidden, 3 * config.width))
+
+    def needed_tokenizer(self) -> WordPiece:
+        if self.tokenizer is None:
+            raise FormatError("this model has no tokenizer, so it takes only ids")
+        return self.tokenizer
+
+    def ids(self, texts: Iterable[Any], truncate: bool) -> list[list[int]]:
+        """Returns the ids of each text, between [CLS] and [SEP]. Ids that are given stay as they are."""
+        if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+            raise FormatError(
+                f"embed takes a list of texts, got a {type(texts).__name__}; put one text in a list"
+            )
+        return [self._ids(number, text, truncate) for number, text in enumerate(texts)]
+
+    def embed(self, ids: list[list[int]]) -> NDArray[np.float32]:
+        vectors = np.empty((len(ids), self._width), np.float32)
+        steps = list(packed([len(text) for text in ids], self._step_tokens))
+        for start in range(0, len(steps), STEPS_AHEAD):
+            launched = [
+                (rows, self._step(ids, length, rows)) for length, rows in steps[start : start + STEPS_AHEAD]
+            ]
+            for rows, pooled in launched:
+                for row, values in zip(rows, pooled.numpy()):
+                    vectors[row] = values[: len(row)]
+        if self._normalizes:
+            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return vectors
+
+    def _ids(self, number: int, text: Any, truncate: bool) -> list[int]:
+        if isinstance(text, str):
+            tokenizer = self.needed_tokenizer()
+            ids, ending = [tokenizer.first, *tokenizer.encode(text), tokenizer.last], [tokenizer.last]
+        elif not (ids := checked_ids(text, self.vocabulary)):
+            raise ShapeError(f"text {number} is an empty list of ids")
+        else:
+            ending = []
+        if len(ids) <= self.context:
+            return ids
+        if not truncate:
+            raise ContextError(
+                f"text {number} has {len(ids)} tokens, and this model takes {self.context}; "
+                "split it, or pass truncate=True"
+            )
+        return ids[: self.context - len(ending)] + ending
+
+    def _step(self, ids: Sequence[list[int]], length: int, rows: list[Row]) -> Tensor:
+        """Returns the pooled states, of shape (rows, the most texts in a row, width)."""
+        tokens, positions, owners = np.zeros((3, len(rows), length), np.int32)
+        shares = np.zeros((len(rows), max(map(len, rows)), length), np.float32)
+        for i, row in enumerate(rows):
+            start = 0
+            for place, number in enumerate(row):
+                count = len(ids[number])
+                span = np.s_[i, start : start + count]
+                tokens[span], positions[span], owners[span] = ids[number], np.arange(count), place + 1
+                if self._pooling == PoolingType.MEAN:
+                    shares[i, place, start : start + count] = 1 / count
+                else:
+                    shares[i, place, start + (count - 1) * (self._pooling == PoolingType.LAST)] = 1
+                start += count
+        mask = None
+        if (owners != 1).any():
+            owner = array(owners, device=self.device)
+            mask = owner[:, None, :, None] == owner[:, None, None, :]
+        return matmul(shares, self._network(tokens, positions, mask))
+
+
+def packed(lengths: Sequence[int], tokens: int) -> Iterator[tuple[int, list[Row]]]:
+    """Yields steps of about `tokens` tokens: the length of their rows, and the rows.
+
+    The longest text that is left sets a step's length. Each row is filled with the longest that fit.
+    """
+    waiting: dict[int, list[int]] = {}
+    for number in reversed(range(len(lengths))):
+        waiting.setdefault(lengths[number], []).append(number)
+    sizes = sorted(waiting)
+    while sizes:
+        length, rows = ceil_div(sizes[-1], LENGTH_STEP) * LENGTH_STEP, list[Row]()
+        while sizes and len(rows) < max(tokens // length, 1):
+            rows.append([])
+            room = length
+            while fitting := bisect_right(sizes, room):
+                size = sizes[fitting - 1]
+                rows[-1].append(waiting[size].pop())
+                room -= size
+                if not waiting[size]:
+                    sizes.remove(size)
+        yield length, rows

@@ -1,0 +1,45 @@
+"""What a model's source holds, read without a device."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from cera_wgpu.io.gguf import open_gguf
+from cera_wgpu.llm.architectures import ENCODER
+from cera_wgpu.llm.loading.checkpoint import Checkpoint
+from cera_wgpu.llm.loading.from_gguf import gguf_checkpoint
+from cera_wgpu.llm.loading.from_safetensors import safetensors_checkpoint, safetensors_config
+from cera_wgpu.llm.loading.from_sentence_transformers import bert_checkpoint
+from cera_wgpu.llm.loading.quantizing import quantized
+from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.loading.sources import Folder, locate
+from cera_wgpu.llm.text.tokenizer import Tokenizer
+from cera_wgpu.llm.text.tokenizer_gguf import gguf_tokenizer
+from cera_wgpu.llm.text.tokenizer_json import configured_ends, json_tokenizer
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    place: Path | Folder
+    checkpoint: Checkpoint  # whose weights are quantized as they are read
+    quantize: str | None
+    tokenizer: Tokenizer | None  # an encoder's is in the checkpoint's metadata
+    ends: frozenset[int]  # the tokens that end a generation
+
+
+def model_files(source: str | os.PathLike[str], quantize: str | None = None) -> ModelFiles:
+    place, tokenizer, ends = locate(source), None, frozenset[int]()
+    if not isinstance(place, Folder):
+        values, entries = open_gguf(place)
+        checkpoint = gguf_checkpoint(Settings(values, place), entries)
+        if checkpoint.architecture != ENCODER:
+            tokenizer = gguf_tokenizer(checkpoint.metadata)
+    elif place.settings("config.json").get("model_type") == ENCODER:
+        checkpoint = bert_checkpoint(place)
+    else:  # the weights come last, so that a refusal does not wait for their download
+        config = safetensors_config(place)
+        tokenizer, ends = json_tokenizer(place), configured_ends(place)
+        checkpoint = safetensors_checkpoint(place, config)
+    if quantize is not None:
+        checkpoint = quantized(checkpoint, quantize)
+    return ModelFiles(place, checkpoint, quantize, tokenizer, (ends | tokenizer.ends) if tokenizer else ends)

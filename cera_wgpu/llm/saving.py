@@ -1,0 +1,82 @@
+"""Writing a model as a GGUF file that llama.cpp also runs."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gguf
+from tqdm import tqdm
+
+from cera_wgpu.errors import MissingTensorError
+from cera_wgpu.formats.layout import Bytes
+from cera_wgpu.formats.table import F32
+from cera_wgpu.io.entry import Entry
+from cera_wgpu.io.gguf_writer import save_gguf
+from cera_wgpu.llm.loading.files import ModelFiles
+from cera_wgpu.llm.loading.quantizing import KEPT, converted
+from cera_wgpu.llm.loading.sources import Folder
+from cera_wgpu.llm.loading.weights import byte_progress
+from cera_wgpu.llm.text.gguf_vocabulary import gguf_vocabulary
+
+# Sizes that llama.cpp reads from keys, and this library from the columns of a tensor.
+WIDTHS = {
+    "feed_forward_length": ("ffn_down", "ffn_down_exps", "ffn_down_shexp"),
+    "expert_feed_forward_length": ("ffn_down_exps",),
+    "expert_shared_feed_forward_length": ("ffn_down_shexp",),
+}
+FILE_TYPES = {"f32": "ALL_F32", "q4_k": "MOSTLY_Q4_K_S", "q5_k": "MOSTLY_Q5_K_S", "mxfp4": "MOSTLY_MXFP4_MOE"}
+
+
+def save_model(files: ModelFiles, path: str | os.PathLike[str]) -> None:
+    metadata, tensors = dict(files.checkpoint.metadata.values), dict(files.checkpoint.tensors)
+    if isinstance(files.place, Folder):
+        metadata = _left_out(files, files.place) | metadata
+        # llama.cpp's kernels for these take only f32.
+        tensors |= {name: converted(name, e, F32) for name, e in tensors.items() if KEPT.search(name)}
+    if files.quantize:
+        metadata.pop("general.file_type", None)
+        kind = FILE_TYPES.get(files.quantize, f"MOSTLY_{files.quantize.upper()}")
+        if kind in gguf.LlamaFileType.__members__:
+            metadata["general.file_type"] = int(gguf.LlamaFileType[kind])
+        metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
+    with byte_progress("saving", tensors.values()) as bar:
+        save_gguf(path, {name: _counted(entry, bar) for name, entry in tensors.items()}, metadata)
+
+
+def _left_out(files: ModelFiles, folder: Folder) -> dict[str, Any]:
+    """The metadata that a folder keeps in other files, or leaves to the shapes of its tensors."""
+    checkpoint = files.checkpoint
+    tensors, architecture = checkpoint.tensors, checkpoint.architecture
+    if "token_embd.weight" not in tensors:
+        raise MissingTensorError(f"{folder.name} has no token embedding")
+    size = sum(tensors["token_embd.weight"].shape[:1])
+    layers = checkpoint.metadata.size(f"{architecture}.block_count")
+    sizes = {key: _width(tensors, kinds, layers) for key, kinds in WIDTHS.items()} | {"vocab_size": size}
+    metadata: dict[str, Any] = {"general.architecture": architecture, "general.name": Path(folder.name).name}
+    metadata |= {f"{architecture}.{key}": value for key, value in sizes.items() if value}
+    if checkpoint.metadata.get("tokenizer.ggml.model") is None:
+        metadata |= gguf_vocabulary(folder, files.tokenizer, size, files.ends)
+    return metadata
+
+
+def _width(tensors: Mapping[str, Entry], kinds: tuple[str, ...], layers: int) -> int | list[int]:
+    """The columns of the first kind of tensor that the model has, or a list if its layers differ in them."""
+    for kind in kinds:
+        found = (re.fullmatch(rf"blk\.(\d+)\.{kind}\.weight", name) for name in tensors)
+        widths = {int(match[1]): sum(tensors[match[0]].shape[-1:]) for match in found if match}
+        if len(set(widths.values())) == 1:
+            return max(widths.values())
+        if widths:
+            return [widths.get(layer, 0) for layer in range(min(layers, len(tensors)))]
+    return 0
+
+
+def _counted(entry: Entry, bar: "tqdm[Any]") -> Entry:
+    def read(start: int, stop: int) -> Bytes:
+        bar.update(stop - start)
+        return entry.read(start, stop)
+
+    return replace(entry, read=read)
