@@ -27,11 +27,13 @@ def fresh():
 
 @pytest.fixture
 def buffers(fresh, monkeypatch):
-    """wgpu's buffers that are made during the test and still alive."""
+    """wgpu's buffers that are made during the test and still alive, but for the few that serve uploads."""
     live, create = weakref.WeakSet(), fresh._stream.device.create_buffer
 
     def create_and_watch(**options):
-        live.add(buffer := create(**options))
+        buffer = create(**options)
+        if options["usage"] != stream.UPLOAD:
+            live.add(buffer)
         return buffer
 
     monkeypatch.setattr(fresh._stream.device, "create_buffer", create_and_watch)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType
@@ -20,7 +21,7 @@ from cera_wgpu.io.gguf_header import TensorInfo, parse
 
 MOST_ELEMENTS = 1 << 48
 
-_CONVERTED = {
+_CONVERTED: dict[int, np.dtype[Any]] = {
     24: np.dtype("i1"),
     25: np.dtype("<i2"),
     27: np.dtype("<i8"),

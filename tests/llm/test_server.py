@@ -203,8 +203,9 @@ def test_embeddings(client, tmp_path):
             assert [item.embedding for item in response.data] == model.embed(tiny_bert.TEXTS).tolist()
             assert response.usage.prompt_tokens == sum(map(len, tiny_bert.IDS))
         assert fetch(client, "/health").status == 200
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        with pytest.raises(openai.BadRequestError, match="17 tokens") as refused:
             client.embeddings.create(model="tiny", input="play " * 15)
+        assert refused.value.code == "context_length_exceeded"
         with pytest.raises(openai.BadRequestError, match="embedding model"):
             client.chat.completions.create(**CHAT)
 
