@@ -8,6 +8,7 @@ from support import DTYPES, QUANTIZED
 import cera_wgpu as cw
 from cera_wgpu.cli import main, selftest_cases
 from cera_wgpu.cli.selftest_cases import cases
+from cera_wgpu.cli.selftest_layers import LAYERS
 from cera_wgpu.cli.selftest_survey import RMS
 from cera_wgpu.formats.table import lookup
 from cera_wgpu.kernels.staged import Tiled
@@ -62,6 +63,11 @@ def test_it_passes(capsys):
     assert all(0 < float(cell) <= 1e-5 for cell in table[2][1:4])
     passed, _, count, *_ = lines[-1].split()
     assert int(passed) == int(count) >= 11
+
+
+def test_the_layers_of_models_pass(capsys):
+    assert main(["selftest", *LAYERS]) == 0
+    assert "10 of 10 checks passed" in capsys.readouterr().out
 
 
 def with_changed_kernel(old, new):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from cera_wgpu import nn
 from cera_wgpu.cli.selftest_attention import attention_cases
 from cera_wgpu.cli.selftest_general import OPERATIONS, general_cases
+from cera_wgpu.cli.selftest_layers import LAYERS, layer_cases
 from cera_wgpu.cli.selftest_survey import RMS, Case, Check, Inputs, against, cover
 from cera_wgpu.errors import FormatError
 from cera_wgpu.formats.table import FORMATS, I32
@@ -37,11 +38,12 @@ _K = (7, 32, 64, 96, 128, 256, 512, 768, 1024, 1280, 2048, 2304, 4096, 4352, 819
 
 def cases(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
     """The cases of these rows of the table, or of all, in the table's order."""
-    known = [*_FLOATS, *_QUANTIZED, *_FUSED, "conv2d", "attention", *OPERATIONS]
+    known = [*_FLOATS, *_QUANTIZED, *_FUSED, "conv2d", "attention", *OPERATIONS, *LAYERS]
     wanted = [row.lower() for row in rows] or known
     if unknown := [row for row in wanted if row not in known]:
         raise FormatError(f"selftest has no row {unknown[0]!r}; its rows are {', '.join(known)}")
     found = [case.planned(device) for case in _others() if case.row in wanted]
+    found += layer_cases()
     for group in _FLOATS, _QUANTIZED, *([row] for row in _FUSED):
         if asked := [row for row in group if row in wanted]:
             found += _matmuls(device, asked if full else group, full)

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType
@@ -21,12 +20,7 @@ from cera_wgpu.io.gguf_header import TensorInfo, parse
 
 MOST_ELEMENTS = 1 << 48
 
-_CONVERTED: dict[int, np.dtype[Any]] = {
-    24: np.dtype("i1"),
-    25: np.dtype("<i2"),
-    27: np.dtype("<i8"),
-    28: np.dtype("<f8"),
-}  # by GGML's ids
+_CONVERTED = {24: "<i1", 25: "<i2", 27: "<i8", 28: "<f8"}  # GGML's I8, I16, I64 and F64
 _TYPE_NAMES = {kind.value: f" ({kind.name})" for kind in GGMLQuantizationType}
 
 
@@ -86,7 +80,7 @@ class File:
         if info.ggml_id in BY_GGML_ID:
             entry = Entry(BY_GGML_ID[info.ggml_id], info.shape, read)
         elif info.ggml_id in _CONVERTED:
-            entry = converting(_CONVERTED[info.ggml_id], info.shape, read)
+            entry = converting(np.dtype(_CONVERTED[info.ggml_id]), info.shape, read)
         else:
             kind = f"{info.ggml_id}{_TYPE_NAMES.get(info.ggml_id, '')}"
             raise FormatError(f"{subject} has the unknown or unsupported GGML type {kind}")
@@ -109,5 +103,5 @@ def _least_bytes(info: TensorInfo) -> int:
     if info.ggml_id in BY_GGML_ID:
         return BY_GGML_ID[info.ggml_id].nbytes(info.shape)
     if info.ggml_id in _CONVERTED:
-        return prod(info.shape) * _CONVERTED[info.ggml_id].itemsize
+        return prod(info.shape) * np.dtype(_CONVERTED[info.ggml_id]).itemsize
     return min(prod(info.shape), 1)

@@ -1,0 +1,118 @@
+"""The cases of `selftest` for the kernels that only models use."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import inf
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from cera_wgpu.cli.selftest_survey import RMS, Case, Check, Inputs, against
+from cera_wgpu.formats.table import F32, I32
+from cera_wgpu.nn.batch import Batch, Span, mutable
+from cera_wgpu.nn.experts import expert_mlp, route
+from cera_wgpu.nn.joins import add_normed
+from cera_wgpu.nn.recurrent import gated_delta_rule, short_conv
+from cera_wgpu.nn.sampling import CHOSEN, RowSettings, encoded, sample
+from cera_wgpu.tensor import Tensor, array
+from cera_wgpu.tuning.reference import BOUNDS, normed, row_error, silu, softmax
+
+TOKENS = 24
+
+
+def _sampling(inputs: Inputs) -> Check:
+    """Each row draws from its few likeliest tokens, and reports the log-probability of the one it took."""
+    filters = [RowSettings(), RowSettings(1, top_k=1), RowSettings(1, top_p=1e-6), RowSettings(2, top_k=5)]
+    logits, values = inputs.normal(len(filters), 50257, spread=3)
+    data, stages = encoded(filters, len(filters), logprobs=True)
+    settings = array(np.frombuffer(data, np.int32), device=inputs.device)
+
+    def call() -> Tensor:
+        sample(logits, settings, chosen := mutable(inputs.device, I32, len(filters), 4), stages)
+        return chosen
+
+    def error(result: NDArray[Any]) -> float:
+        chosen = result.view(CHOSEN)[:, 0]
+        for row, id, setting in zip(values, chosen["id"], filters):
+            if id not in np.argsort(-row)[: max(setting.top_k, 1)]:
+                return inf
+        return row_error(chosen["logprob"], np.log(softmax(values))[range(len(filters)), chosen["id"]])
+
+    return Check(call, error)
+
+
+def _mixture(tokens: int, precision: str, inputs: Inputs) -> Check:
+    experts, width = 8, 256
+    matrices, values = zip(*(inputs.weights("q4_0", experts * width, width) for _ in range(3)))
+    gate, up, down = (w.reshape(experts, width, width) for w in values)
+    x, rows = inputs.normal(tokens, width, spread=1 / (RMS * width**0.5))
+    logits, scores = inputs.normal(tokens, experts)
+
+    def call() -> Tensor:
+        stacks = [w.reshape(experts, width, width) for w in matrices]
+        return expert_mlp(x, *route(logits, 2, normalize=True), *stacks, precision=precision)
+
+    def expected() -> Any:
+        shares = softmax(np.where(scores >= np.sort(scores)[:, -2:-1], scores, -np.inf))
+        return np.einsum("me,emn->mn", shares, (silu(rows @ gate.mT) * (rows @ up.mT)) @ down.mT)
+
+    return against(call, expected)
+
+
+def _prompt(inputs: Inputs) -> Batch:
+    batch = Batch(inputs.device, TOKENS, 1, 2, recurrent=True)
+    batch.describe([Span([0] * TOKENS, 0, [0, 1])])
+    return batch
+
+
+def _short_conv(inputs: Inputs) -> Check:
+    (x, rows), (weight, taps) = inputs.normal(TOKENS, 1000), inputs.normal(1000, 4)
+    state, batch = mutable(inputs.device, F32, 1, 3000), _prompt(inputs)
+    windows = sliding_window_view(np.pad(rows, ((3, 0), (0, 0))), 4, axis=0)
+    call = partial(short_conv, x, weight, state, batch, gated=False)
+    return against(call, lambda: silu((windows * taps).sum(-1)))
+
+
+def _delta_rule(inputs: Inputs) -> Check:
+    """One head, which forgets slowly."""
+    size = 32 if inputs.device._capabilities.cpu else 128
+    (qkv, heads), (gates, gate_rows) = inputs.normal(TOKENS, 3 * size), inputs.normal(TOKENS, size + 2)
+    (rates, (rate, bias)), (norm, weight) = inputs.normal(2, mean=-0.1, spread=0.01), inputs.normal(size)
+    operands = qkv, gates, rates, norm, mutable(inputs.device, F32, 1, size * size), _prompt(inputs)
+
+    def expected() -> Any:
+        memory, results = np.zeros((size, size)), []
+        for (q, k, v), (*z, beta, alpha) in zip(heads.reshape(TOKENS, 3, size), gate_rows):
+            q, k = q / np.linalg.norm(q), k / np.linalg.norm(k)
+            memory *= np.exp(rate * np.logaddexp(0, alpha + bias))
+            memory += np.outer(k, (v - k @ memory) / (1 + np.exp(-beta)))
+            results.append(normed(q @ memory / size**0.5, weight) * silu(np.array(z)))
+        return np.array(results)
+
+    return against(partial(gated_delta_rule, *operands, key_heads=1, eps=1e-5), expected)
+
+
+def _add_normed(inputs: Inputs) -> Check:
+    (x, rows), (norm, weight), (residual, r) = (inputs.normal(*s) for s in ((5, 2560), (2560,), (5, 2560)))
+    return against(partial(add_normed, x, norm, residual, eps=1e-5), lambda: r + normed(rows, weight))
+
+
+_PLAIN: dict[str, Callable[[Inputs], Check]] = {
+    "add_normed": _add_normed,
+    "short_conv": _short_conv,
+    "delta_rule": _delta_rule,
+    "sampling": _sampling,
+}
+LAYERS = ("mixture", *_PLAIN)
+
+
+def layer_cases() -> Iterator[Case]:
+    """An MLP has the errors of three matmuls, and a recurrence those of every token before."""
+    for precision, bound in BOUNDS.items():
+        for size, tokens in ("1 row", 1), ("few", 7), ("many", 150):
+            prepare = partial(_mixture, tokens, precision)
+            yield Case("mixture", f"{size} {precision}", f"{tokens} tokens, {precision}", 3 * bound, prepare)
+    for row, prepare_plain in _PLAIN.items():
+        yield Case(row, "other", row, BOUNDS["exact"] * (10 if row == "delta_rule" else 1), prepare_plain)
