@@ -1,7 +1,11 @@
-"""GGUF files of random weights in the shapes of real models with experts, windows or recurrent layers."""
+"""GGUF files of random weights in the shapes of real models."""
 
-from collections.abc import Callable
+import os
+import string
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +31,8 @@ class Design(NamedTuple):
     settings: dict[str, Any]
     layer: Callable[[int], Shapes]
     outer: Shapes  # beside the embedding
+    dtype: str = "q4_k_m"  # a `quantize` of `load`
+    tokenizer: bool = False
 
 
 def _heads(heads: int, kv_heads: int | list[int], size: int) -> dict[str, Any]:
@@ -47,6 +53,21 @@ def _mlp(width: int, hidden: int, *experts: int) -> Shapes:
 
 def _norms(width: int, *names: str) -> Shapes:
     return {f"{name}_norm": (width,) for name in names}
+
+
+def _llama(layers: int, width: int, hidden: int, size: int) -> Design:
+    settings = _heads(32, 8, size) | {"feed_forward_length": hidden}
+    layer = {name: shape for name, shape in _attention(width, 32, 8, size).items() if "norm" not in name}
+    layer |= _mlp(width, hidden) | _norms(width, "attn", "ffn")
+    outer = _norms(width, "output") | {"output": (128256, width)}
+    return Design("llama", layers, width, 128256, settings, lambda i: layer, outer, "q4_0", True)
+
+
+def _qwen3(layers: int, width: int, hidden: int, heads: int, dtype: str) -> Design:
+    settings = _heads(heads, 8, 128) | {"feed_forward_length": hidden}
+    layer = _attention(width, heads, 8, 128) | _mlp(width, hidden) | _norms(width, "attn", "ffn")
+    outer = _norms(width, "output")
+    return Design("qwen3", layers, width, 151936, settings, lambda i: layer, outer, dtype, True)
 
 
 def _qwen3_moe(layers: int) -> Design:
@@ -101,17 +122,40 @@ def _qwen35(layers: int) -> Design:
 
 
 DESIGNS = {
-    "Qwen3-30B-A3B": (_qwen3_moe, 24),  # half of its layers
-    "Gemma-3-4B": (_gemma3, 34),
-    "LFM2-1.2B": (_lfm2, 16),
-    "Qwen3.5-4B": (_qwen35, 32),
+    "8B": _llama(32, 4096, 14336, 128),
+    "4B": _qwen3(36, 2560, 9728, 32, "q4_k_m"),
+    "1B": _llama(16, 2048, 8192, 64),
+    "0.6B": _qwen3(28, 1024, 3072, 16, "q8_0"),
+    "Qwen3-30B-A3B": _qwen3_moe(24),  # half of its layers
+    "Gemma-3-4B": _gemma3(34),
+    "LFM2-1.2B": _lfm2(16),
+    "Qwen3.5-4B": _qwen35(32),
 }
 
 
-def write_model(name: str, path: Path, dtype: str = "q4_k_m", layers: int | None = None) -> None:
-    """Writes one of DESIGNS, which llama.cpp also runs. `dtype` is a `quantize` of `load`."""
-    make, usual = DESIGNS[name]
-    design = make(layers or usual)
+def written(names: Iterable[str], folder: Path) -> dict[str, Path]:
+    """Returns the files of some DESIGNS, and writes those that the folder lacks."""
+    paths = {name: folder / f"{name}.gguf" for name in names}
+    missing = {name: path for name, path in paths.items() if not path.exists()}
+    with ProcessPoolExecutor() as pool:
+        list(pool.map(_write, missing, missing.values()))
+    os.sync()
+    return paths
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
+    """SentencePiece's special and byte tokens, and then short strings, the shortest first."""
+    letters = "▁" + string.ascii_letters + string.digits + '.,:"{}[]'
+    words = ("".join(word) for length in (1, 2, 3) for word in product(letters, repeat=length))
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(
+        ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *islice(words, size - 259)]
+    )
+    writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * (size - 259))
+
+
+def _write(name: str, path: Path) -> None:
+    design = DESIGNS[name]
     settings = {
         "block_count": design.layers,
         "embedding_length": design.width,
@@ -143,8 +187,8 @@ def write_model(name: str, path: Path, dtype: str = "q4_k_m", layers: int | None
     for key, value in metadata.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
-    writer.add_tokenizer_model("no_vocab")
-    for part, entry in quantized(Checkpoint(described, unread), dtype).tensors.items():
+    _add_vocabulary(writer, design.vocabulary) if design.tokenizer else writer.add_tokenizer_model("no_vocab")
+    for part, entry in quantized(Checkpoint(described, unread), design.dtype).tensors.items():
         if entry.format is not F32:
             raw = gguf.GGMLQuantizationType[entry.format.name.upper()]
             writer.add_tensor(part, blocks(entry.format, entry.shape), raw_dtype=raw)

@@ -7,14 +7,16 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import generation
+import model_files
 import real_weights
+import serving
 from dense import Convolution, Matmul
 from workers import Entry, Worker, race
 
@@ -53,6 +55,10 @@ def worker(name: str) -> Worker:
 @cache
 def _scratch() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory()
+
+
+def _files(names: Iterable[str]) -> dict[str, Path]:
+    return model_files.written(names, Path(_scratch().name))
 
 
 def _entry(name: str, chain: Chain) -> Entry:
@@ -146,7 +152,15 @@ def attention() -> Rows:
 
 
 def whole_models() -> Rows:
-    yield from generation.rows(Path(_scratch().name))
+    return generation.rows(_files([*generation.DENSE, "1B"]), generation.DENSE)
+
+
+def architectures() -> Rows:
+    return generation.rows(_files(generation.OTHERS), generation.OTHERS)
+
+
+def server() -> Rows:
+    return serving.rows(_files(["8B"])["8B"], environment={"CERA_WGPU_CACHE": _scratch().name})
 
 
 def real() -> Rows:
@@ -155,8 +169,9 @@ def real() -> Rows:
 
 def tensors() -> Rows:
     if importlib.util.find_spec("torch"):
-        script = Path(__file__).with_name("tensor_ops.py")
-        yield from map(json.loads, subprocess.check_output([sys.executable, script, "--json"]).splitlines())
+        for script, *arguments in ("tensor_ops.py", "--json"), ("embeddings.py",):
+            command = [sys.executable, Path(__file__).with_name(script), *arguments]
+            yield from map(json.loads, subprocess.check_output(command).splitlines())
 
 
 GROUPS = {
@@ -172,6 +187,8 @@ GROUPS = {
         few_rows,
         attention,
         whole_models,
+        architectures,
+        server,
         real,
         tensors,
     )

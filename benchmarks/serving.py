@@ -2,9 +2,9 @@
 
     python benchmarks/serving.py MODEL.gguf [--clients 16] [--rounds 3]
 
-llama-server is measured if LLAMA_CPP_PREFIX names the folder that has bin/llama-server. Prompts are random
-ids, new in every round, so nothing comes from a cache. The contenders run one after another, each in a
-process of its own.
+llama-server is measured if LLAMA_CPP_PREFIX names the folder that has bin/llama-server; it needs a file with
+a vocabulary. Prompts are random ids, new in every round, so nothing comes from a cache. The contenders run
+one after another, each in a process of its own.
 """
 
 import argparse
@@ -26,10 +26,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gguf
-
 import cera_wgpu as cw
-from cera_wgpu.io.gguf import open_gguf
 
 WARM_ROUNDS = 2  # compile the kernels, and bring the GPU's clock up
 START_SECONDS = 300
@@ -162,41 +159,13 @@ def _complete(path: Path, load: Load, environment: dict[str, str]) -> float:
     return max(rates[WARM_ROUNDS:])
 
 
-def with_vocabulary(path: Path, folder: Path) -> Path:
-    """Returns the file, or a copy with made-up tokens if it has none, without which llama-server aborts."""
-    metadata, entries = open_gguf(path)
-    if "tokenizer.ggml.tokens" in metadata:
-        return path
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(128))]
-    words = range(len(tokens), entries["token_embd.weight"].shape[0])
-    reader = gguf.GGUFReader(path)
-    writer = gguf.GGUFWriter(folder / path.name, metadata["general.architecture"])
-    for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "tokenizer.", "general.architecture")):
-            writer.add_key_value(key, field.contents(), field.types[0], *field.types[1:2])
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list([*tokens, *(f"▁w{id}" for id in words)])
-    writer.add_token_types([2, 3, 3] + [6] * 128 + [1] * len(words))
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return folder / path.name
-
-
-def measure(path: Path, load: Load, environment: Mapping[str, str]) -> dict[str, dict[str, float]]:
-    """Returns each contender's figures. `environment` is added to that of their processes."""
-    contenders: dict[str, Callable[..., dict[str, float]]] = {"serve": ours, "complete": complete}
-    results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        if "LLAMA_CPP_PREFIX" in os.environ:
-            contenders["llama-server"], path = llama_server, with_vocabulary(path, Path(folder))
-        for name, run in contenders.items():
-            results[name] = run(path, load, environment)
-            print(name, {key: round(value, 1) for key, value in results[name].items()}, file=sys.stderr)
-    return results
+def rows(path: Path, load: Load = Load(), environment: Mapping[str, str] = {}) -> Iterator[dict[str, Any]]:  # noqa: B008
+    """Yields each contender's figures. `environment` is added to that of their processes."""
+    contenders: dict[str, Callable[..., dict[str, float]]] = {"complete": complete, "serve": ours}
+    if "LLAMA_CPP_PREFIX" in os.environ:
+        contenders["llama-server"] = llama_server
+    for name, run in contenders.items():
+        yield {"contender": name} | {key: round(v, 2) for key, v in run(path, load, environment).items()}
 
 
 def main() -> None:
@@ -205,9 +174,8 @@ def main() -> None:
     for name, default in Load._field_defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
-    print(
-        json.dumps(measure(args.model, Load(*(getattr(args, name) for name in Load._fields)), {}), indent=1)
-    )
+    for row in rows(args.model, Load(*(getattr(args, name) for name in Load._fields))):
+        print(json.dumps(row), flush=True)
 
 
 if __name__ == "__main__":
