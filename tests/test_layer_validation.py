@@ -4,12 +4,14 @@ import pytest
 from test_validation import PLAIN, validate  # noqa: F401
 
 from cera_wgpu.kernels.cache import Append, Heads, Preparation
-from cera_wgpu.kernels.layers import AddNormed, DeltaRule, ShortConv
+from cera_wgpu.kernels.layers import AddNormed, DeltaRule, GatedNorm, ShortConv
 
 KERNELS = [
     ShortConv(taps=3, gated=True),
     ShortConv(taps=4, gated=False),
-    DeltaRule(key_size=128, value_size=128),
+    DeltaRule(key_size=128, value_size=128, parts=4, tokens=8),
+    DeltaRule(key_size=256, value_size=100, parts=4, tokens=4),
+    GatedNorm(size=100),
     AddNormed(size=2560, width=256),
     Append(Heads(512, "f16"), "paged", Preparation(True, "halves", 512, value_norm=True, given="q"), rows=2),
     Append(Heads(96, "q8_0"), "paged", Preparation(False, "halves", 72, two_ropes=True), rows=1),

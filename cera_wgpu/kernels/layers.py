@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from cera_wgpu.kernels.base import BuiltIn
+from cera_wgpu.kernels.base import BuiltIn, ceil_div
 
 
 @dataclass(frozen=True)
@@ -18,26 +18,41 @@ class ShortConv(BuiltIn):
 class DeltaRule(BuiltIn):
     key_size: int  # a multiple of 4
     value_size: int
+    parts: int  # threads that share a column of the state. They divide its vectors of four.
+    tokens: int  # in shared memory at a time
 
     template = "recurrent/delta_rule.wgsl"
-    parts: ClassVar[int] = 8
+    columns: ClassVar[int] = 32
+    shares: ClassVar[int] = 8
 
     @property
     def threads(self) -> int:
-        return self.value_size
+        return self.parts * self.columns
 
     @property
-    def _token_bytes(self) -> int:
-        return 8 * self.key_size + 4 * self.value_size + 20 * self.parts + 12
-
-    @property
-    def tokens(self) -> int:
-        """The tokens in shared memory at a time."""
-        return max(min(16000 // self._token_bytes, 8), 1)
+    def groups_a_head(self) -> int:
+        return ceil_div(self.value_size, self.columns)
 
     @property
     def workgroup_bytes(self) -> int:
-        return self.tokens * self._token_bytes + 48
+        return (
+            self.tokens * (8 * self.key_size + 4 * self.columns + 16 * self.shares + 32) + 16 * self.threads
+        )
+
+
+@dataclass(frozen=True)
+class GatedNorm(BuiltIn):
+    size: int
+
+    template = "recurrent/gated_norm.wgsl"
+
+    @property
+    def threads(self) -> int:
+        return 32
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return 4 * self.threads
 
 
 @dataclass(frozen=True)

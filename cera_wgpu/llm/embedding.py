@@ -10,7 +10,7 @@ from cera_wgpu.errors import FormatError
 from cera_wgpu.llm.encoder import Encoder
 from cera_wgpu.llm.loading.files import ModelFiles
 from cera_wgpu.llm.model import Ids, Model
-from cera_wgpu.llm.prompts import checked_ids
+from cera_wgpu.llm.prompts import id_array
 from cera_wgpu.runtime.device import Device
 
 
@@ -41,7 +41,7 @@ class EmbeddingModel(Model):
         return self._encoder.needed_tokenizer().encode(text)
 
     def detokenize(self, ids: Ids) -> str:
-        return self._encoder.needed_tokenizer().decode(checked_ids(ids, self._encoder.vocabulary))
+        return self._encoder.needed_tokenizer().decode(id_array(ids, self._encoder.vocabulary).tolist())
 
     def embed(self, texts: Iterable[str | Ids], *, truncate: bool = False) -> NDArray[np.float32]:
         return self._encoder.embed(self._encoder.ids(texts, truncate))

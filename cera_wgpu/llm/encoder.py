@@ -13,7 +13,7 @@ from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.llm.architectures.bert import Bert, BertConfig
 from cera_wgpu.llm.loading.checkpoint import Checkpoint
 from cera_wgpu.llm.loading.weights import Weights
-from cera_wgpu.llm.prompts import ContextError, checked_ids
+from cera_wgpu.llm.prompts import ContextError, id_array
 from cera_wgpu.llm.text.wordpiece import WordPiece, wordpiece
 from cera_wgpu.ops.matmul import matmul
 from cera_wgpu.runtime.device import Device
@@ -66,7 +66,7 @@ class Encoder:
             raise FormatError("this model has no tokenizer, so it takes only ids")
         return self.tokenizer
 
-    def ids(self, texts: Iterable[Any], truncate: bool) -> list[list[int]]:
+    def ids(self, texts: Iterable[Any], truncate: bool) -> list[NDArray[Any]]:
         """Returns the ids of each text, between [CLS] and [SEP]. Ids that are given stay as they are."""
         if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
             raise FormatError(
@@ -74,7 +74,7 @@ class Encoder:
             )
         return [self._ids(number, text, truncate) for number, text in enumerate(texts)]
 
-    def embed(self, ids: list[list[int]]) -> NDArray[np.float32]:
+    def embed(self, ids: list[NDArray[Any]]) -> NDArray[np.float32]:
         vectors = np.empty((len(ids), self._width), np.float32)
         steps = list(packed([len(text) for text in ids], self._step_tokens))
         for start in range(0, len(steps), STEPS_AHEAD):
@@ -88,14 +88,12 @@ class Encoder:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors
 
-    def _ids(self, number: int, text: Any, truncate: bool) -> list[int]:
+    def _ids(self, number: int, text: Any, truncate: bool) -> NDArray[Any]:
         if isinstance(text, str):
             tokenizer = self.needed_tokenizer()
-            ids, ending = [tokenizer.first, *tokenizer.encode(text), tokenizer.last], [tokenizer.last]
-        elif not (ids := checked_ids(text, self.vocabulary)):
+            ids = np.array([tokenizer.first, *tokenizer.encode(text), tokenizer.last])
+        elif not len(ids := id_array(text, self.vocabulary)):
             raise ShapeError(f"text {number} is an empty list of ids")
-        else:
-            ending = []
         if len(ids) <= self.context:
             return ids
         if not truncate:
@@ -103,9 +101,9 @@ class Encoder:
                 f"text {number} has {len(ids)} tokens, and this model takes {self.context}; "
                 "split it, or pass truncate=True"
             )
-        return ids[: self.context - len(ending)] + ending
+        return np.append(ids[: self.context - 1], ids[-1]) if isinstance(text, str) else ids[: self.context]
 
-    def _step(self, ids: Sequence[list[int]], length: int, rows: list[Row]) -> Tensor:
+    def _step(self, ids: Sequence[NDArray[Any]], length: int, rows: list[Row]) -> Tensor:
         """Returns the pooled states, of shape (rows, the most texts in a row, width)."""
         tokens, positions, owners = np.zeros((3, len(rows), length), np.int32)
         shares = np.zeros((len(rows), max(map(len, rows)), length), np.float32)

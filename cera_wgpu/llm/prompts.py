@@ -4,6 +4,8 @@ import threading
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
 from cera_wgpu.errors import FormatError, LimitError, RowIndexError, ShapeError
 from cera_wgpu.formats import host
 from cera_wgpu.llm.generation.engine import Engine
@@ -26,7 +28,7 @@ class Prompt(NamedTuple):
     fresh: bool  # the reply is a text of its own, and does not continue a sentence
 
 
-def checked_ids(ids: Any, vocabulary: int) -> list[int]:
+def id_array(ids: Any, vocabulary: int) -> NDArray[Any]:
     if isinstance(ids, str | bytes):
         raise FormatError(f"expected token ids, got {type(ids).__name__}; tokenize turns a str into ids")
     array = host.numbers(ids)
@@ -36,7 +38,7 @@ def checked_ids(ids: Any, vocabulary: int) -> list[int]:
         raise FormatError(f"token ids are integers, got {array.dtype}")
     if (outside := array[(array < 0) | (array >= vocabulary)]).size:
         raise RowIndexError(f"token id {outside[0]} is outside the vocabulary of {vocabulary}")
-    return list(map(int, array.tolist()))
+    return array
 
 
 class Prompter:
@@ -55,7 +57,7 @@ class Prompter:
         return self.tokenizer
 
     def checked_ids(self, ids: Any) -> list[int]:
-        return checked_ids(ids, self._engine.vocabulary)
+        return list(map(int, id_array(ids, self._engine.vocabulary).tolist()))
 
     def plain(self, prompt: object, options: Checked) -> Prompt:
         """Takes a text, or ids."""

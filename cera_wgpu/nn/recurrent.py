@@ -1,12 +1,15 @@
 """Layers whose memory of past tokens has a fixed size: a row of a mutable matrix, which a Batch names."""
 
+from math import gcd
+
 from cera_wgpu.formats.table import F32
-from cera_wgpu.kernels.layers import DeltaRule, ShortConv
+from cera_wgpu.kernels.layers import DeltaRule, GatedNorm, ShortConv
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.nn.checks import in_one_binding
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.views import View
+from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.tensor import Tensor
 
 
@@ -64,11 +67,19 @@ def _plan_delta(
     eps: float,
 ) -> View:
     tokens, heads, value_size = qkv.shape[0], rates.size // 2, norm.size
-    kernel = DeltaRule(key_size=state.shape[1] // (heads * value_size), value_size=value_size)
-    out = plan.tensor(F32, (tokens, heads * value_size))
-    views = {"qkv": qkv, "gates": gates, "rates": rates, "norm": norm, "state": state, "slots": slots}
-    bindings = {name: in_one_binding(view) for name, view in (views | {"out": out}).items()}
+    kernel = _delta_kernel(state.shape[1] // (heads * value_size), value_size, plan.device)
+    y, out = (in_one_binding(plan.tensor(F32, (tokens, heads * value_size))) for _ in range(2))
+    views = {"qkv": qkv, "gates": gates, "rates": rates, "weight": norm, "state": state, "slots": slots}
+    bindings = {name: in_one_binding(view) for name, view in views.items()}
     parameters = {"tokens": tokens, "heads": heads, "key_heads": key_heads, "eps": eps}
     parameters |= {"qkv_stride": qkv.strides[0], "gates_base": gates.base, "gates_stride": gates.strides[0]}
-    plan.launch(kernel, spans * heads, bindings, parameters, work=4 * tokens * state.shape[1])
+    groups, work = spans * heads * kernel.groups_a_head, 4 * tokens * state.shape[1]
+    plan.launch(kernel, groups, bindings | {"out": y}, parameters, work=work)
+    plan.launch(GatedNorm(size=value_size), tokens * heads, bindings | {"y": y, "out": out}, parameters)
     return out
+
+
+def _delta_kernel(key_size: int, value_size: int, device: Capabilities) -> DeltaRule:
+    parts = gcd(key_size // 4, 4)
+    kernels = (DeltaRule(key_size=key_size, value_size=value_size, parts=parts, tokens=n) for n in (8, 4))
+    return next(kernel for kernel in kernels if kernel.fits(device))

@@ -1,40 +1,55 @@
-{# The gated delta rule, and the gated RMS norm of its result. With q and k of length 1, each token does
+{# The gated delta rule. With q and k of length 1, each token does
 
        S = decay * S;    S += k * (beta * (v - S'k))';    y = S'q / sqrt(key_size)
 
-   A workgroup takes one value head of one span, and a thread keeps one column of S in registers, so that tokens
-   follow each other without a barrier. Their inputs come to shared memory `tile` tokens at a time.
+   The columns of S are independent, so a workgroup takes a few of one value head of one span. `parts` threads keep
+   a column in registers, and their sums meet once a token. The inputs come to shared memory a tile of tokens at a
+   time, and the next tile's are in flight meanwhile.
 
    A row of `qkv` has the heads of q, k and v, and one of `gates` has those of z, then beta and alpha for each head.
-   `rates` has each head's -A, and then its bias of alpha. Parameters: key_size, value_size. #}
+   `rates` has each head's -A, and then its bias of alpha. Parameters: key_size, value_size, parts, tokens (of a tile). #}
 {% extends "lib/kernel.wgsl" %}
-{% set quads, tile, parts = key_size // 4, kernel.tokens, kernel.parts %}
+{% set quads, columns, threads, tile = key_size // 4, kernel.columns, kernel.threads, tokens %}
+{% set own_quads = range(quads // parts) %}
+{% set quad_starts, value_starts = range(0, tile * quads, threads), range(0, tile * columns, threads) %}
 
 {% block declarations %}
 {% include "lib/activations.wgsl" %}
 {% include "recurrent/slots.wgsl" %}
 const QUADS = {{ quads }}u;
-const COLUMNS = {{ value_size }}u;
-const PARTS = {{ parts }}u;  // of a sum over a head
+const VALUE_SIZE = {{ value_size }}u;
+const COLUMNS = {{ columns }}u;
+const THREADS = {{ threads }}u;
+const TILE = {{ tile }}u;
+const SHARES = {{ kernel.shares }}u;  // of a sum over q and k
 
 var<storage, read> qkv: array<f32>;
 var<storage, read> gates: array<f32>;
 var<storage, read> rates: array<f32>;
-var<storage, read> norm: array<f32>;
 var<storage, read_write> state: array<vec4<f32>>;
 var<storage, read_write> out: array<f32>;
 
+// What a token's step needs beside its vectors. The units are the factors that give q and k a length of 1.
+struct Factors { decay: f32, beta: f32, query_unit: f32, key_unit: f32, query_dot_key: f32, store: u32 }
+
 var<workgroup> queries: array<vec4<f32>, {{ tile * quads }}>;
 var<workgroup> keys: array<vec4<f32>, {{ tile * quads }}>;
-var<workgroup> values: array<f32, {{ tile * value_size }}>;  // v, and then y
-var<workgroup> steps: array<vec2<f32>, {{ tile }}>;  // decay and beta
-var<workgroup> stores: array<u32, {{ tile }}>;
-var<workgroup> dots: array<vec3<f32>, {{ tile * parts }}>;  // q.q, k.k and q.k
-var<workgroup> squares: array<f32, {{ tile * parts }}>;
+var<workgroup> values: array<f32, {{ tile * columns }}>;
+var<workgroup> factors: array<Factors, {{ tile }}>;
+var<workgroup> dots: array<vec3<f32>, {{ tile * kernel.shares }}>;  // q.q, k.k and q.k
+var<workgroup> sums: array<vec2<f32>, {{ 2 * threads }}>;  // S'q and S'k, of an even and an odd token
+
+// One thread's share of a tile.
+struct Fetched {
+    queries: array<vec4<f32>, {{ quad_starts | length }}>,
+    keys: array<vec4<f32>, {{ quad_starts | length }}>,
+    values: array<f32, {{ value_starts | length }}>,
+    beta: f32,
+    alpha: f32,
+    store: u32,
+}
 
 fn quad_at(at: u32) -> vec4<f32> { return vec4(qkv[at], qkv[at + 1u], qkv[at + 2u], qkv[at + 3u]); }
-
-fn gate_at(token: u32, column: u32) -> f32 { return gates[p.gates_base + token * p.gates_stride + column]; }
 
 // A GPU's `log` has few correct digits near 1, where slow heads need them.
 fn softplus(x: f32) -> f32 {
@@ -42,104 +57,117 @@ fn softplus(x: f32) -> f32 {
     return relu(x) + select(log(1.0 + e), e * (1.0 - e * (0.5 - e * (1.0 / 3.0 - e / 4.0))), e < 0.03);
 }
 
-fn load_tile(thread: u32, first: u32, count: u32, head: u32) {
+// Tokens past `last` repeat it. `column` is the thread's own.
+fn fetch(thread: u32, first: u32, last: u32, head: u32, column: u32) -> Fetched {
     let key_width = p.key_heads * {{ key_size }}u;
-    for (var i = thread; i < count * QUADS; i += COLUMNS) {
-        let at = (first + i / QUADS) * p.qkv_stride + head % p.key_heads * {{ key_size }}u + i % QUADS * 4u;
-        queries[i] = quad_at(at);
-        keys[i] = quad_at(at + key_width);
+    var fetched: Fetched;
+{% for start in quad_starts %}
+    {
+        let i = thread + {{ start }}u;
+        let at = min(first + i / QUADS, last) * p.qkv_stride + head % p.key_heads * {{ key_size }}u + i % QUADS * 4u;
+        fetched.queries[{{ loop.index0 }}] = quad_at(at);
+        fetched.keys[{{ loop.index0 }}] = quad_at(at + key_width);
     }
-{% for t in range(tile) %}
-    values[{{ t }}u * COLUMNS + thread] = qkv[(first + min({{ t }}u, count - 1u)) * p.qkv_stride + 2u * key_width + head * COLUMNS + thread];
 {% endfor %}
-    for (var t = thread; t < count; t += COLUMNS) {
-        let beta = gate_at(first + t, p.heads * COLUMNS + head);
-        let alpha = gate_at(first + t, p.heads * (COLUMNS + 1u) + head) + rates[p.heads + head];
-        steps[t] = vec2(exp(max(rates[head] * softplus(alpha), -128.0)), sigmoid(beta));
-        stores[t] = token_at(first + t).store;
-    }
-    workgroupBarrier();
-    for (var i = thread; i < count * PARTS; i += COLUMNS) {
-        var sums = vec3(0.0);
-        for (var j = i % PARTS; j < QUADS; j += PARTS) {
-            let q = queries[i / PARTS * QUADS + j];
-            let k = keys[i / PARTS * QUADS + j];
-            sums += vec3(dot(q, q), dot(k, k), dot(q, k));
-        }
-        dots[i] = sums;
-    }
-    workgroupBarrier();
+    let value = 2u * key_width + head * VALUE_SIZE + column;
+{% for start in value_starts %}
+    fetched.values[{{ loop.index0 }}] = qkv[min(first + (thread + {{ start }}u) / COLUMNS, last) * p.qkv_stride + value];
+{% endfor %}
+    let token = min(first + thread % TILE, last);
+    let beta_at = p.gates_base + token * p.gates_stride + p.heads * VALUE_SIZE + head;
+    fetched.beta = gates[beta_at];
+    fetched.alpha = gates[beta_at + p.heads];
+    fetched.store = token_at(token).store;
+    return fetched;
 }
 
-fn store_tile(thread: u32, first: u32, count: u32, head: u32) {
-{% for t in range(tile) %}
-    let z{{ t }} = gate_at(first + min({{ t }}u, count - 1u), head * COLUMNS + thread);
+fn stage(thread: u32, fetched: Fetched, rate: f32, alpha_bias: f32) {
+    workgroupBarrier();
+{% for start in quad_starts %}
+    if thread + {{ start }}u < TILE * QUADS {
+        queries[thread + {{ start }}u] = fetched.queries[{{ loop.index0 }}];
+        keys[thread + {{ start }}u] = fetched.keys[{{ loop.index0 }}];
+    }
+{% endfor %}
+{% for start in value_starts %}
+    if thread + {{ start }}u < TILE * COLUMNS { values[thread + {{ start }}u] = fetched.values[{{ loop.index0 }}]; }
 {% endfor %}
     workgroupBarrier();
-    for (var i = thread; i < count * PARTS; i += COLUMNS) {
-        var sum = 0.0;
-        for (var j = i % PARTS; j < COLUMNS; j += PARTS) {
-            let y = values[i / PARTS * COLUMNS + j];
-            sum += y * y;
+    for (var i = thread; i < TILE * SHARES; i += THREADS) {
+        var total = vec3(0.0);
+        for (var j = i % SHARES; j < QUADS; j += SHARES) {
+            let q = queries[i / SHARES * QUADS + j];
+            let k = keys[i / SHARES * QUADS + j];
+            total += vec3(dot(q, q), dot(k, k), dot(q, k));
         }
-        squares[i] = sum;
+        dots[i] = total;
     }
     workgroupBarrier();
-{% for t in range(tile) %}
-    if {{ t }}u < count { store_result(thread, first, {{ t }}u, head, z{{ t }}); }
-{% endfor %}
-}
-
-fn store_result(thread: u32, first: u32, t: u32, head: u32, z: f32) {
-    var sum = 0.0;
-    for (var j = 0u; j < PARTS; j++) { sum += squares[t * PARTS + j]; }
-    let normed = values[t * COLUMNS + thread] * inverseSqrt(sum / f32(COLUMNS) + bitcast<f32>(p.eps)) * norm[thread];
-    out[((first + t) * p.heads + head) * COLUMNS + thread] = normed * silu(z);
+    if thread < TILE {
+        var total = vec3(0.0);
+        for (var j = 0u; j < SHARES; j++) { total += dots[thread * SHARES + j]; }
+        let units = inverseSqrt(total.xy + 1e-6);
+        let decay = exp(max(rate * softplus(fetched.alpha + alpha_bias), -128.0));
+        factors[thread] = Factors(decay, sigmoid(fetched.beta), units.x, units.y, total.z, fetched.store);
+    }
 }
 {% endblock %}
 
 {% block main %}
-    let head = group % p.heads;
-    let span = span_at(group / p.heads);
+    let head = group / {{ kernel.groups_a_head }}u % p.heads;
+    let span = span_at(group / {{ kernel.groups_a_head }}u / p.heads);
     if span.count == 0u { return; }
-    let slot_size = p.heads * QUADS * COLUMNS;
-    let column = head * QUADS * COLUMNS + thread;
-{% for j in range(quads) %}
+    let lane = thread % COLUMNS;
+    let wanted_column = group % {{ kernel.groups_a_head }}u * COLUMNS + lane;
+    let column = min(wanted_column, VALUE_SIZE - 1u);
+    let first_quad = thread / COLUMNS * {{ own_quads | length }}u;
+    let slot_size = p.heads * QUADS * VALUE_SIZE;
+    let place = (head * QUADS + first_quad) * VALUE_SIZE + column;
+    let last = span.first + span.count - 1u;
+    let rate = rates[head];
+    let alpha_bias = rates[p.heads + head];
+    var fetched = fetch(thread, span.first, last, head, column);
+{% for j in own_quads %}
     var s{{ j }} = vec4(0.0);
 {% endfor %}
     if span.source != NO_SLOT {
-{% for j in range(quads) %}
-        s{{ j }} = state[span.source * slot_size + column + {{ j }}u * COLUMNS];
+{% for j in own_quads %}
+        s{{ j }} = state[span.source * slot_size + place + {{ j }}u * VALUE_SIZE];
 {% endfor %}
     }
 
-    for (var done = 0u; done < span.count; done += {{ tile }}u) {
-        let count = min(span.count - done, {{ tile }}u);
-        load_tile(thread, span.first + done, count, head);
-        for (var t = 0u; t < count; t++) {
-            var sums = vec3(0.0);
-            for (var j = 0u; j < PARTS; j++) { sums += dots[t * PARTS + j]; }
-            let unit = inverseSqrt(sums.xy + 1e-6);  // the factors that give q and k a length of 1
+    for (var first = span.first; first <= last; first += TILE) {
+        stage(thread, fetched, rate, alpha_bias);
+        if first + TILE <= last { fetched = fetch(thread, first + TILE, last, head, column); }
+        for (var t = 0u; t < min(last + 1u - first, TILE); t++) {
             var by_query = vec4(0.0);
             var by_key = vec4(0.0);
-{% for j in range(quads) %}
-            by_query = fma(s{{ j }}, queries[t * QUADS + {{ j }}u], by_query);
-            by_key = fma(s{{ j }}, keys[t * QUADS + {{ j }}u], by_key);
+{% for j in own_quads %}
+            let k{{ j }} = keys[t * QUADS + first_quad + {{ j }}u];
+            by_key = fma(s{{ j }}, k{{ j }}, by_key);
+            by_query = fma(s{{ j }}, queries[t * QUADS + first_quad + {{ j }}u], by_query);
 {% endfor %}
-            let decay = steps[t].x;
-            let error = values[t * COLUMNS + thread] - decay * unit.y * dot(by_key, vec4(1.0));
-            let update = steps[t].y * unit.y * error;
-            values[t * COLUMNS + thread] = (decay * dot(by_query, vec4(1.0)) + sums.z * update) * unit.x * {{ key_size ** -0.5 }};
-{% for j in range(quads) %}
-            s{{ j }} = fma(keys[t * QUADS + {{ j }}u], vec4(update), s{{ j }} * decay);
+            let row = t % 2u * THREADS;
+            sums[row + thread] = vec2(dot(by_query, vec4(1.0)), dot(by_key, vec4(1.0)));
+            workgroupBarrier();
+            let f = factors[t];
+            var sum = vec2(0.0);
+{% for part in range(parts) %}
+            sum += sums[row + {{ part }}u * COLUMNS + lane];
 {% endfor %}
-            let slot = stores[t];
-            if slot != NO_SLOT {
-{% for j in range(quads) %}
-                state[slot * slot_size + column + {{ j }}u * COLUMNS] = s{{ j }};
+            let update = f.beta * f.key_unit * (values[t * COLUMNS + lane] - f.decay * f.key_unit * sum.y);
+{% for j in own_quads %}
+            s{{ j }} = fma(k{{ j }}, vec4(update), s{{ j }} * f.decay);
+{% endfor %}
+            if thread < COLUMNS && wanted_column == column {
+                let y = (f.decay * sum.x + f.query_dot_key * update) * f.query_unit * {{ key_size ** -0.5 }};
+                out[((first + t) * p.heads + head) * VALUE_SIZE + column] = y;
+            }
+            if f.store != NO_SLOT && wanted_column == column {
+{% for j in own_quads %}
+                state[f.store * slot_size + place + {{ j }}u * VALUE_SIZE] = s{{ j }};
 {% endfor %}
             }
         }
-        store_tile(thread, span.first + done, count, head);
     }
 {% endblock %}
