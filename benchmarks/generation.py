@@ -16,6 +16,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import llama_peer
+import numpy as np
+
+import cera_wgpu as cw
+from cera_wgpu.llm.speed import decode_rate, prompt_rate, random_ids
+from cera_wgpu.runtime import background
 
 DEEP = 16384
 NEW_LENGTHS = (3, 7, 13, 20, 45, 70, 100, 150, 230, 300, 700, 1500)
@@ -42,18 +47,23 @@ class Tests(NamedTuple):
 
     prompts: tuple[int, ...] = (512,)
     sequences: tuple[int, ...] = ()
-    depths: tuple[int, ...] = ()  # of a prompt of 512. Decoding is measured at the last.
+    depths: tuple[int, ...] = ()  # of a prompt of 512
+    deep_decoding: bool = False
     options: bool = False  # samplers and a schema
     start: bool = False
     draft: str | None = None  # a smaller model, whose random weights always guess wrong
     default_route: bool = False  # as well as `dawn`
 
+    @property
+    def context(self) -> int:
+        return max(self.depths, default=2048) + 2048
+
 
 _ALL = Tests((32, 128, 512, 4096), (4, 16, 64), (DEEP,), options=True, start=True)
 DENSE = {
-    "8B": _ALL._replace(depths=(4096, 8192, DEEP), draft="1B", default_route=True),
+    "8B": _ALL._replace(depths=(4096, 8192, DEEP), deep_decoding=True, draft="1B", default_route=True),
     "4B": _ALL._replace(draft="0.6B"),
-    "0.6B": _ALL,
+    "0.6B": _ALL._replace(sequences=()),
 }
 OTHERS = {
     "Qwen3-30B-A3B": Tests(sequences=(16,)),
@@ -65,18 +75,24 @@ TESTS = DENSE | OTHERS
 def rows(paths: dict[str, Path], names: Iterable[str]) -> Iterator[dict[str, Any]]:
     for name in names:
         tests, path = TESTS[name], paths[name]
-        figures = {"llama": _llama(tests, path), "dawn": _in_a_process(name, path, "fastest")}
+        figures = {"llama": llama(tests, path), "dawn": in_a_process("speeds", name, path, "fastest")}
         if tests.default_route:
-            figures["ours"] = _in_a_process(name, path, "unchecked")
-        for test in figures["dawn"]:
-            found = {who: round(values[test], 3) for who, values in figures.items() if test in values}
-            yield {"model": name, "test": test} | found
+            figures["ours"] = in_a_process("speeds", name, path, "unchecked")
+        if tests.start:
+            figures["dawn"] |= in_a_process("start", name, path, "fastest")
+        yield from as_rows(name, figures)
 
 
-def _in_a_process(name: str, path: Path, route: str) -> Figures:
+def as_rows(name: str, figures: dict[str, Figures]) -> Iterator[dict[str, Any]]:
+    for test in figures["dawn"]:
+        found = {who: round(values[test], 3) for who, values in figures.items() if test in values}
+        yield {"model": name, "test": test} | found
+
+
+def in_a_process(part: str, name: str, path: Path, route: str) -> Figures:
     with tempfile.TemporaryDirectory() as cache:
         settings = {"CERA_WGPU_CACHE": cache, "CERA_WGPU_ROUTE": route} | llama_peer.COLD
-        command = [sys.executable, __file__, name, str(path), str(time.time())]
+        command = [sys.executable, __file__, part, name, str(path), str(time.time())]
         figures: Figures = json.loads(subprocess.check_output(command, env=os.environ | settings))
     return figures
 
@@ -85,12 +101,12 @@ def _name(prompt: int, new: int, depth: int) -> str:
     return (f"pp{prompt}" if prompt else f"tg{new}") + f" at {depth}" * bool(depth)
 
 
-def _llama(tests: Tests, path: Path) -> Figures:
+def llama(tests: Tests, path: Path) -> Figures:
     rates = llama_peer.llama_bench(path, tests.prompts, 128, [0], 4)
     if tests.depths:
-        rates |= llama_peer.llama_bench(path, [512], 128, tests.depths[-1:], 2)
-    if tests.depths[:-1]:
-        rates |= llama_peer.llama_bench(path, [512], 0, tests.depths[:-1], 2)
+        rates |= llama_peer.llama_bench(path, [512], 0, tests.depths, 2)
+    if tests.deep_decoding:
+        rates |= llama_peer.llama_bench(path, [0], 128, [DEEP], 2)
     figures = {_name(*test): rate for test, rate in rates.items()}
     if tests.sequences:
         batches = llama_peer.llama_batches(path, tests.sequences, 128, 64)
@@ -104,25 +120,21 @@ def _best(rate: Callable[[], float], repetitions: int) -> float:
     return max(rate() for _ in range(repetitions))
 
 
-def _ours(tests: Tests, path: Path, started: float) -> Figures:
-    import numpy as np
-
-    import cera_wgpu as cw
-    from cera_wgpu.llm.speed import decode_rate, prompt_rate, random_ids
-    from cera_wgpu.runtime import background
-
-    device, start = cw.default_device(), {}
+def start(path: Path, started: float) -> Figures:
+    device = cw.default_device()
     idle = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    model = cw.llm.load(path, context=max(tests.depths, default=2048) + 2048, device=device)
+    model = cw.llm.load(path, device=device)
     model.generate(random_ids(model, 32), 1)
-    if tests.start:
-        start["start, s"] = time.time() - started
-        start["memory while loading, MiB"] = (
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - idle
-        ) / 1024
-        start["worst stall, s"] = max(
-            n / prompt_rate(model, n) - n / prompt_rate(model, n) for n in NEW_LENGTHS
-        )
+    return {
+        "start, s": time.time() - started,
+        "memory while loading, MiB": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - idle) / 1024,
+        "worst stall, s": max(n / prompt_rate(model, n) - n / prompt_rate(model, n) for n in NEW_LENGTHS),
+    }
+
+
+def speeds(tests: Tests, path: Path) -> Figures:
+    device = cw.default_device()
+    model = cw.llm.load(path, context=tests.context, device=device)
     if not np.isfinite(model.logits([1, 2, 3])).all():
         raise RuntimeError("the model's logits are not finite")
     background.wait()  # for the kernels that are being compiled ahead
@@ -134,13 +146,13 @@ def _ours(tests: Tests, path: Path, started: float) -> Figures:
         figures[f"{count} sequences"] = _best(partial(decode_rate, model, 64, 128, count), 2)
     for depth in tests.depths:
         figures[_name(512, 0, depth)] = _best(partial(prompt_rate, model, 512, depth), 2)
-    for depth in tests.depths[-1:]:
-        figures[_name(0, 128, depth)] = _best(partial(decode_rate, model, 128, depth), 2)
+    if tests.deep_decoding:
+        figures[_name(0, 128, DEEP)] = _best(partial(decode_rate, model, 128, DEEP), 2)
 
     def under_schema() -> float:
-        start = time.perf_counter()
+        began = time.perf_counter()
         (reply,) = model.complete([[1]], 256, schema=SCHEMA)
-        return len(reply.ids) / (time.perf_counter() - start)
+        return len(reply.ids) / (time.perf_counter() - began)
 
     if tests.options:
         for label, options in SAMPLERS.items():
@@ -154,8 +166,10 @@ def _ours(tests: Tests, path: Path, started: float) -> Figures:
         drafter = drafted._engine.drafter
         drafter._model, drafter.note = lambda prompts, _: [[5, 6, 7, 8]], lambda *_: None
         figures["steps with 4 guesses"] = _best(partial(decode_rate, drafted, 64), 2)
-    return figures | start
+    return figures
 
 
 if __name__ == "__main__":
-    print(json.dumps(_ours(TESTS[sys.argv[1]], Path(sys.argv[2]), float(sys.argv[3]))))
+    part, name, file, launched = sys.argv[1:]
+    path = Path(file)
+    print(json.dumps(start(path, float(launched)) if part == "start" else speeds(TESTS[name], path)))

@@ -26,7 +26,7 @@ import cera_wgpu as cw
 torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 torch.backends.cudnn.benchmark = True
 PEER = "cuda" if torch.cuda.is_available() else "cpu"
-REPEATS = 16 if PEER == "cuda" else 1  # launches in a sample
+REPEATS = 48 if PEER == "cuda" else 1  # launches in a sample, which hide the wait at its end
 LENGTHS = (4096, 100, 1001, 32000, 151936)  # of a row: usual, short, odd, and two vocabularies
 BOUND = 1e-4  # of the relative error
 
@@ -158,7 +158,7 @@ def resnet_row(batch: int, image: int) -> Row:
     )
     images = np.random.default_rng(1).standard_normal((batch, 3, image, image), np.float32)
     ours, theirs = (partial(resnet18(ops), ops.array(images)) for ops in (here, there))
-    seconds = race(ours, theirs, -(-REPEATS // 4))
+    seconds = race(ours, theirs, -(-REPEATS // 8))
     return timed_row("ResNet-18", images.shape, seconds, error_of(cw.compile(ours)(), theirs()))
 
 

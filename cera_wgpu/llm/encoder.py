@@ -1,7 +1,8 @@
 """An encoder that turns each text into one vector."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from cera_wgpu.llm.loading.checkpoint import Checkpoint
 from cera_wgpu.llm.loading.weights import Weights
 from cera_wgpu.llm.prompts import ContextError, id_array
 from cera_wgpu.llm.text.wordpiece import WordPiece, wordpiece
+from cera_wgpu.ops.compile import compile
 from cera_wgpu.ops.matmul import matmul
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor, array
@@ -60,6 +62,8 @@ class Encoder:
         self.device, self.context = device, min(context or config.context, config.context)
         self.vocabulary, self._width = self._network.tokens.shape
         self._step_tokens = STEP_BYTES // (4 * max(config.hidden, 3 * config.width))
+        self._last_shape: Hashable = None
+        self._recorded: tuple[Hashable, Callable[..., Tensor]] = None, partial(_pooled, self._network)
 
     def needed_tokenizer(self) -> WordPiece:
         if self.tokenizer is None:
@@ -105,7 +109,7 @@ class Encoder:
 
     def _step(self, ids: Sequence[NDArray[Any]], length: int, rows: list[Row]) -> Tensor:
         """Returns the pooled states, of shape (rows, the most texts in a row, width)."""
-        tokens, positions, owners = np.zeros((3, len(rows), length), np.int32)
+        tokens, positions, owners = described = np.zeros((3, len(rows), length), np.int32)
         shares = np.zeros((len(rows), max(map(len, rows)), length), np.float32)
         for i, row in enumerate(rows):
             start = 0
@@ -118,11 +122,25 @@ class Encoder:
                 else:
                     shares[i, place, start + (count - 1) * (self._pooling == PoolingType.LAST)] = 1
                 start += count
-        mask = None
-        if (owners != 1).any():
-            owner = array(owners, device=self.device)
-            mask = owner[:, None, :, None] == owner[:, None, None, :]
-        return matmul(shares, self._network(tokens, positions, mask))
+        masked = bool((owners != 1).any())
+        forward = self._forward_for((shares.shape, masked))
+        return forward(array(described, device=self.device), array(shares, device=self.device), masked)
+
+    def _forward_for(self, shape: Hashable) -> Callable[..., Tensor]:
+        """A recording saves host time but holds much memory, so only the latest repeated shape has one."""
+        recorded, forward = self._recorded
+        if shape != recorded:
+            forward = partial(_pooled, self._network)
+            if shape == self._last_shape:
+                self._recorded = shape, (forward := compile(forward))
+        self._last_shape = shape
+        return forward
+
+
+def _pooled(network: Bert, described: Tensor, shares: Tensor, masked: bool) -> Tensor:
+    tokens, positions, owners = described
+    mask = owners[:, None, :, None] == owners[:, None, None, :] if masked else None
+    return matmul(shares, network(tokens, positions, mask))
 
 
 def packed(lengths: Sequence[int], tokens: int) -> Iterator[tuple[int, list[Row]]]:

@@ -36,7 +36,8 @@ def id_array(ids: Any, vocabulary: int) -> NDArray[Any]:
         raise ShapeError(f"token ids have one axis, got shape {array.shape}")
     if array.size and array.dtype.kind not in "iu":
         raise FormatError(f"token ids are integers, got {array.dtype}")
-    if (outside := array[(array < 0) | (array >= vocabulary)]).size:
+    if array.size and not 0 <= array.min() <= array.max() < vocabulary:
+        outside = array[(array < 0) | (array >= vocabulary)]
         raise RowIndexError(f"token id {outside[0]} is outside the vocabulary of {vocabulary}")
     return array
 

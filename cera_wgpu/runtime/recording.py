@@ -55,6 +55,10 @@ class Recording:
         self._effects.append(action)
 
     @property
+    def nbytes(self) -> int:
+        return self._pool.used + self._pool.idle if self._pool else 0
+
+    @property
     def steps(self) -> list[Step]:
         return [command[-1][0] for piece in self._pieces for command in piece]
 

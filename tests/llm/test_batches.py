@@ -11,6 +11,7 @@ from scipy.special import log_softmax
 from tiny import ID, IDS, VOCABULARY, Tiny, assert_logits, decoded
 
 import cera_wgpu as cw
+from cera_wgpu.llm.generation import runner
 
 TINY = Tiny()
 NO_TEXT = {"tokenizer.ggml.model": "no_vocab"}  # and so no token ends a reply
@@ -130,3 +131,10 @@ def test_nan_raises_for_its_own_sequence(tmp_path, options):
     with pytest.raises(cw.Error, match="NaN"):
         model.generate(PROMPTS[0], 3, **options)
     assert [first, *islice(healthy, 5)] == GREEDY[1][:6]
+
+
+def test_recordings_keep_to_their_memory(path, monkeypatch):
+    model = load(path)
+    monkeypatch.setattr(runner, "RECORDED_BYTES", 1)
+    assert model.generate([1, 2, 3], 3) == TINY.greedy([1, 2, 3], 3)
+    assert len(model._engine.runner._recordings) == 2

@@ -8,7 +8,7 @@ from cera_wgpu.llm.loading.weights import Weights
 from cera_wgpu.ops.copies import concat
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.take import take
-from cera_wgpu.tensor import Operand, Tensor
+from cera_wgpu.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Bert:
         self.norm = _norm(config, weights, "token_embd_norm")
         self.layers = [Layer(config, weights, f"blk.{i}") for i in range(config.layers)]
 
-    def __call__(self, ids: Operand, positions: Operand, mask: Tensor | None) -> Tensor:
+    def __call__(self, ids: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
         """Returns the final state of each token. `ids` and `positions` have shape (rows, tokens)."""
         x = self.norm(take(self.tokens, ids) + take(self.positions, positions) + self.types[0].astype("f32"))
         for layer in self.layers:

@@ -21,8 +21,8 @@ from cera_wgpu.nn.sampling import CHOSEN, RowSettings, Stages, encoded, sample
 from cera_wgpu.runtime.recording import Recording
 from cera_wgpu.tensor import Tensor, array
 
-LONGEST_REPLAY = 256  # tokens. A larger step hides the host's time, and its recording would hold much memory.
-RECORDINGS = 48
+LARGEST_REPLAY = 256 * 4096  # tokens times the model's width. A larger step hides the host's time.
+RECORDINGS, RECORDED_BYTES = 48, 512 << 20  # the least recently used go first
 
 Results = Callable[[], list[Token]]
 """Waits for a step, and returns a token for each row. Its id is -1 if the row's logits give none."""
@@ -59,7 +59,8 @@ class Runner:
         if step.spans:
             self._batch.describe(step.spans)
             shape = self._batch.shape
-            self._replay(shape, self._forward) if shape.tokens <= LONGEST_REPLAY else self._forward()
+            small = shape.tokens * min(self._width, 4096) <= LARGEST_REPLAY
+            self._replay(shape, self._forward) if small else self._forward()
         if states is not None:
             copy_rows(self._states, states)
 
@@ -75,8 +76,10 @@ class Runner:
         if key not in self._recordings:
             with (recording := Recording()).active():
                 self._recordings[key] = recording, launches()
-            if len(self._recordings) > RECORDINGS:
+            sizes = [kept.nbytes for kept, _ in self._recordings.values()]
+            while len(sizes) > RECORDINGS or (sum(sizes) > RECORDED_BYTES and len(sizes) > 2):
                 self._recordings.popitem(last=False)
+                del sizes[0]
         self._recordings.move_to_end(key)
         recording, result = self._recordings[key]
         with self.device._stream.lock, self.device._stream.checked():
