@@ -144,14 +144,14 @@ def written(names: Iterable[str], folder: Path) -> dict[str, Path]:
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
-    """SentencePiece's special and byte tokens, and then short strings, the shortest first."""
+    """SentencePiece's special tokens, ASCII's bytes, and short strings. llama-server fails on other bytes."""
     letters = "▁" + string.ascii_letters + string.digits + '.,:"{}[]'
     words = ("".join(word) for length in (1, 2, 3) for word in product(letters, repeat=length))
     writer.add_tokenizer_model("llama")
     writer.add_token_list(
-        ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *islice(words, size - 259)]
+        ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(128)), *islice(words, size - 131)]
     )
-    writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * (size - 259))
+    writer.add_token_types([2, 3, 3] + [6] * 128 + [1] * (size - 131))
 
 
 def _write(name: str, path: Path) -> None:
