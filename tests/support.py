@@ -15,7 +15,7 @@ from cera_wgpu.kernels.staged import Matrix, Tiled
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning import defaults
 from cera_wgpu.planning.problem import Choice
-from cera_wgpu.tuning.reference import BOUNDS, RandomWeights, product_error
+from cera_wgpu.tuning.reference import BOUNDS, RandomWeights, matmul_error
 
 DATA = Path(__file__).parent / "data"
 LAYER = Path(__file__).parents[1] / "examples/data/smollm2_layer.gguf"
@@ -47,7 +47,7 @@ def assert_product(y, x, w, precision="exact"):
     y = np.asarray(y)
     assert y.dtype == np.float32
     assert y.shape == (*np.broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-2])
-    assert product_error(y, x, w) <= BOUNDS[precision]
+    assert matmul_error(y, x, w) <= BOUNDS[precision]
 
 
 def sigmoid(x):

@@ -281,7 +281,8 @@ def doubling(source="f32", target="f32", declarations=""):
 
         @compute @workgroup_size(1)
         fn main() {{ y[0] = {target}(x[0]) * 2; }}
-        """
+        """,
+        checked=cw.default_device().route != "dawn",
     )
 
 

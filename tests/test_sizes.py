@@ -20,7 +20,7 @@ from support import (
 
 import cera_wgpu as cw
 from cera_wgpu.formats.table import lookup
-from cera_wgpu.tuning.reference import BOUNDS, RandomWeights, product_error, row_error
+from cera_wgpu.tuning.reference import BOUNDS, RandomWeights, matmul_error, row_error
 
 BINDING = 4112  # an odd number of vectors, so that shards end in awkward places
 EXAMPLES = 25
@@ -281,7 +281,7 @@ def test_weights_past_128_mib(common):
         y = cw.linear(x, w, precision=precision).numpy()
         assert np.count_nonzero(y) == y.size
         for rows in np.s_[:256], np.s_[::101], np.s_[-256:]:
-            assert product_error(y[:, rows], x, random.values(rows)) <= BOUNDS[precision]
+            assert matmul_error(y[:, rows], x, random.values(rows)) <= BOUNDS[precision]
     ends = [0, 30839, 30840]
     np.testing.assert_array_equal(cw.take(w, ends), random.values(ends))
 

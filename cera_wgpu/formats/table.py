@@ -44,7 +44,7 @@ class Format:
     planes: tuple[Plane, ...] = ()
     zero: int = 0
     signed: bool = False  # q can be negative
-    halves: bool = False  # the two halves of a run differ in scale or offset
+    two_scales: bool = False  # the two halves of a run differ in scale or offset
     offsets: bool = False  # the offset can be other than 0
     wide: bool = False  # the scale spans f32's range, so it comes as two factors
     codebook: Callable[[], NDArray[np.uint32]] | None = None
@@ -86,11 +86,11 @@ _QUANTIZED = (
     Format("q2_0", 42, 64, 18, (Plane("qs", 2, 16, 2, (2, 1, 4)), _d()), zero=1),
     Format("q2_k", 10, 256, 84,
            (Plane("qs", 16, 64, 8, (2, 32, 4)), Plane("scales", 0, 16, 8), Plane("dm", 80, 4)),
-           halves=True, offsets=True),
+           two_scales=True, offsets=True),
     Format("q3_k", 11, 256, 110,
            (Plane("qs", 32, 64, 8, (2, 32, 4)), Plane("qh", 0, 32, 8, (1, 32, 4)),
             Plane("scales", 96, 8, 8, (4, 8, 1)), Plane("scales_h", 104, 4, 1, (2, 4, 1)), _d(108)),
-           zero=4, halves=True),
+           zero=4, two_scales=True),
     Format("q4_k", 12, 256, 144, (Plane("qs", 16, 128, 8, (4, 32, 16)), Plane("header", 0, 16)),
            offsets=True),
     Format("q5_k", 13, 256, 176,
@@ -99,18 +99,18 @@ _QUANTIZED = (
     Format("q6_k", 14, 256, 210,
            (Plane("qs", 0, 128, 8, (4, 64, 16)), Plane("qh", 128, 64, 8, (2, 32, 4)),
             Plane("scales", 192, 16, 8), _d(208)),
-           zero=32, halves=True),
+           zero=32, two_scales=True),
     Format("iq1_s", 19, 256, 50, (Plane("qs", 2, 32, 8), Plane("qh", 34, 16, 8), _d()),
            zero=9, codebook=codebooks.iq1),
     Format("iq1_m", 29, 256, 56, (Plane("qs", 0, 32, 8), Plane("qh", 32, 16, 8), Plane("scales", 48, 8)),
-           zero=9, halves=True, codebook=codebooks.iq1),
+           zero=9, two_scales=True, codebook=codebooks.iq1),
     Format("iq2_xxs", 16, 256, 66, (Plane("qs", 2, 64, 8), _d()), signed=True, codebook=codebooks.iq2_xxs),
     Format("iq2_xs", 17, 256, 74, (Plane("qs", 2, 64, 8), Plane("scales", 66, 8, 8), _d()),
-           signed=True, halves=True, codebook=codebooks.iq2_xs),
+           signed=True, two_scales=True, codebook=codebooks.iq2_xs),
     Format("iq2_s", 22, 256, 82,
            (Plane("qs", 2, 32, 8), Plane("signs", 34, 32, 8), Plane("qh", 66, 8, 8),
             Plane("scales", 74, 8, 8), _d()),
-           signed=True, halves=True, codebook=codebooks.iq2_s),
+           signed=True, two_scales=True, codebook=codebooks.iq2_s),
     Format("iq3_xxs", 18, 256, 98, (Plane("qs", 2, 64, 8), Plane("signs", 66, 32, 8), _d()),
            signed=True, codebook=codebooks.iq3_xxs),
     Format("iq3_s", 21, 256, 110,
@@ -124,7 +124,7 @@ _QUANTIZED = (
     Format("mxfp4", 39, 32, 17, (Plane("qs", 1, 16, 1, (4, 16, 1)), Plane("e", 0, 1)),
            signed=True, wide=True, codebook=codebooks.fp4),
     Format("nvfp4", 40, 64, 36, (Plane("qs", 4, 32, 2, (4, 8, 1)), Plane("scales", 0, 4, 2)),
-           signed=True, halves=True, codebook=codebooks.fp4),
+           signed=True, two_scales=True, codebook=codebooks.fp4),
     Format("tq1_0", 34, 256, 54,
            (Plane("qa", 0, 16), Plane("qb", 16, 16), Plane("qc", 32, 16), Plane("qh", 48, 4), _d(52)),
            zero=1),

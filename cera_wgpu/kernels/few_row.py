@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.kernels.operands import ROUNDED_INT8, Operand
-from cera_wgpu.kernels.product import Product
 from cera_wgpu.runtime.capabilities import Capabilities
 
 Rounding = Literal["none", "before", "inline"]
@@ -12,7 +12,7 @@ _SUM_SLOTS = 1536  # leaves room for the largest code book in WebGPU's default 1
 
 
 @dataclass(frozen=True)
-class FewRow(Product):
+class FewRow(Matmul):
     rows: int
     lanes: int
     columns: int

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.kernels.operands import ROUNDED_F16, ROUNDED_INT8, Operand
-from cera_wgpu.kernels.product import Product
 from cera_wgpu.runtime.capabilities import Capabilities, MatrixUnits
 
 
@@ -46,7 +46,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Staged(Product):
+class Staged(Matmul):
     tile_m: int
     tile_n: int
     tile_k: int
@@ -146,7 +146,7 @@ class Tiled(Staged):
             return ["scale", "sums"] if any(w.format.offsets for w in self.form.weights) else ["scale"]
         format = stage.operand.format
         members = ("scale", "offset")[: 1 + format.offsets]
-        return [f"{member}.{half}" for member in members for half in "xy"[: 1 + format.halves]] + [
+        return [f"{member}.{half}" for member in members for half in "xy"[: 1 + format.two_scales]] + [
             "gain"
         ] * format.wide
 

@@ -13,7 +13,7 @@ from cera_wgpu.ops.swiglu import fusable
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import as_f32, map_into, power_of_two, whole_rows
 from cera_wgpu.planning.experts import Routing, in_rows, multiply_experts, token_ranges
-from cera_wgpu.planning.product import Options
+from cera_wgpu.planning.matmul import Options
 from cera_wgpu.planning.views import View, Views, addressing
 from cera_wgpu.tensor import Operand, Tensor
 

@@ -13,7 +13,7 @@ from cera_wgpu.ops.launch import launch
 from cera_wgpu.ops.linear import check_operands, plan_linear
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import whole_rows
-from cera_wgpu.planning.product import Options, multiply, spread
+from cera_wgpu.planning.matmul import Options, multiply, spread
 from cera_wgpu.planning.rounding import Norm
 from cera_wgpu.planning.views import View
 from cera_wgpu.tensor import Operand, Tensor

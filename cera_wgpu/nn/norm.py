@@ -8,7 +8,7 @@ from cera_wgpu.ops.linear import arrange
 from cera_wgpu.ops.swiglu import fusable, plan_gated
 from cera_wgpu.planning import rows
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.product import Options, multiply
+from cera_wgpu.planning.matmul import Options, multiply
 from cera_wgpu.planning.rounding import Norm
 from cera_wgpu.planning.views import View
 from cera_wgpu.tensor import Operand, Tensor

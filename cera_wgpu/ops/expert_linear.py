@@ -8,7 +8,7 @@ from cera_wgpu.ops.arguments import indices_in
 from cera_wgpu.ops.launch import device_of, launch
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.experts import Routing, in_rows, multiply_experts, token_ranges
-from cera_wgpu.planning.product import Options
+from cera_wgpu.planning.matmul import Options
 from cera_wgpu.planning.views import View, Views
 from cera_wgpu.tensor import Operand, Tensor
 

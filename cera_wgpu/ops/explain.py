@@ -11,7 +11,7 @@ from cera_wgpu.runtime.recording import Recording
 @dataclass(frozen=True)
 class Dispatch:
     variant: str
-    tile: tuple[int, ...]  # (M, N, K) of a matmul body
+    tile: tuple[int, ...]  # (M, N, K) of a matmul kernel
     route: str
     grid: tuple[int, int, int]
     wgsl: str = field(repr=False)

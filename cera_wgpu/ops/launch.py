@@ -27,7 +27,7 @@ _forced: ContextVar[Chooser | None] = ContextVar("forced", default=None)
 
 @contextmanager
 def forcing(chooser: Chooser) -> Iterator[None]:
-    """Lets the tuner and the tests choose the kernels of products."""
+    """Lets the tuner and the tests choose the kernels of matmuls."""
     token = _forced.set(chooser)
     try:
         yield

@@ -5,8 +5,8 @@ from cera_wgpu.formats.table import F32
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.long_sums import product
-from cera_wgpu.planning.product import Options, spread
+from cera_wgpu.planning.long_sums import multiply_any
+from cera_wgpu.planning.matmul import Options, spread
 from cera_wgpu.planning.views import View, Views
 from cera_wgpu.tensor import Operand, Tensor
 
@@ -40,7 +40,7 @@ def plan_linear(
     fast: bool,
 ) -> View:
     out, rows, (matrix,) = _aligned(plan, x, {"w": w}, bias, residual)
-    product(plan, w=matrix, options=Options(activation, fast), **rows)
+    multiply_any(plan, w=matrix, options=Options(activation, fast), **rows)
     return out
 
 

@@ -1,12 +1,12 @@
-"""The matrix product, by NumPy's rules."""
+"""Matrix multiplication, by NumPy's rules."""
 
 from cera_wgpu.errors import FormatError, ShapeError
 from cera_wgpu.formats.table import F32
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.long_sums import product
-from cera_wgpu.planning.product import Options
+from cera_wgpu.planning.long_sums import multiply_any
+from cera_wgpu.planning.matmul import Options
 from cera_wgpu.planning.views import View
 from cera_wgpu.tensor import Operand, Tensor
 
@@ -33,5 +33,5 @@ def _plan(plan: Builder, a: View, b: View, fast: bool) -> View:
         )
     batch = checks.broadcast(f"the batches of {a.shape} and {b.shape}", x.shape[:-2], w.shape[:-2])
     out = plan.tensor(F32, (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ())))
-    product(plan, out.reshaped(*batch, x.shape[-2], w.shape[-2]), x, w, Options(fast=fast))
+    multiply_any(plan, out.reshaped(*batch, x.shape[-2], w.shape[-2]), x, w, Options(fast=fast))
     return out

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from cera_wgpu.kernels.product import Product
+from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.runtime.device import Device, watching_shared_devices
 from cera_wgpu.runtime.executor import Step
 from cera_wgpu.runtime.pipelines import logger
@@ -68,7 +68,7 @@ def profile(device: Device | None = None) -> Iterator[Profile]:
 def _label(step: Step) -> str:
     shader = step.pipeline.shader
     words = [shader.variant]
-    if isinstance(shader, Product):
+    if isinstance(shader, Matmul):
         words += ["+".join(weight.format.name for weight in shader.form.weights), shader.arithmetic]
     if shader.tile:
         words.append("x".join(map(str, shader.tile)))

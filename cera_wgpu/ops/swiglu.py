@@ -9,7 +9,7 @@ from cera_wgpu.ops.linear import arrange, plan_linear
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import map_into
 from cera_wgpu.planning.long_sums import too_long
-from cera_wgpu.planning.product import Options, multiply
+from cera_wgpu.planning.matmul import Options, multiply
 from cera_wgpu.planning.views import View
 from cera_wgpu.tensor import Operand, Tensor
 
@@ -21,7 +21,7 @@ def swiglu(x: Operand, gate: Operand, up: Operand, *, precision: str = "exact") 
 
 
 def fusable(plan: Builder, gate: View, up: View) -> bool:
-    """One kernel steps through both weights alike, and holds both code books in workgroup memory."""
+    """One kernel steps through both weights alike, and holds both code books in shared memory."""
     checks.weights(gate=gate, up=up)
     if gate.shape != up.shape:
         raise ShapeError(f"gate and up must have one shape, got {gate.shape} and {up.shape}")

@@ -12,7 +12,7 @@ from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.runtime.program import Launch, Program
 
 Chooser = Callable[[Problem, Capabilities], Choice | None]
-"""Overrides the default choice of a product's kernel, where it gives one."""
+"""Overrides the default choice of a matmul's kernel, where it gives one."""
 
 Bindings = Mapping[str, View | int]
 Parameters = Mapping[str, int | float]

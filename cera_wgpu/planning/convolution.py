@@ -1,11 +1,11 @@
-"""The plan of a convolution: a product of the filters with the patches of the images."""
+"""The plan of a convolution: a matmul of the filters with the patches of the images."""
 
 from cera_wgpu.errors import LimitError
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import contiguous, copied, whole_rows, zeros
-from cera_wgpu.planning.long_sums import product
-from cera_wgpu.planning.product import Options, launch
-from cera_wgpu.planning.views import View, Views, halves, shape_of
+from cera_wgpu.planning.long_sums import multiply_any
+from cera_wgpu.planning.matmul import Options, launch
+from cera_wgpu.planning.views import View, Views, shape_of, split_at
 from cera_wgpu.planning.windows import Geometry, Pair, patches, unfold
 
 IMAGE, GROUP, CHANNEL, ROW, COLUMN = range(5)
@@ -58,9 +58,9 @@ def convolve(
                     "the window of one output of this convolution, over its group's channels, "
                     f"exceeds the {plan.device.binding_bytes} bytes of one binding"
                 )
-            first, second = halves(piece, axis, at)
+            first, second = split_at(piece, axis, at)
             parts = (
-                [half["w"] for half in halves({"w": image}, axis, at)] if axis < CHANNEL else [image, image]
+                [half["w"] for half in split_at({"w": image}, axis, at)] if axis < CHANNEL else [image, image]
             )
             later = corner[0] + at * (axis == ROW), corner[1] + at * (axis == COLUMN)
             waiting += [(second, parts[1], later), (first, parts[0], corner)]
@@ -78,11 +78,11 @@ def _convolve_quantized(
         shape = shape_of(source)[:4]
         axis = next((axis for axis in (0, 2, 3) if shape[axis] > 1), None)
         if axis is not None and 4 * source["out"].size > min(PATCH_BYTES, plan.device.binding_bytes):
-            waiting += zip(halves(source, axis, shape[axis] // 2), halves(band, axis, shape[axis] // 2))
+            waiting += zip(split_at(source, axis, shape[axis] // 2), split_at(band, axis, shape[axis] // 2))
             continue
         rows = unfold(plan, images, source, geometry.padding).reshaped(*shape, k)
         options, addends = Options(activation), (band.get("bias"), band.get("residual"))
-        product(plan, band["out"], rows, filters.with_axis(1), options, *addends)
+        multiply_any(plan, band["out"], rows, filters.with_axis(1), options, *addends)
 
 
 def _cropped(image: View, axis: int, first: int, count: int, geometry: Geometry) -> tuple[View, int]:

@@ -7,8 +7,8 @@ from math import ceil, sqrt
 
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.few_row import FewRow, Rounding
+from cera_wgpu.kernels.matmul import Direct, Matmul, Tiny
 from cera_wgpu.kernels.operands import Form
-from cera_wgpu.kernels.product import Direct, Product, Tiny
 from cera_wgpu.kernels.staged import Matrix, Tiled
 from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.runtime.capabilities import Capabilities
@@ -45,7 +45,7 @@ def _rounded_up(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
-def _preferred(problem: Problem, device: Capabilities) -> Iterator[Product]:
+def _preferred(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
     form, m, n, k = problem.form, problem.m, problem.n, problem.k
     if form.quantized and not device.cpu and _is_brief(problem, device):
         yield _few_quantized_rows(problem, device, 4, "inline")
@@ -72,7 +72,7 @@ def _is_brief(problem: Problem, device: Capabilities) -> bool:
     return 2 < problem.m <= 4 * FEW_ROWS and work <= (2 * BRIEF if problem.m <= unrivalled else BRIEF)
 
 
-def few_rows(problem: Problem, device: Capabilities) -> Iterator[Product]:
+def few_rows(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
     form, rows = problem.form, _rounded_up(problem.m)
     if problem.m in (5, 6) and form.quantized and not form.experts and not device.cpu:  # a token and a draft
         rows = problem.m
@@ -111,7 +111,7 @@ def _few_quantized_rows(problem: Problem, device: Capabilities, rows: int, round
     return FewRow(form, False, rows, 8, columns, max(slices, 1), unroll, rounding, ahead)
 
 
-def _matrix(problem: Problem, device: Capabilities) -> Iterator[Product]:
+def _matrix(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
     """On NVIDIA a core has only one workgroup's limit of shared memory, so tiles leave room for others."""
     units, form, m = device.matrix, problem.form, problem.m
     assert units
@@ -168,7 +168,7 @@ def _tiled(form: Form, m: int, n: int, k: int, thread_m: int, thread_n: int, int
     return Tiled(form, False, m, n // gated, k, 1, thread_m, thread_n // gated, int8)
 
 
-def _tiles(problem: Problem, device: Capabilities) -> Iterator[Product]:
+def _tiles(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
     form, m = problem.form, problem.m
     tiled = partial(_tiled, form)
     if not device.cpu:
@@ -202,7 +202,7 @@ def _matrix_splits(problem: Problem, kernel: Matrix, device: Capabilities) -> in
     return splits if problem.k - problem.k // splits >= 1024 else 1
 
 
-def _splits(problem: Problem, kernel: Product, device: Capabilities) -> int:
+def _splits(problem: Problem, kernel: Matmul, device: Capabilities) -> int:
     if device.cpu or not kernel.tile:
         return 1
     busy, shortest = BUSY, 512

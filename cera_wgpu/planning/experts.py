@@ -11,12 +11,11 @@ from cera_wgpu.errors import LimitError
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.experts import GroupPairs
 from cera_wgpu.kernels.few_row import FewRow
-from cera_wgpu.kernels.product import Product
+from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.planning import defaults
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import contiguous, copied, whole_rows, zeros
-from cera_wgpu.planning.problem import Problem
-from cera_wgpu.planning.product import (
+from cera_wgpu.planning.matmul import (
     M,
     N,
     Options,
@@ -25,7 +24,8 @@ from cera_wgpu.planning.product import (
     parameters_of,
     required_choice,
 )
-from cera_wgpu.planning.views import View, Views, halves, shape_of
+from cera_wgpu.planning.problem import Problem
+from cera_wgpu.planning.views import View, Views, shape_of, split_at
 
 MOST_PAIRS = 1 << 18  # at a time, since one workgroup sorts them
 
@@ -111,7 +111,7 @@ def multiply_experts(
         first, piece = waiting.pop()
         if cuts := [cut for view in piece.values() if (cut := view.cut())]:
             axis, at = min(cuts)
-            waiting += zip((first, first + at * (axis == 0)), halves(piece, axis, at))
+            waiting += zip((first, first + at * (axis == 0)), split_at(piece, axis, at))
         else:
             _launch(plan, piece, x, first, routing, options)
 
@@ -122,7 +122,7 @@ def _launch(plan: Builder, views: Views, x: View, first: int, routing: Routing, 
     if k > FewRow.longest_sum:
         raise LimitError(f"an expert's rows can have at most {FewRow.longest_sum} weights, got {k}")
     rows = defaults.rows_an_expert(pairs, routing.experts) if routing.sorter.fits(plan.device) else 1
-    if k > Product.longest_sum:  # which only the kernel for few rows sums whole
+    if k > Matmul.longest_sum:  # which only the kernel for few rows sums whole
         rows = min(rows, defaults.FEW_ROWS // 2)
     choice = required_choice(plan, Problem(form, rows, n, k, min(pairs, routing.experts), options.fast))
     kernel = choice.kernel

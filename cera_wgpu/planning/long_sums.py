@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from cera_wgpu.formats.table import F32
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.product import Options, multiply, spread
+from cera_wgpu.planning.matmul import Options, multiply, spread
 from cera_wgpu.planning.views import View
 
 
@@ -26,7 +26,7 @@ def _stretch(plan: Builder, out: View, x: View, w: View) -> int | None:
     return None
 
 
-def product(
+def multiply_any(
     plan: Builder,
     out: View,
     x: View,

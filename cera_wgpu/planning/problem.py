@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.few_row import FewRow
+from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.kernels.operands import Form
-from cera_wgpu.kernels.product import Product
 from cera_wgpu.kernels.staged import Matrix
 from cera_wgpu.runtime.capabilities import Capabilities
 
@@ -21,10 +21,10 @@ class Problem:
     batch: int
     fast: bool
 
-    def tiles(self, kernel: Product) -> int:
+    def tiles(self, kernel: Matmul) -> int:
         return self.batch * ceil_div(self.m, kernel.tile[0]) * ceil_div(self.n, kernel.tile[1])
 
-    def allows(self, kernel: Product, device: Capabilities) -> bool:
+    def allows(self, kernel: Matmul, device: Capabilities) -> bool:
         """Whether the kernel computes this, in arithmetic that the precision permits, on this device."""
         if isinstance(kernel, FewRow) and kernel.rows == 1 and self.m > 1 and not self.form.experts:
             return False
@@ -38,21 +38,21 @@ class Problem:
         exact = kernel.arithmetic == "f32" and not isinstance(kernel, Matrix)
         return (self.fast or exact) and kernel.fits(device)
 
-    def suits(self, kernel: Product, device: Capabilities) -> bool:
+    def suits(self, kernel: Matmul, device: Capabilities) -> bool:
         """Whether it may be chosen. Over too few blocks, int8's errors can exceed the bound."""
         return self.allows(kernel, device) and (kernel.arithmetic != "int8" or self.k >= SHORTEST_INT8)
 
 
 @dataclass(frozen=True)
 class Choice:
-    kernel: Product
+    kernel: Matmul
     splits: int = 1  # of K, to give a small output more workgroups
     route: str | None = None
 
     def on(self, form: Form) -> "Choice":
         return replace(self, kernel=replace(self.kernel, form=form))
 
-    def settled(self, problem: Problem) -> tuple[Product, int]:
+    def settled(self, problem: Problem) -> tuple[Matmul, int]:
         """The kernel to launch, and the length of its sums."""
         kernel = self.kernel
         if not kernel.tile or kernel.form.whole_sums:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.helpers import RoundF16, RoundInt8
-from cera_wgpu.kernels.product import Product
+from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import power_of_two
 from cera_wgpu.planning.views import View, addressing
@@ -20,13 +20,13 @@ class Norm:
         return {"norm_base": self.weight.base, "eps": self.eps}
 
 
-def padded_k(kernel: Product, k: int) -> int:
+def padded_k(kernel: Matmul, k: int) -> int:
     """The length of a row of x as f16. Kernels with different tiles share it where they can."""
     step = max(kernel.tile[2], 256 if k > 256 else 32) if kernel.tile else 1
     return ceil_div(k, step) * step
 
 
-def largest_buffer(kernel: Product, x: View, w: View) -> int:
+def largest_buffer(kernel: Matmul, x: View, w: View) -> int:
     """The bytes of the largest buffer that `rounded` and `weight_shifts` make."""
     k = x.shape[-1]
     if kernel.x.kind == "f16":
@@ -39,7 +39,7 @@ def _parameters(x: View, norm: Norm | None) -> dict[str, int | float]:
     return {**sizes, **addressing({"x": x}, len(x.shape) - 2), **(norm.parameters if norm else {})}
 
 
-def rounded(plan: Builder, kernel: Product, x: View, norm: Norm | None) -> dict[str, int]:
+def rounded(plan: Builder, kernel: Matmul, x: View, norm: Norm | None) -> dict[str, int]:
     """Rounds x of shape (batch..., m, k) as the kernel wants it. Returns the kernel's bindings for it."""
     k, axes = x.shape[-1], len(x.shape) - 2
     rows, parameters = x.size // k, _parameters(x, norm)

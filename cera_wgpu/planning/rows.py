@@ -10,7 +10,7 @@ from cera_wgpu.kernels.movement import Access
 from cera_wgpu.kernels.rows import Argmax, Normalize, TopK
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import as_f32, power_of_two, whole_rows, workgroup_size
-from cera_wgpu.planning.views import View, Views, addressing, collapsed, halves, pieces
+from cera_wgpu.planning.views import View, Views, addressing, collapsed, pieces, split_at
 
 LONGEST_ROW = 1 << 21  # of a normalization, whose workgroups each read the statistics of all of a row's parts
 VECTORS = (1, 2, 3, 4, 6, 8, 12, 16)  # that a thread can hold. Each is a kernel of its own.
@@ -98,7 +98,7 @@ def top_k(plan: Builder, x: View, k: int) -> View:
             _merge_sort(plan, piece["x"], piece["out"], k)
         else:
             axis = next(axis for axis, size in enumerate(shape[:-1]) if size > 1)
-            waiting += halves(piece, axis, shape[axis] // 2)
+            waiting += split_at(piece, axis, shape[axis] // 2)
     return out
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from cera_wgpu.kernels.few_row import FewRow
+from cera_wgpu.kernels.matmul import Direct, Matmul, Tiny
 from cera_wgpu.kernels.operands import Form
-from cera_wgpu.kernels.product import Direct, Product, Tiny
 from cera_wgpu.kernels.staged import Matrix, Tiled
 from cera_wgpu.runtime.capabilities import Capabilities
 
@@ -15,7 +15,7 @@ def _powers(first: int, last: int) -> tuple[int, ...]:
 
 
 _TILES = {"tile_m": _powers(16, 256), "tile_n": _powers(16, 256), "buffers": (1, 2)}
-SETTINGS: dict[type[Product], dict[str, tuple[Any, ...]]] = {
+SETTINGS: dict[type[Matmul], dict[str, tuple[Any, ...]]] = {
     FewRow: {
         "slices": _powers(1, 256),
         "columns": _powers(1, 4),
@@ -45,10 +45,10 @@ SETTINGS: dict[type[Product], dict[str, tuple[Any, ...]]] = {
 }
 
 
-def settings_of(kernel: Product) -> dict[str, Any]:
+def settings_of(kernel: Matmul) -> dict[str, Any]:
     return {name: getattr(kernel, name) for name in SETTINGS[type(kernel)]}
 
 
-def build(kind: type[Product], settings: Mapping[str, Any], form: Form, device: Capabilities) -> Product:
+def build(kind: type[Matmul], settings: Mapping[str, Any], form: Form, device: Capabilities) -> Matmul:
     more: dict[str, Any] = {"units": device.matrix} if kind is Matrix else {}
     return kind(form=form, split=False, **settings, **more)

@@ -97,12 +97,12 @@ class Table:
 
     def _checked(self, entry: Any) -> dict[str, Any]:
         """The entry with our own values in place of the file's, since settings end up in WGSL."""
-        allowed = _SETTINGS[_KERNELS[entry["body"]]]
+        allowed = _SETTINGS[_KERNELS[entry["kernel"]]]
         settings = {name: values[values.index(entry["settings"][name])] for name, values in allowed.items()}
         if type(entry["splits"]) is not int or entry["splits"] < 1 or entry["route"] not in self.routes:
             raise ValueError(f"bad splits or route in {entry}")
         return {
-            "body": entry["body"],
+            "kernel": entry["kernel"],
             "settings": settings,
             "splits": entry["splits"],
             "route": entry["route"],
@@ -113,7 +113,7 @@ class Table:
         entry = self._entries.get(name_of(problem))
         if not entry:
             return None
-        kind, settings, rest = _KERNELS[entry["body"]], entry["settings"], (entry["splits"], entry["route"])
+        kind, settings, rest = _KERNELS[entry["kernel"]], entry["settings"], (entry["splits"], entry["route"])
         if (kind in space.SETTINGS) != isinstance(problem, Problem):
             return None
         if isinstance(problem, AttentionProblem):
@@ -129,7 +129,7 @@ class Table:
             entries.pop(name, None)
             if choice:
                 entries[name] = {
-                    "body": type(choice.kernel).__name__,
+                    "kernel": type(choice.kernel).__name__,
                     "settings": settings_of(choice),
                     "splits": choice.splits,
                     "route": choice.route or self.routes[0],

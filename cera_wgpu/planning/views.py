@@ -141,7 +141,7 @@ def shape_of(views: Views) -> tuple[int, ...]:
     return next(iter(views.values())).shape
 
 
-def halves(views: Views, axis: int, at: int) -> list[Views]:
+def split_at(views: Views, axis: int, at: int) -> list[Views]:
     ranges = (0, at), (at, shape_of(views)[axis])
     return [{name: view.slice(axis, *limits) for name, view in views.items()} for limits in ranges]
 
@@ -153,7 +153,7 @@ def pieces(views: Views) -> Iterator[Views]:
         piece = waiting.pop()
         cuts = [cut for view in piece.values() if (cut := view.cut())]
         if cuts:
-            waiting += reversed(halves(piece, *min(cuts)))
+            waiting += reversed(split_at(piece, *min(cuts)))
         else:
             yield piece
 

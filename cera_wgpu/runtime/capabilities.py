@@ -21,7 +21,7 @@ _FEATURES = {
 
 
 class MatrixUnits(NamedTuple):
-    """The shape of a fragment product, the largest size of a subgroup, and the type of the operands."""
+    """The shape of a matrix unit's matmul, the largest size of a subgroup, and the type of the operands."""
 
     m: int
     n: int

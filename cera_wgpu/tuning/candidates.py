@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.few_row import FewRow
-from cera_wgpu.kernels.product import Direct, Product
+from cera_wgpu.kernels.matmul import Direct, Matmul
 from cera_wgpu.kernels.staged import Matrix, Staged, Tiled
 from cera_wgpu.planning import defaults, space
 from cera_wgpu.planning.problem import Choice, Problem
@@ -29,7 +29,7 @@ _PAIRS = (
 def seeds(problem: Problem, device: Capabilities) -> Iterator[Choice]:
     """The default, what it would fall back to, and the kernels that are the default at nearby sizes."""
     yield from defaults.choices(problem, device)
-    others: list[Product] = [Direct(problem.form, False, 4)] if problem.m <= 32 else []
+    others: list[Matmul] = [Direct(problem.form, False, 4)] if problem.m <= 32 else []
     if problem.m <= 4 * defaults.FEW_ROWS:
         others += defaults.few_rows(replace(problem, m=min(problem.m, defaults.FEW_ROWS)), device)
     yield from (Choice(kernel) for kernel in others if problem.suits(kernel, device))
@@ -58,7 +58,7 @@ def neighbours(
                     yield replace(choice, kernel=other)
 
 
-def worth_compiling(kernel: Product, problem: Problem, device: Capabilities) -> bool:
+def worth_compiling(kernel: Matmul, problem: Problem, device: Capabilities) -> bool:
     """Kernels are unrolled. One that outgrows the registers is slow, and can take minutes to compile."""
     weights, room = len(problem.form.weights), 1 if device.cpu else 2
     if isinstance(kernel, FewRow):

@@ -1,4 +1,4 @@
-"""The benchmarks' workload: products that each wait for the last, over more weights than a cache holds."""
+"""The benchmarks' workload: matmuls that each wait for the last, over more weights than a cache holds."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from cera_wgpu.ops.compile import compile
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor, array, from_blocks
-from cera_wgpu.tuning.reference import RandomWeights, product_error
+from cera_wgpu.tuning.reference import RandomWeights, matmul_error
 from cera_wgpu.tuning.workload import sample
 
 
@@ -76,18 +76,18 @@ class Chain:
 
     @property
     def length(self) -> int:
-        """Enough products to hide the cost of starting and of waiting."""
+        """Enough matmuls to hide the cost of starting and of waiting."""
         wanted = 1 if self.small else min(2e12 / self.flops, 256)
         return 2 * self.copies * max(round(wanted / 2 / self.copies), 1)
 
     def error(self, last: Sequence[NDArray[Any]]) -> float:
-        """Of the last two products, given the last three values, on a sample of rows and columns."""
+        """Of the last two matmuls, given the last three values, on a sample of rows and columns."""
         rows, errors = sample(self.m, 8), []
         for x, y, w in zip(last, last[1:], self.weights):
             if not (np.isfinite(y).all() and y.any()):
                 return np.inf
             columns = sample(w.shape[0], 256)
-            errors.append(product_error(y[np.ix_(rows, columns)], x[rows], w.values(columns)))
+            errors.append(matmul_error(y[np.ix_(rows, columns)], x[rows], w.values(columns)))
         return max(errors)
 
     def on(self, device: Device, precision: str) -> Callable[[], tuple[Tensor, ...]]:

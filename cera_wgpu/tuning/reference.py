@@ -129,7 +129,7 @@ def row_error(y: NDArray[Any], reference: NDArray[Any], floor: NDArray[Any] | fl
     return float(np.where(np.isnan(errors), np.inf, errors).max())
 
 
-def product_error(y: NDArray[Any], x: NDArray[Any], w: NDArray[Any]) -> float:
+def matmul_error(y: NDArray[Any], x: NDArray[Any], w: NDArray[Any]) -> float:
     """The error of y = x @ w.mT, to be held against BOUNDS. Narrow rows can cancel, and get more room."""
     x, w = x.astype(np.float64), w.astype(np.float64)
     if w.shape[-2] >= 64:

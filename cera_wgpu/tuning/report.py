@@ -30,8 +30,8 @@ class Result:
         elif self.default_seconds is None:
             outcome = f"{_time(self.seconds)}, in place of the excluded default"
         else:
-            gain = self.default_seconds / self.seconds
-            outcome = f"{_time(self.default_seconds)} -> {_time(self.seconds)}, {gain:.2f} times as fast"
+            speedup = self.default_seconds / self.seconds
+            outcome = f"{_time(self.default_seconds)} -> {_time(self.seconds)}, {speedup:.2f} times as fast"
         lines = [f"{self.product}: {outcome} ({self.tried} tried)"]
         if self.winner:
             lines.append(f"winner: {self.winner}")

@@ -19,8 +19,8 @@ from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.swiglu import swiglu
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.experts import Routing, multiply_experts
+from cera_wgpu.planning.matmul import Options
 from cera_wgpu.planning.problem import Choice, Problem
-from cera_wgpu.planning.product import Options
 from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.source import Shader

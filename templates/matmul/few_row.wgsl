@@ -111,7 +111,7 @@ fn squares_of_row(m: u32) -> f32 { return {{ pairwise("slice_squares[%du + m]", 
 {% endif %}
 {% endblock %}
 
-{% block body %}
+{% block compute %}
     let lane = thread % {{ lanes }}u;
     let slice = thread / {{ lanes }}u;
 {% for m in range(rows) %}

@@ -64,5 +64,5 @@ fn x_index(m: u32) -> u32 { return m; }
     let k1 = p.k;
 {% endif %}
 {{ operands.stage(kernel.operands) }}
-{% block body %}{% endblock %}
+{% block compute %}{% endblock %}
 {% endblock %}

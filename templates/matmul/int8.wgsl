@@ -31,7 +31,7 @@ fn rounded(lo: vec4<u32>, hi: vec4<u32>, scale: f32) -> Rounded {
 {% macro multiply_add(name, format, zero) %}
 fn {{ name }}_multiply_add(w: Run, x: Rounded, sum: f32) -> f32 {
     let total = x.sums >> 16u;
-{% if format.halves %}
+{% if format.two_scales %}
     let first = (x.sums << 16u) >> 16u;
     var term = f32(dot16(w.lo, x.lo, -{{ zero }} * first)) * w.scale.x;
     term = fma(f32(dot16(w.hi, x.hi, -{{ zero }} * (total - first))), w.scale.y, term);

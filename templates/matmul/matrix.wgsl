@@ -60,7 +60,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, column: u32) -> Sum {
     @builtin(subgroup_id) subgroup_id: u32,
 {% endblock %}
 
-{% block body %}
+{% block compute %}
 {% for stage in kernel.stages %}
 {{ stages.places(stage, threads) }}
 {% endfor %}

@@ -80,7 +80,7 @@ fn {{ name }}_multiply_add(w: f32, x: f32, sum: f32) -> f32 { return fma(x, w, s
 {% endfor %}
 {% endblock %}
 
-{% block body %}
+{% block compute %}
 {% for stage in kernel.stages %}
 {{ stages.places(stage, kernel.threads) }}
 {% endfor %}

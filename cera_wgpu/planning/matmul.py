@@ -10,13 +10,13 @@ from cera_wgpu.errors import LimitError
 from cera_wgpu.formats.table import F32
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.helpers import Reduce
+from cera_wgpu.kernels.matmul import Direct, Matmul
 from cera_wgpu.kernels.operands import Epilogue, Form, Operand
-from cera_wgpu.kernels.product import Direct, Product
 from cera_wgpu.planning import defaults, rounding, rows
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import whole_rows, zeros
 from cera_wgpu.planning.problem import Choice, Problem
-from cera_wgpu.planning.views import View, Views, addressing, collapsed, halves, pieces, shape_of
+from cera_wgpu.planning.views import View, Views, addressing, collapsed, pieces, shape_of, split_at
 
 M, N, K = -3, -2, -1
 
@@ -67,8 +67,8 @@ def multiply(plan: Builder, views: Views, options: Options) -> None:
         if not launch(plan, piece, options):
             size, axis = max((size, axis) for axis, size in enumerate(shape_of(piece)[:K]))
             if size == 1:
-                raise LimitError(f"a sum over {k} products needs more than a binding of this device holds")
-            waiting[:0] = halves(piece, axis, size // 2)
+                raise LimitError(f"a matmul with K = {k} needs more than a binding of this device holds")
+            waiting[:0] = split_at(piece, axis, size // 2)
 
 
 def _may_fuse(norm: View, n: int, w: View) -> bool:
@@ -145,7 +145,7 @@ def without(view: View, axis: int) -> View:
     return view.strided(tuple(shape), tuple(strides))
 
 
-def parameters_of(kernel: Product, views: Views) -> dict[str, int | float]:
+def parameters_of(kernel: Matmul, views: Views) -> dict[str, int | float]:
     """The sizes, bases and strides with which a kernel walks the views."""
     *batch, m, n, k = shape_of(views)
     parameters: dict[str, int | float] = {"m": m, "n": n, "k": k, "padded_k": rounding.padded_k(kernel, k)}
@@ -157,7 +157,7 @@ def parameters_of(kernel: Product, views: Views) -> dict[str, int | float]:
 
 
 def bindings_of(
-    plan: Builder, kernel: Product, views: Views, x: View, options: Options
+    plan: Builder, kernel: Matmul, views: Views, x: View, options: Options
 ) -> dict[str, View | int]:
     """A kernel's buffers, after the launches that prepare its operands. x is (batch..., m, k)."""
     bindings: dict[str, View | int] = dict(views)

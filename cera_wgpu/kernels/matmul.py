@@ -9,7 +9,7 @@ from cera_wgpu.runtime.capabilities import Capabilities
 
 
 @dataclass(frozen=True)
-class Product(BuiltIn):
+class Matmul(BuiltIn):
     """A workgroup computes `tile[0]` by `tile[1]` outputs, in steps of `tile[2]` along K."""
 
     form: Form
@@ -48,7 +48,7 @@ class Product(BuiltIn):
 
 
 @dataclass(frozen=True)
-class Tiny(Product):
+class Tiny(Matmul):
     template = "matmul/tiny.wgsl"
 
     def fits(self, device: Capabilities) -> bool:
@@ -56,7 +56,7 @@ class Tiny(Product):
 
 
 @dataclass(frozen=True)
-class Direct(Product):
+class Direct(Matmul):
     pixels: int
 
     template = "conv/direct.wgsl"
