@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -20,7 +19,6 @@ from cera_wgpu.nn.batch import Batch, Span
 from cera_wgpu.nn.paged import paged_attention
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning.attention import AttentionLayer
-from cera_wgpu.planning.defaults import choices, few_rows
 from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.tuning.chain import Chain
@@ -58,18 +56,9 @@ def _classic_tile(problem: Problem, limits: Capabilities) -> Choice:
     return Choice(Tiled(problem.form, False, 64, 64, 16, 1, 4, 4, False))
 
 
-def _few_row(problem: Problem, limits: Capabilities) -> Choice:
-    return Choice(next(kernel for kernel in few_rows(problem, limits) if problem.suits(kernel, limits)))
-
-
-def _few_row_matrix(problem: Problem, limits: Capabilities) -> Choice:
-    return next(choices(replace(problem, m=16), limits))
-
-
 def products(chain: Chain, precision: str, kernel: str | None = None) -> Job:
     launch = chain.on(device, precision)
-    choosers = {"classic": _classic_tile, "few_row": _few_row, "matrix": _few_row_matrix}
-    with forcing(choosers[kernel]) if kernel else nullcontext():
+    with forcing(_classic_tile) if kernel == "classic" else nullcontext():
         launch()
     return _job(launch, chain.length, lambda last: chain.error([y.numpy() for y in last]), BOUNDS[precision])
 

@@ -6,6 +6,7 @@ A table replaces what stands between `<!-- table: NAME -->` and `<!-- end -->`.
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -18,13 +19,14 @@ ROOT = Path(__file__).parents[1]
 SLOT = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 RESULTS = json.loads((ROOT / "benchmarks/results.json").read_bytes())
 HEADLINES = (
-    ("8B", "tg128", "greedy decoding"),
-    ("8B", "top_p=0.9", "sampled decoding"),
-    ("8B", "16 sequences", "16 sequences"),
-    ("8B", "pp512", "512-token prompt"),
-    ("8B", "pp4096", "4096-token prompt"),
-    ("0.6B", "pp512", "512-token prompt"),
+    ("8B", "tg128", "8B model, greedy decoding"),
+    ("8B", "top_p=0.9", "8B model, sampled decoding"),
+    ("8B", "16 sequences", "8B model, 16 sequences"),
+    ("8B", "pp4096", "8B model, a prompt of 4096 tokens"),
+    ("8B", "pp512 at 16384", "8B model, 512 tokens after 16384"),
+    ("Qwen3-30B-A3B", "16 sequences", "Experts (half of Qwen3-30B-A3B), 16 sequences"),
 )
+MODEL_GROUPS = ("whole_models", "architectures")
 TABLES: dict[str, Callable[[], Lines]] = {}
 
 
@@ -60,17 +62,43 @@ def teraflops(row: Row, name: str = "ours") -> str:
     return f"{row['flops'] / row[name]['us'] / 1e6:.1f}"
 
 
+def card(group: str) -> str:
+    return str(RESULTS[group]["adapter"]["name"].removeprefix("NVIDIA ").split()[0])
+
+
+def rate(row: Row, name: str) -> str:
+    return f"{row[name]:.0f}" if name in row else ""
+
+
+def lead(row: Row, name: str) -> str:
+    return f"{row[name] / row['llama']:.2f}" if name in row and "llama" in row else ""
+
+
 @table
 def headline() -> Lines:
-    yield "Case", "Default route", "`dawn` route"
-    for m in 1, 8, 64, 512:
+    yield "Case", "Route", "Ours", "llama.cpp", "Our speed", "Card"
+    for m in 1, 8, 512:
         (row,) = rows("rows", dtype="q4_0", m=m)
-        ours, dawn = ratio(row, "ggml"), ratio(row, "ggml", "dawn")
-        yield f"Q4_0 matmul, {m} row{'s' * (m > 1)}", f"{ours}×", dawn and f"{dawn}×"
-    for model, test, label in HEADLINES:
-        (row,) = rows("whole_models", model=model, test=test)
-        peer = rows("whole_models", model=model, test=test if "llama" in row else "tg128")[0]["llama"]
-        yield f"{model} model, {label}", *(f"{row[name] / peer:.2f}×" for name in ("ours", "dawn"))
+        times = (f"{time(row, name)} µs" for name in ("ours", "ggml"))
+        yield (
+            f"Q4_0 matmul, {m} row{'s' * (m > 1)}",
+            "default",
+            *times,
+            f"{ratio(row, 'ggml')}×",
+            card("rows"),
+        )
+    for (model, test, label), group in product(HEADLINES, MODEL_GROUPS):
+        for row in rows(group, model=model, test=test):
+            if test.startswith("top_p"):  # llama-bench does not sample
+                row = rows(group, model=model, test="tg128")[0] | row
+            peer = (f"{rate(row, 'llama')} tokens/s", f"{lead(row, 'dawn')}×") if "llama" in row else None
+            yield (
+                label,
+                "`dawn`",
+                f"{rate(row, 'dawn')} tokens/s",
+                *(peer or ("not measured", "")),
+                card(group),
+            )
 
 
 @table
@@ -168,33 +196,31 @@ def routes() -> Lines:
         yield row["dtype"].upper(), row["m"], row["precision"], row["kernel"], *(time(row, n) for n in names)
 
 
-@table
-def few_rows() -> Lines:
-    yield "M", "`few_row`", "`matrix`"
-    for row in rows("few_rows"):
-        yield row["m"], time(row, "few_row"), time(row, "matrix")
-
-
-def _beside_llama(*tests: str) -> Lines:
-    yield "Model", "Test", "llama.cpp", "Ours", "Ratio", "`dawn`", "Ratio"
-    for row in rows("whole_models"):
-        if row["test"] in tests:
-            ours = [
-                cell
-                for who in ("ours", "dawn")
-                for cell in (f"{row[who]:.0f}", f"{row[who] / row['llama']:.2f}")
-            ]
-            yield row["model"], row["test"], f"{row['llama']:.0f}", *ours
+def _beside_llama(found: list[Row]) -> Lines:
+    routes = {"dawn": "`dawn`"} | ({"ours": "Default route"} if any("ours" in row for row in found) else {})
+    yield "Model", "Test", "llama.cpp", *(cell for label in routes.values() for cell in (label, "Ratio"))
+    for row in found:
+        yield (
+            row["model"],
+            row["test"],
+            rate(row, "llama"),
+            *(f(row, who) for who in routes for f in (rate, lead)),
+        )
 
 
 @table
 def decoding() -> Lines:
-    return _beside_llama("tg128", "tg128 at 16384", "4 sequences", "16 sequences", "64 sequences")
+    return _beside_llama([row for row in rows("whole_models") if re.match(r"tg|\d+ sequences", row["test"])])
 
 
 @table
 def prompts() -> Lines:
-    return _beside_llama("pp32", "pp128", "pp512", "pp4096", "pp512 at 16384")
+    return _beside_llama([row for row in rows("whole_models") if row["test"].startswith("pp")])
+
+
+@table
+def architectures() -> Lines:
+    return _beside_llama(rows("architectures"))
 
 
 def _by_model(tests: Sequence[str], cell: Callable[[Row], str]) -> Lines:
@@ -216,11 +242,45 @@ def sampling() -> Lines:
 @table
 def start() -> Lines:
     def figures(row: Row) -> str:
-        return " / ".join(
-            f"{row[who]:.{int(row[who] < 50)}f}" for who in ("ours", "dawn", "llama") if who in row
+        ours, peer = (
+            f"{row[who]:.{2 * (row[who] < 50)}f}" if who in row else "" for who in ("dawn", "llama")
         )
+        return f"{ours} (llama.cpp {peer})" if peer else ours
 
     return _by_model(("start, s", "worst stall, s", "memory while loading, MiB"), figures)
+
+
+@table
+def server() -> Lines:
+    measures = [
+        "tokens/s",
+        *(f"{wait}, {at}" for wait in ("first token", "between tokens") for at in ("median", "p99")),
+    ]
+    yield "", *measures
+    for row in rows("server"):
+        yield f"`{row['contender']}`", *(f"{row[name]:.1f}" if name in row else "" for name in measures)
+
+
+@table
+def bandwidths() -> Lines:
+    found = [row for row in rows("tensors") if "of_copy" in row and len(row["shape"]) == 2]
+    lengths = sorted({row["shape"][1] for row in found})
+    yield "Row length", *lengths
+    for case in dict.fromkeys(row["case"] for row in found):
+        cells = {row["shape"][1]: row for row in found if row["case"] == case}
+        shares = {
+            length: f"{row['of_copy']:.0%} ({row['torch_of_copy']:.0%})" for length, row in cells.items()
+        }
+        yield case, *(shares.get(length, "") for length in lengths)
+
+
+@table
+def networks() -> Lines:
+    yield "Case", "Input", "Ours", "PyTorch", "Ratio"
+    for row in rows("tensors"):
+        if "of_copy" not in row:
+            shape = "×".join(map(str, row["shape"]))
+            yield row["case"], shape, rate(row, "us"), rate(row, "torch_us"), f"{row['ratio']:.2f}"
 
 
 @table
@@ -239,7 +299,7 @@ def attention() -> Lines:
 def markdown(name: str) -> str:
     heading, *body = TABLES[name]()
     if not body:
-        return "The results file has no rows for this table.\n"
+        return "This has not been measured.\n"
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in (heading, ["---"] * len(heading), *body))
 
 

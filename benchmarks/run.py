@@ -139,12 +139,6 @@ def routes() -> Rows:
             yield {"precision": precision, "kernel": kernel or "default"} | _row(chain, entries)
 
 
-def few_rows() -> Rows:
-    for m in 2, 4, 8, 16:
-        chain, bodies = Chain("q4_0", m), ("few_row", "matrix")
-        yield _row(chain, {body: Entry(worker("dawn"), "products", (chain, "fast", body)) for body in bodies})
-
-
 def attention() -> Rows:
     for tokens, depth in (512, 0), (512, 16384), (1, 16384):
         entries = {name: Entry(worker(name), "attention", (tokens, depth)) for name in ("ours", "dawn")}
@@ -184,7 +178,6 @@ GROUPS = {
         kernels,
         fusion,
         routes,
-        few_rows,
         attention,
         whole_models,
         architectures,

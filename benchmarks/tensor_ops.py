@@ -53,8 +53,12 @@ def race(
     ours: Callable[[], Any], theirs: Callable[[], Any], repeats: int, warm_up: float = 0
 ) -> tuple[float, float]:
     """The median seconds of a call on each side. They take turns, so that both meet the same clocks."""
-    # A recording drops what nothing uses and copies out what it returns, so it keeps an element of each.
-    replay = cw.compile(lambda: cw.concat([cw.concat([ours().reshape(-1)[:1]]) for _ in range(repeats)]))
+    once = cw.compile(ours)  # within the outer function, this keeps unused results from being dropped
+
+    @cw.compile
+    def replay() -> None:
+        for _ in range(repeats):
+            once()
 
     def sample_ours() -> float:
         start = time.perf_counter()
