@@ -38,7 +38,8 @@ class Scorer:
         adapters = cw.adapters()
         best = (adapters[0].kind, adapters[0].backend)
         alike = [i for i, adapter in enumerate(adapters) if (adapter.kind, adapter.backend) == best]
-        self.model = cw.llm.load(source, quantize, device=cw.Device(alike[number % len(alike)]))
+        device = cw.Device(alike[number % len(alike)], route="fastest")
+        self.model = cw.llm.load(source, quantize, device=device)
 
     def scores(self, texts):
         """For each text, its label and the probability that the model gives that label."""

@@ -31,7 +31,7 @@ jobs:
           cache: pip
       - if: runner.os == 'Linux'
         run: sudo apt-get update && sudo apt-get install --yes mesa-vulkan-drivers libvulkan1
-      - run: pip install --editable ".[dev,llm]"
+      - run: pip install --editable ".[dev,server]"
       - run: cera-wgpu info
       - run: pytest -n auto
       - run: python scripts/run_examples.py
