@@ -1,15 +1,19 @@
 """A tiny configuration of each architecture, and its weights, which depend only on their names and shapes."""
 
+import json
 import zlib
 
 import numpy as np
+from safetensors.numpy import save_file
 from scipy.special import log_softmax
+from support import DATA
 
 from cera_wgpu.llm.generation.drafts import Drafter
 
 VOCABULARY = 272
 IDS = np.random.default_rng(0).integers(0, VOCABULARY, 44).tolist()
 RECORDED = ("qwen35moe", "gemma4", "lfm2")  # in tests/data/architectures.json, for tests without transformers
+RECORDS = json.loads((DATA / "architectures.json").read_text())
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
@@ -119,6 +123,14 @@ def weight(name, shape):
     else:
         values = rng.normal(0, shape[-1] ** -0.5, shape)
     return values.astype(np.float32)
+
+
+def recorded_folder(family, folder):
+    record = RECORDS[family]
+    (folder / "config.json").write_text(json.dumps(record["config"]))
+    tensors = {name: weight(name, shape) for name, shape in record["shapes"].items()}
+    save_file(tensors, folder / "model.safetensors")
+    return folder
 
 
 def check_serving(model, logits):

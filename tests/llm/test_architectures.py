@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from families import FAMILIES, IDS, RECORDED, SIZES, check_serving, weight
-from support import DATA
+from families import FAMILIES, IDS, RECORDED, RECORDS, SIZES, check_serving, weight
 from tiny import assert_logits, decoded
 
 import cera_wgpu as cw
@@ -92,9 +91,10 @@ def test_from_llama_cpps_converter(saved, converted, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_saved_as_gguf(saved, tmp_path, family):
+def test_saved_as_gguf(saved, tmp_path, caplog, family):
     folder, reference = saved[family]
     assert main(["quantize", str(folder), str(tmp_path / "a.gguf"), "--to", "f32"]) == 0
+    caplog.clear()  # these have no vocabulary
     assert_logits(cw.llm.load(tmp_path / "a.gguf", precision="exact").logits(IDS), logits(reference, IDS))
 
 
@@ -164,7 +164,7 @@ def test_the_recorded_logits_are_transformers(saved, tmp_path):
         first = logits(model, IDS)[:, :6].astype(float).round(6).tolist()
         records[family] = {"config": config, "shapes": shapes, "logits": first}
     (tmp_path / "architectures.json").write_text(json.dumps(records) + "\n")  # to copy, when a family changes
-    for family, record in json.loads((DATA / "architectures.json").read_text()).items():
+    for family, record in RECORDS.items():
         assert record["shapes"] == records[family]["shapes"]
         np.testing.assert_allclose(record["logits"], records[family]["logits"], atol=1e-4)
 

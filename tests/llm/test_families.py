@@ -1,13 +1,11 @@
 """Architectures with recurrent layers, windows and experts, against logits that transformers once gave."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from families import IDS, RECORDED, check_serving, weight
-from safetensors.numpy import save_file
-from support import DATA, normal
+from families import IDS, RECORDED, RECORDS, check_serving, recorded_folder
+from support import normal
 from tiny import assert_logits, decoded
 
 import cera_wgpu as cw
@@ -18,16 +16,9 @@ from cera_wgpu.llm.loading.checkpoint import Checkpoint
 from cera_wgpu.llm.loading.quantizing import quantized
 from cera_wgpu.llm.loading.settings import Settings
 
-RECORDS = json.loads((DATA / "architectures.json").read_text())
-
 
 def load(family, folder):
-    record = RECORDS[family]
-    (folder / "config.json").write_text(json.dumps(record["config"]))
-    save_file(
-        {name: weight(name, shape) for name, shape in record["shapes"].items()}, folder / "model.safetensors"
-    )
-    return cw.llm.load(folder, context=4096, precision="exact")
+    return cw.llm.load(recorded_folder(family, folder), context=4096, precision="exact")
 
 
 @pytest.mark.parametrize("family", RECORDED)

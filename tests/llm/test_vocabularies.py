@@ -1,10 +1,7 @@
 """llama.cpp's vocabulary files, which scripts/make-models keeps in the user's cache."""
 
-import subprocess
-from functools import cache
-from pathlib import Path
-
 import pytest
+from made import expected_ids, vocabulary_path
 
 from cera_wgpu.io.gguf import open_gguf
 from cera_wgpu.llm.loading.settings import Settings
@@ -15,33 +12,20 @@ from cera_wgpu.llm.text.tokenizer_json import json_tokenizer
 
 pytestmark = pytest.mark.models
 
-END = "\n__ggml_vocab_test__\n"
 WITH_IDS = """command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 llama-bpe llama-spm mpt phi-3
 qwen2 qwen35 refact starcoder"""
 
 
-@cache
-def folder():
-    script = Path(__file__).parents[2] / "scripts/make-models"
-    return Path(subprocess.check_output([script], text=True).strip()) / "vocab"
-
-
 def vocabulary(name, **changes):
-    path = folder() / f"ggml-vocab-{name}.gguf"
+    path = vocabulary_path(name)
     changes = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
     return gguf_tokenizer(Settings(open_gguf(path)[0] | changes, path))
 
 
-def texts(name):
-    return (folder() / f"ggml-vocab-{name}.gguf.inp").read_bytes().decode().removesuffix(END).split(END)
-
-
 @pytest.mark.parametrize("name", WITH_IDS.split())
 def test_llama_cpps_expected_ids(name):
-    tokenizer, lines = vocabulary(name), (folder() / f"ggml-vocab-{name}.gguf.out").read_text().splitlines()
-    assert len(texts(name)) == len(lines) > 40
-    for text, line in zip(texts(name), lines):
-        ids = [int(id) for id in line.split()]
+    tokenizer = vocabulary(name)
+    for text, ids in expected_ids(name):
         assert tokenizer.encode(text) == ids
         assert tokenizer.decode(ids) == text
 
@@ -59,7 +43,7 @@ def test_old_files_that_name_no_pretokenizer(name, ids, caplog):
     assert ("tokenizer.ggml.pre" in caplog.text) == tokenizer.byte_level
     caplog.clear()
     assert tokenizer.encode("Hello, y'all! 1234567 éa") == ids
-    assert all(tokenizer.decode(tokenizer.encode(text)) == text for text in texts("gpt-2"))
+    assert all(tokenizer.decode(tokenizer.encode(text)) == text for text, _ in expected_ids("gpt-2"))
 
 
 @pytest.mark.parametrize("repository", ["granite-4.0-350m", "granite-3.1-1b-a400m-instruct"])
