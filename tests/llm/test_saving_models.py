@@ -1,11 +1,11 @@
 """model.save and `cera-wgpu quantize`."""
 
 import os
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
+from families import recorded_folder
+from made import made_models
 from tiny import CHATML, HIDDEN, IDS, TOKENIZER_JSON, VOCABULARY, Tiny, assert_logits, rounding
 
 import cera_wgpu as cw
@@ -13,6 +13,11 @@ from cera_wgpu.cli import main
 from cera_wgpu.llm.text import gguf_vocabulary
 
 TEXT = "hello hello!! <think><|im_end|>é"
+
+
+def saved_metadata(folder):
+    assert main(["quantize", str(folder), str(folder / "a.gguf"), "--to", "f32"]) == 0
+    return cw.load_gguf(folder / "a.gguf").metadata
 
 
 def test_a_saved_folder_is_the_same_model(tmp_path):
@@ -67,11 +72,28 @@ def test_a_tokenizer_that_gguf_cannot_name_is_refused(tmp_path, capsys, monkeypa
     assert "GGUF has no tokenizer" in capsys.readouterr().err
 
 
+def test_gpt_osss_pretokenizer_gets_the_name_that_llama_cpp_gives_it(tmp_path, monkeypatch):
+    families = {name: gguf_vocabulary.PRETOKENIZERS[name] for name in ("gpt-4o", "inkling2")}
+    monkeypatch.setattr(gguf_vocabulary, "PRETOKENIZERS", families)
+    (pattern,) = families["gpt-4o"].patterns
+    words = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    steps = [words, TOKENIZER_JSON["pre_tokenizer"] | {"use_regex": False}]
+    description = TOKENIZER_JSON | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+    description["model"] = description["model"] | {"ignore_merges": True}
+    source = Tiny().folder(tmp_path / "tiny", files={"tokenizer.json": description})
+    assert saved_metadata(source)["tokenizer.ggml.pre"] == "gpt-4o"
+
+
+def test_gemma4_states_the_sizes_of_both_ropes_and_a_missing_vocabulary_is_told(tmp_path, caplog):
+    metadata = saved_metadata(recorded_folder("gemma4", tmp_path))
+    assert [metadata[f"gemma4.rope.dimension_count{kind}"] for kind in ("", "_swa")] == [64, 32]
+    assert "no vocabulary" in caplog.text
+    caplog.clear()
+
+
 @pytest.mark.models
 def test_smollm2_is_saved_as_llama_cpp_writes_it(tmp_path):
-    models = Path(
-        subprocess.check_output([Path(__file__).parents[2] / "scripts/make-models"], text=True).strip()
-    )
+    models = made_models()
     assert (
         main(["quantize", "HuggingFaceTB/SmolLM2-135M-Instruct", str(tmp_path / "a.gguf"), "--to", "q8_0"])
         == 0

@@ -175,6 +175,8 @@ def from_transformers(config: Settings) -> Conversion:
     settings |= {f"attention.{part}_length": size for part in ("key", "value")}
     settings |= {f"attention.{part}_length_swa": conversion.head_size for part in ("key", "value")}
     settings |= {
+        "rope.dimension_count": size,
+        "rope.dimension_count_swa": conversion.head_size,
         "attention.head_count_kv": [settings["attention.head_count_kv"] if s else kv_heads for s in slides],
         "attention.shared_kv_layers": optional_size(config, "num_kv_shared_layers"),
         "embedding_length_per_layer_input": optional_size(config, "hidden_size_per_layer_input"),

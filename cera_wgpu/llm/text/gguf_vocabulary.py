@@ -1,5 +1,6 @@
 """A folder's BPE tokenizer as the GGUF metadata that gives the same ids."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ PROBE = (
     "$5+<a>=`b`|~^\n\n \n  indented\t\ttabs\r\n end.\n\n\n((x)), ...?!\n     (y)   \n naïve ÉCOLE "
     "привет 中文，かなカナ。한국어 नमस्ते ภาษาไทย 🙂🙂 #tag @name _under_score  "
 )
+# llama.cpp's converter gives gpt-oss and Phi-4-mini the second name, and many builds do not know the first.
+USUAL_NAMES = {"inkling2": "gpt-4o"}
 
 
 def gguf_vocabulary(
@@ -25,6 +28,9 @@ def gguf_vocabulary(
 ) -> dict[str, Any]:
     """Returns the metadata for a vocabulary of `size` tokens, in which `ends` end a generation."""
     if tokenizer is None:
+        logging.getLogger("cera_wgpu").warning(
+            "%s has no tokenizer.json, so the saved model has no vocabulary and takes only ids", folder.name
+        )
         return {"tokenizer.ggml.model": "no_vocab"}
     description = folder.settings("tokenizer.json")
     tokens = [tokenizer.tokens.get(id, f"[PAD{id}]") for id in range(size)]
@@ -69,7 +75,7 @@ def _no_equivalent(description: Settings) -> FormatError:
 def _kind(tokenizer: Tokenizer, id: int) -> TokenType:
     if id not in tokenizer.tokens:
         return TokenType.UNUSED
-    if id in tokenizer.literal and not BYTE_TOKEN.fullmatch(tokenizer.tokens[id]):
+    if id in tokenizer.literal:
         return TokenType.CONTROL if id in tokenizer.control else TokenType.USER_DEFINED
     is_byte = not tokenizer.byte_level and BYTE_TOKEN.fullmatch(tokenizer.tokens[id])
     return TokenType.BYTE if is_byte else TokenType.NORMAL
@@ -97,7 +103,7 @@ def _pretokenizer_name(description: Settings) -> str:
         ]
         steps += [{"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}]
         if cuts({"type": "Sequence", "pretokenizers": steps}) == wanted:
-            return name
+            return USUAL_NAMES.get(name, name)
     raise _no_equivalent(description)
 
 
