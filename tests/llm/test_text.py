@@ -10,6 +10,7 @@ from tiny import CHATML, ID, TOKENIZER_JSON, TOKENS, VOCABULARY, VOCABULARY_KEYS
 import cera_wgpu as cw
 from cera_wgpu.llm.loading.settings import Settings
 from cera_wgpu.llm.loading.sources import locate
+from cera_wgpu.llm.text.gguf_vocabulary import gguf_vocabulary
 from cera_wgpu.llm.text.pretokenizers import PRETOKENIZERS
 from cera_wgpu.llm.text.streaming import Detokenizer, Marks
 from cera_wgpu.llm.text.tokenizer_gguf import gguf_tokenizer
@@ -114,6 +115,28 @@ def test_sentencepiece_from_tokenizer_json(tmp_path):
     assert text.decode(text.encode(" abc aé")) == " abc aé"
     assert (text.ends, ends, text.chat_template) == ({2}, {7, 8, 9}, "new")
     assert text.encode_parts([1, "a</s>", 2]) == SPM.encode_parts([1, "a</s>", 2])
+
+
+def test_gemmas_added_runs_of_spaces_are_spaces_also_when_saved(tmp_path):
+    run = TOKENIZER_JSON["added_tokens"][-1] | {"id": len(PIECES), "content": "▁▁"}
+    unspace = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    description = {
+        "version": "1.0",
+        "added_tokens": [run],
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "decoder": {"type": "Sequence", "decoders": [unspace, {"type": "ByteFallback"}]},
+        "model": {
+            "type": "BPE",
+            "byte_fallback": True,
+            "vocab": {piece: id for id, piece in enumerate(PIECES)},
+            "merges": ["▁ ▁", "b c", "a b", "▁ a"],
+        },
+    }
+    text = from_folder(tmp_path, tokenizer=description, tokenizer_config={})
+    saved = tokenizer(gguf_vocabulary(locate(tmp_path), text, len(PIECES) + 1, frozenset()))
+    for each in text, saved:
+        assert each.encode("    b") == [run["id"], run["id"], PIECES.index("b")]
+        assert each.decode(each.encode("    b")) == "    b"
 
 
 @pytest.mark.parametrize(

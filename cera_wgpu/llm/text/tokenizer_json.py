@@ -7,7 +7,7 @@ from typing import Any
 
 from cera_wgpu.llm.loading.settings import Settings
 from cera_wgpu.llm.loading.sources import Folder
-from cera_wgpu.llm.text.tokenizer import Parts, Tokenizer, encoder, named_ends
+from cera_wgpu.llm.text.tokenizer import BYTE_TOKEN, SPACE, Parts, Tokenizer, encoder, named_ends
 
 BYTE_LEVEL_STEPS = {"ByteLevel"}
 SENTENCEPIECE_STEPS = {"Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}
@@ -43,15 +43,19 @@ def json_tokenizer(folder: Folder) -> Tokenizer | None:
     bare, wrapped = encode("a"), encode("a", True)
     if adds_first := bool(bare and wrapped) and wrapped[0] != bare[0]:
         bos = wrapped[0]
-    templates = _chat_templates(folder, options)
+    templates, byte_level = _chat_templates(folder, options), _is_byte_level(description)
+    # Gemma's runs of spaces are added tokens, and are spelled as SentencePiece spells the others.
+    coded = {
+        id for id in added if not byte_level and (SPACE in tokens[id] or BYTE_TOKEN.fullmatch(tokens[id]))
+    }
     return Tokenizer(
         encode=encode,
         encode_parts=_parts_encoder(encode, whole, {id: tokens[id] for id in control}, description.origin),
         tokens=tokens,
-        literal=frozenset(added),
+        literal=control | frozenset(added.keys() - coded),
         control=control,
-        byte_level=_is_byte_level(description),
-        space_prefix=bool(bare) and tokens.get(bare[0], "").startswith(("▁", "Ġ")),
+        byte_level=byte_level,
+        space_prefix=bool(bare) and tokens.get(bare[0], "").startswith((SPACE, "Ġ")),
         bos=bos,
         eos=eos,
         add_bos=adds_first or options.flag("add_bos_token", False),
