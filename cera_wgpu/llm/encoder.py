@@ -1,7 +1,7 @@
 """An encoder that turns each text into one vector."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from gguf import PoolingType
 from numpy.typing import NDArray
 
-from cera_wgpu.errors import FormatError, ShapeError
+from cera_wgpu.errors import Error, FormatError, ShapeError
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.llm.architectures.bert import Bert, BertConfig
 from cera_wgpu.llm.loading.checkpoint import Checkpoint
@@ -72,10 +72,11 @@ class Encoder:
 
     def ids(self, texts: Iterable[Any], truncate: bool) -> list[NDArray[Any]]:
         """Returns the ids of each text, between [CLS] and [SEP]. Ids that are given stay as they are."""
-        if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-            raise FormatError(
-                f"embed takes a list of texts, got a {type(texts).__name__}; put one text in a list"
-            )
+        if isinstance(texts, str):
+            raise FormatError("embed takes a list of texts, so put a single text in a list")
+        # A dict would give its keys, and a set would give no order to the rows.
+        if isinstance(texts, bytes | Mapping | Set) or not np.iterable(texts):
+            raise FormatError(f"embed takes a list of texts, got {texts!r:.80}")
         return [self._ids(number, text, truncate) for number, text in enumerate(texts)]
 
     def embed(self, ids: list[NDArray[Any]]) -> NDArray[np.float32]:
@@ -88,6 +89,8 @@ class Encoder:
             for rows, pooled in launched:
                 for row, values in zip(rows, pooled.numpy()):
                     vectors[row] = values[: len(row)]
+        if not np.isfinite(vectors).all():
+            raise Error("the model's embeddings hold NaN or infinity, so its weights are probably damaged")
         if self._normalizes:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors
@@ -96,6 +99,8 @@ class Encoder:
         if isinstance(text, str):
             tokenizer = self.needed_tokenizer()
             ids = np.array([tokenizer.first, *tokenizer.encode(text), tokenizer.last])
+        elif isinstance(text, bytes) or not np.iterable(text) or any(isinstance(id, str) for id in text):
+            raise FormatError(f"text {number} must be a str or a list of ids, got {text!r:.80}")
         elif not len(ids := id_array(text, self.vocabulary)):
             raise ShapeError(f"text {number} is an empty list of ids")
         if len(ids) <= self.context:

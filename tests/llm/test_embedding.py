@@ -1,13 +1,11 @@
 """BERT: a tiny one against float64, and MiniLM against transformers and llama.cpp's vocabulary."""
 
-import subprocess
-from pathlib import Path
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_bert import IDS, TEXTS, folder, states
+from made import expected_ids, vocabulary_path
+from tiny_bert import IDS, TEXTS, WEIGHTS, folder, states
 
 import cera_wgpu as cw
 from cera_wgpu.cli import main
@@ -69,6 +67,10 @@ def test_a_long_text_is_refused_or_cut(model):
 def test_what_an_embedding_model_refuses(model):
     for call, message in [
         (lambda: model.embed("play"), "in a list"),
+        (lambda: model.embed({"text": "play"}), "list of texts"),
+        (lambda: model.embed(np.array("play")), "list of texts"),
+        (lambda: model.embed(["play", float("nan")]), "text 1 must be a str"),
+        (lambda: model.embed([("play", "cafe")]), "text 0 must be a str"),
         (lambda: model.embed([[99]]), "99"),
         (lambda: model.embed([[]]), "empty"),
         (lambda: model.generate("play"), "embedding model"),
@@ -76,6 +78,12 @@ def test_what_an_embedding_model_refuses(model):
     ]:
         with pytest.raises(cw.Error, match=message):
             call()
+
+
+def test_nan_is_an_error_and_no_vector(tmp_path, monkeypatch):
+    monkeypatch.setitem(WEIGHTS, "embeddings.LayerNorm.bias", np.full(32, np.nan, np.float32))
+    with pytest.raises(cw.Error, match="NaN"):
+        cw.llm.load(folder(tmp_path), precision="exact").embed(TEXTS)
 
 
 @pytest.mark.parametrize(
@@ -128,11 +136,7 @@ def test_minilm_matches_transformers(tmp_path):
 
 @pytest.mark.models
 def test_wordpiece_gives_llama_cpps_ids():
-    models = Path(
-        subprocess.check_output([Path(__file__).parents[2] / "scripts/make-models"], text=True).strip()
-    )
-    path = models / "vocab/ggml-vocab-bert-bge.gguf"
+    path = vocabulary_path("bert-bge")
     tokenizer = wordpiece(Settings(cw.load_gguf(path).metadata, path))
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
-        assert tokenizer.encode(text) == list(map(int, line.split()))
+    for text, ids in expected_ids("bert-bge"):
+        assert tokenizer.encode(text) == ids
