@@ -1,13 +1,15 @@
 """The routes."""
 
 import asyncio
-import base64
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
 from starlette.applications import Starlette
@@ -15,80 +17,23 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
+from cera_wgpu.errors import Error
 from cera_wgpu.llm.embedding import EmbeddingModel
 from cera_wgpu.llm.model import Model
 from cera_wgpu.llm.options import checked_options
 from cera_wgpu.server import requests
 from cera_wgpu.server.errors import Refusal, refusal
+from cera_wgpu.server.exchange import Endpoint, Exchange
 from cera_wgpu.server.guards import Access
 from cera_wgpu.server.metrics import Metrics
-from cera_wgpu.server.responses import ChatShape, Shape, TextShape
+from cera_wgpu.server.responses import ChatShape, Shape, TextShape, embeddings
 from cera_wgpu.server.worker import Job, Worker
 
-MOST_REQUESTS = 512  # that are being read, prepared or answered
 PREPARING_THREADS = 4
-CLIENT_LEFT = 499  # only in the metrics
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+EMBEDDED_AT_ONCE = 16384  # tokens, after which other requests get a turn and an abandoned one ends
 
 T = TypeVar("T")
-Handler = Callable[[bytes, "Exchange"], Awaitable[None]]
-
-
-class Exchange:
-    """The sending side of one request."""
-
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._asgi, self._send = (scope, receive, send), send
-        self.streaming = False
-
-    async def respond(self, response: Response) -> None:
-        await response(*self._asgi)
-
-    async def events(self, events: list[Any], last: bool = False) -> None:
-        if not self.streaming:
-            self.streaming = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        body = b"".join([b"data: %s\n\n" % to_json(event) for event in events]) + b"data: [DONE]\n\n" * last
-        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
-
-    async def refuse(self, error: Refusal) -> None:
-        await (self.events([error.body()], last=True) if self.streaming else self.respond(error.response()))
-
-
-class Endpoint:
-    """Admits a request, reads its body, and runs a handler for as long as the client stays."""
-
-    def __init__(self, service: "Service", handler: Handler) -> None:
-        self._service, self._handler = service, handler
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, exchange, status = self._service, Exchange(scope, receive, send), CLIENT_LEFT
-        service.requests += 1
-        try:
-            if service.requests > MOST_REQUESTS:
-                raise Refusal(503, f"the server has {MOST_REQUESTS} requests already; try again later")
-            body = await requests.read_body(Request(scope, receive))
-            # Once the body is read, the only message left is that the client has gone.
-            work, gone = (
-                asyncio.ensure_future(self._handler(body, exchange)),
-                asyncio.ensure_future(receive()),
-            )
-            try:
-                await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                work.cancel()
-                gone.cancel()
-            if work.done():
-                work.result()
-                status = 200
-        except Exception as error:
-            status = (refused := refusal(error)).status
-            await exchange.refuse(refused)
-        finally:
-            service.requests -= 1
-            service.metrics.requests.labels(status).inc()
 
 
 class Service:
@@ -96,19 +41,23 @@ class Service:
 
     def __init__(self, model: Model, name: str) -> None:
         self._model, self._name, self._created = model, name, int(time.time())
-        self.metrics, self.requests = Metrics(), 0
+        self.metrics = Metrics()
         self._worker = None if isinstance(model, EmbeddingModel) else Worker(model._engine, self.metrics)
         self._preparing = ThreadPoolExecutor(PREPARING_THREADS, "cera-wgpu prepare")
 
     def app(self, access: Access) -> Starlette:
+        handlers = {
+            "/v1/chat/completions": self._chat,
+            "/v1/completions": self._completions,
+            "/v1/embeddings": self._embeddings,
+        }
+        endpoint = Endpoint(handlers, self.metrics)
         routes = [
             Route("/health", self._health),
             Route("/metrics", self._metrics),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
-            Route("/v1/chat/completions", Endpoint(self, self._chat), methods=["POST"]),
-            Route("/v1/completions", Endpoint(self, self._completions), methods=["POST"]),
-            Route("/v1/embeddings", Endpoint(self, self._embeddings), methods=["POST"]),
+            *(Route(path, endpoint, methods=["POST"]) for path in handlers),
         ]
         return Starlette(False, routes, access.middleware(), {HTTPException: _no_route}, self._lifespan)
 
@@ -196,18 +145,22 @@ class Service:
             await exchange.respond(await self._aside(lambda: _json(shape.whole())))
 
     async def _embeddings(self, body: bytes, exchange: Exchange) -> None:
-        await exchange.respond(await self._aside(self._embed, body))
+        request, ids = await self._aside(self._prepare_embeddings, body)
+        count, rows = max(EMBEDDED_AT_ONCE // max(map(len, ids)), 1), list[NDArray[np.float32]]()
+        try:
+            for start in range(0, len(ids), count):
+                rows.extend(await self._aside(self._model.embed, ids[start : start + count]))
+        except Error as error:
+            raise refusal(error, 500) from None
+        self.metrics.prompt_tokens.inc(tokens := sum(map(len, ids)))
+        whole = partial(embeddings, self._name, rows, tokens, request.encoding_format == "base64")
+        await exchange.respond(await self._aside(lambda: _json(whole())))
 
-    def _embed(self, body: bytes) -> Response:
+    def _prepare_embeddings(self, body: bytes) -> tuple[requests.EmbeddingRequest, list[NDArray[Any]]]:
         request = requests.parsed(requests.EmbeddingRequest, body)
         if not isinstance(self._model, EmbeddingModel):
             raise Refusal(400, f"{self._name} gives no embeddings; serve an embedding model for those")
-        ids = self._model._encoder.ids(requests.listed(request.input), truncate=False)
-        rows, packed = self._model.embed(ids).astype("<f4"), request.encoding_format == "base64"
-        vectors = (base64.b64encode(row.tobytes()).decode() if packed else row.tolist() for row in rows)
-        data = [{"object": "embedding", "index": i, "embedding": vector} for i, vector in enumerate(vectors)]
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, ids)))
-        return _json({"object": "list", "data": data, "model": self._name, "usage": usage})
+        return request, self._model._encoder.ids(requests.listed(request.input), truncate=False)
 
 
 def _json(value: object) -> Response:

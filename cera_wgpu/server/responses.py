@@ -1,9 +1,13 @@
 """Replies in OpenAI's shapes. A whole reply is one update that holds all of it."""
 
+import base64
 import json
 import secrets
 import time
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from cera_wgpu.llm.generation.sequence import Token
 from cera_wgpu.llm.reply import Generation, Update
@@ -16,6 +20,13 @@ IMPOSSIBLE = -9999.0  # OpenAI's logprob for what JSON cannot write
 
 def _finite(logprob: float | None) -> float:
     return max(logprob or 0.0, IMPOSSIBLE)
+
+
+def embeddings(model: str, rows: list[NDArray[np.float32]], tokens: int, packed: bool) -> Json:
+    vectors = (base64.b64encode(row.astype("<f4").data).decode() if packed else row.tolist() for row in rows)
+    data = [{"object": "embedding", "index": i, "embedding": vector} for i, vector in enumerate(vectors)]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {"object": "list", "data": data, "model": model, "usage": usage}
 
 
 class Shape:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
+import numpy as np
 import openai
 import pytest
 import tiny_bert
@@ -24,7 +25,7 @@ from tiny import ID, Tiny
 
 import cera_wgpu as cw
 from cera_wgpu.cli import main
-from cera_wgpu.server import app, requests, worker
+from cera_wgpu.server import app, exchange, requests, worker
 from cera_wgpu.server.guards import Access
 from cera_wgpu.server.listening import Server, bound, url
 
@@ -210,6 +211,21 @@ def test_embeddings(client, tmp_path):
             client.chat.completions.create(**CHAT)
 
 
+def test_texts_are_embedded_a_few_at_a_time_and_a_fault_is_the_servers(tmp_path, monkeypatch):
+    model, counts = cw.llm.load(tiny_bert.folder(tmp_path), precision="exact"), []
+    expected, embed = model.embed(tiny_bert.TEXTS), model.embed
+    monkeypatch.setattr(app, "EMBEDDED_AT_ONCE", 24)
+    monkeypatch.setattr(model, "embed", lambda ids: counts.append(len(ids)) or embed(ids))
+    with serving(model) as (_, client):
+        data = client.embeddings.create(model="tiny", input=tiny_bert.TEXTS).data
+        assert (counts, [item.index for item in data]) == ([2, 2, 1], [0, 1, 2, 3, 4])
+        np.testing.assert_allclose([item.embedding for item in data], expected, atol=1e-6)
+        assert metric(client, "cera_prompt_tokens_total") == sum(map(len, tiny_bert.IDS))
+        monkeypatch.setattr(model._encoder._network, "types", model._encoder._network.types * np.nan)
+        with pytest.raises(openai.InternalServerError, match="NaN"):
+            client.embeddings.create(model="tiny", input="play")
+
+
 def test_a_model_without_a_vocabulary():
     with serving(cw.llm.Model(loaded()._engine, None, frozenset())) as (_, client):
         chunks = client.completions.create(**TEXT, prompt=[1, 2], max_tokens=3, stream=True)
@@ -292,7 +308,7 @@ def test_limits_answer_while_the_engine_is_busy(client, monkeypatch):
         assert fetch(client, "/v1/completions", ENDLESS | {"n": 2}).headers["retry-after"] == "1"
         monkeypatch.setattr(requests, "BODY_SECONDS", 0.01)
         assert fetch(client, "/v1/completions", b"{", Content_Length="2").status == 408
-        monkeypatch.setattr(app, "MOST_REQUESTS", 0)
+        monkeypatch.setattr(exchange, "MOST_REQUESTS", 0)
         assert fetch(client, "/v1/completions", b"").status == 503
 
 
