@@ -1,6 +1,7 @@
 """Indexing and transposing, and views as the operands of every operation."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -206,3 +207,30 @@ def test_pickles_of_the_first_release_load():
     assert len(stored) == 7
     for tensor, dtype, values in stored.values():
         assert (tensor.dtype, tensor.numpy().tolist()) == (dtype, values)
+
+
+def test_windows_that_start_before_the_storage_of_a_flipped_image():
+    image = integers(32, 4, 6)
+    flipped, copy = cw.array(image)[:, ::-1, ::-1], image[:, ::-1, ::-1]
+    w = cw.quantize(integers(3, 32), "q8_0")
+    for op in (
+        partial(cw.nn.max_pool2d, kernel_size=2, stride=1, padding=1),
+        partial(cw.conv2d, weight=w, padding=2, kernel_size=1),
+    ):
+        equal(op(flipped), op(copy))
+        assert len(cw.explain(op, flipped)) == len(cw.explain(op, copy))
+
+
+@pytest.mark.parametrize("rows", [slice(3), slice(168, 174)], ids=["first", "straddling"])
+def test_a_few_tokens_of_a_tensor_that_exceeds_a_binding(open_device, rows):
+    device = open_device(max_storage_buffer_binding_size=8192)
+    x = normal(400, 6, 2)
+    view, copy = cw.array(x, device=device)[rows], x[rows]
+    rope, cache = cw.nn.Rope(2, device=device), cw.nn.KVCache(1, 2, 8, device=device)
+    equal(rope(view), rope(copy))
+    equal(cw.nn.attention(cache, view), cw.nn.attention(cache, copy))
+
+
+def test_argmax_of_integers():
+    equal(cw.nn.argmax(cw.array([[2**30, 2**30 + 1, 2**30 + 1], [-2, -3, -2]])), [1, 0])
+    assert int(cw.nn.argmax(cw.array([-1.0, 2.0, 3.0]) > 0)) == 1

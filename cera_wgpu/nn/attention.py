@@ -15,7 +15,7 @@ from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.attention import AttentionLayer, BatchShape, append_and_attend
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.elementwise import as_f32, map_into
+from cera_wgpu.planning.elementwise import as_f32, in_fewest_shards, map_into
 from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.executor import effect
 from cera_wgpu.tensor import Operand, Tensor
@@ -78,7 +78,7 @@ def _plan(
         checks.floats(gains=gains)
         if gains.shape != (2, size):
             raise ShapeError(f"gains must have shape {(2, size)}, for q and for k, got {gains.shape}")
-        views["norm"] = as_f32(plan, gains, any_base=True)
+        views["norm"] = as_f32(plan, in_fewest_shards(plan, gains), any_base=True)
     views = {name: in_one_binding(view) for name, view in views.items()}
     tokens = q.shape[0]
     singles = tokens if tokens <= FEW_TOKENS else 0
@@ -106,7 +106,7 @@ def _side_by_side(plan: Builder, q: View, k: View | None, v: View | None, size: 
             f"k and v need q's tokens and {kv_heads} heads, and q a multiple of that; got {shapes}"
         )
     if len(views) == 1:
-        return as_f32(plan, q, any_base=True).reshaped(tokens, widths[0])
+        return as_f32(plan, in_fewest_shards(plan, q), any_base=True).reshaped(tokens, widths[0])
     qkv = plan.tensor(F32, (tokens, sum(widths)))
     for view, end, width in zip(views.values(), accumulate(widths), widths):
         columns = qkv.slice(1, end - width, end)

@@ -26,6 +26,6 @@ def tokens_in(x: Operand) -> int:
 
 
 def in_one_binding(view: View) -> View:
-    if len(view.slots) > 1:
+    if view.cut():
         raise LimitError(f"a Tensor of shape {view.shape} exceeds one binding; pass fewer tokens at a time")
     return view

@@ -13,7 +13,7 @@ from cera_wgpu.nn.checks import amount, count, in_one_binding, tokens_in
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.elementwise import as_f32
+from cera_wgpu.planning.elementwise import as_f32, in_fewest_shards
 from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Operand, Tensor, array
@@ -115,7 +115,7 @@ def _plan(plan: Builder, x: View, turns: View, position: View, head_size: int, p
         raise ShapeError(f"RoPE needs x of shape (tokens, heads, {head_size}), got {x.shape}")
     out = in_one_binding(plan.tensor(F32, x.shape))
     bindings = {
-        "x": in_one_binding(as_f32(plan, x)),
+        "x": as_f32(plan, in_fewest_shards(plan, x)),
         "turns": in_one_binding(turns),
         "position": position,
         "out": out,

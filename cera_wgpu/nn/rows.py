@@ -82,15 +82,13 @@ def _plan_normalized(
 
 def argmax(x: Operand) -> Tensor:
     """Returns the first place of the largest value along the last axis, as i32. A NaN is the largest."""
-    result: Tensor = launch(_plan_argmax, (x,))
+    values = checks.dense("argmax", x)
+    if not values.shape or not values.shape[-1]:
+        raise ShapeError(f"argmax needs a last axis that is not empty, got shape {values.shape}")
+    if isinstance(values, Tensor) and checks.kind_of(values) == "integer":  # which f32 would round
+        return _top_places(values, 1)[..., 0]
+    result: Tensor = launch(rows.argmax, (values,))
     return result
-
-
-def _plan_argmax(plan: Builder, x: View) -> View:
-    checks.floats(x=x)
-    if not x.shape or not x.shape[-1]:
-        raise ShapeError(f"argmax needs a last axis that is not empty, got shape {x.shape}")
-    return rows.argmax(plan, x)
 
 
 def topk(x: Operand, k: int) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from cera_wgpu.formats.table import F32, Format, lookup
 from cera_wgpu.ops import checks, kernel_types
 from cera_wgpu.ops.launch import device_of
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.elementwise import as_f32, contiguous, copied, map_into
+from cera_wgpu.planning.elementwise import as_f32, contiguous, in_fewest_shards, map_into
 from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.capabilities import Capabilities
 from cera_wgpu.runtime.compilers import own_source, spirv
@@ -223,7 +223,7 @@ def _input(plan: Builder, name: str, view: View, declared: Format | str | None) 
     checks.blocks_along(view, -1, name, "pass it without .T")
     if kernel_types.input_format(name, declared, view.format) is not view.format:
         view = as_f32(plan, view)
-    view = copied(plan, view) if view.cut() else contiguous(plan, view)
+    view = contiguous(plan, in_fewest_shards(plan, view))
     _require_one_binding(plan, name, view)
     return view
 

@@ -122,6 +122,11 @@ def as_f32(plan: Builder, view: View, *, any_base: bool = False) -> View:
     return map_into(plan, "convert", plan.tensor(F32, view.shape), view)
 
 
+def in_fewest_shards(plan: Builder, view: View) -> View:
+    """The view, or a copy if it crosses shards. That lies in one shard if a binding holds it."""
+    return copied(plan, view) if view.cut() else view
+
+
 def whole_rows(plan: Builder, view: View) -> View:
     """The view, or a copy of it, with each row along the last axis in one shard."""
     if view.format.quantized or not view.cut():

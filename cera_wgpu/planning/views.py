@@ -30,7 +30,7 @@ class View:
 
     @property
     def _shard(self) -> int:
-        return min(bisect_right(self.layout.bounds, self.offset), len(self.slots)) - 1
+        return bisect_right(self.layout.bounds, self.offset, 1, len(self.slots)) - 1
 
     @property
     def slot(self) -> int:
@@ -100,6 +100,8 @@ class View:
 
     def cut(self) -> tuple[int, int] | None:
         """None if it lies in one shard; else an axis and a place on it where a cut brings that nearer."""
+        if len(self.slots) == 1:
+            return None
         first, last = self.layout.bounds[self._shard : self._shard + 2]
         low, high = self.extent
         below, above = low - first, last - 1 - high
@@ -134,7 +136,7 @@ Views = dict[str, View]
 
 def counter(shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> View:
     """A view of no buffer. It is cut along with others, and its addresses tell where a piece came from."""
-    return View(Layout(I32, shape, strides, (0, 2**128)), (-1,), shape, strides, offset)
+    return View(Layout(I32, shape, strides, (0, 0)), (-1,), shape, strides, offset)
 
 
 def shape_of(views: Views) -> tuple[int, ...]:
