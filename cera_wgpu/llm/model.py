@@ -86,7 +86,9 @@ class Model:
 
         A text that is longer than the context is scored in windows that overlap by half.
         """
-        return perplexity(self._engine, self._prompter.needed_tokenizer().prompt(checked_text(text)))
+        tokenizer = self._prompter.needed_tokenizer()
+        ids = tokenizer.prompt(checked_text(text))
+        return perplexity(self._engine, ids, bos=ids[:1] == [tokenizer.bos] and tokenizer.add_bos)
 
     def embed(self, texts: Iterable[str | Ids], *, truncate: bool = False) -> NDArray[np.float32]:
         """Returns a vector for each text, as an (n, width) array, pooled and normalized as the files say.

@@ -12,7 +12,8 @@ from cera_wgpu.llm.generation.sampling import Sampling
 from cera_wgpu.llm.generation.sequence import Sequence
 
 
-def perplexity(engine: Engine, ids: list[int]) -> float:
+def perplexity(engine: Engine, ids: list[int], bos: bool) -> float:
+    """With `bos`, the first id is the BOS token, and every window starts with it, as in llama.cpp."""
     if min(len(ids), engine.context) < 2:
         raise ShapeError(f"perplexity needs two tokens or more in the context, and the text has {len(ids)}")
     total = 0.0
@@ -20,7 +21,9 @@ def perplexity(engine: Engine, ids: list[int]) -> float:
         desc="perplexity", total=len(ids) - 1, unit="token", leave=False, disable=None, delay=0.5
     ) as bar:
         for start, first, stop in _windows(len(ids), engine.context):
-            sequence = Sequence(ids[start:stop], 0, Sampling(logprobs=0), scores=True)
+            sequence = Sequence(
+                [ids[0 if bos else start], *ids[start + 1 : stop]], 0, Sampling(logprobs=0), scores=True
+            )
             try:
                 engine.submit([sequence])
                 while not sequence.finish:

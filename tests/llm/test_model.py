@@ -132,6 +132,16 @@ def test_perplexity(model, length):
     assert model.perplexity(model.detokenize(ids)) == pytest.approx(np.exp(-total / (length - 1)), rel=1e-4)
 
 
+def test_each_window_of_a_perplexity_starts_with_the_bos_token(tmp_path):
+    path = Tiny().gguf(tmp_path / "tiny.gguf", {"tokenizer.ggml.add_bos_token": True})
+    bos, (a, b, c, d, e), total = ID["<s>"], b"pqrst", 0
+    for window, scored in ([bos, a, b, c], 3), ([bos, c, d, e], 2):
+        logprobs = log_softmax(Tiny().logits(window), axis=1)
+        total += logprobs[range(3), window[1:]][-scored:].sum()
+    model = cw.llm.load(path, context=4, precision="exact")
+    assert model.perplexity("pqrst") == pytest.approx(np.exp(-total / 5), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("method", "argument", "named"),
     [
