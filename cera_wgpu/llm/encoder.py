@@ -60,7 +60,7 @@ class Encoder:
             self._network = Bert(config, weights)
             weights.close()
         self.device, self.context = device, min(context or config.context, config.context)
-        self.vocabulary, self._width = self._network.tokens.shape
+        self.vocabulary, self.width = self._network.tokens.shape
         self._step_tokens = STEP_BYTES // (4 * max(config.hidden, 3 * config.width))
         self._last_shape: Hashable = None
         self._recorded: tuple[Hashable, Callable[..., Tensor]] = None, partial(_pooled, self._network)
@@ -80,7 +80,7 @@ class Encoder:
         return [self._ids(number, text, truncate) for number, text in enumerate(texts)]
 
     def embed(self, ids: list[NDArray[Any]]) -> NDArray[np.float32]:
-        vectors = np.empty((len(ids), self._width), np.float32)
+        vectors = np.empty((len(ids), self.width), np.float32)
         steps = list(packed([len(text) for text in ids], self._step_tokens))
         for start in range(0, len(steps), STEPS_AHEAD):
             launched = [
@@ -98,7 +98,7 @@ class Encoder:
     def _ids(self, number: int, text: Any, truncate: bool) -> NDArray[Any]:
         if isinstance(text, str):
             tokenizer = self.needed_tokenizer()
-            ids = np.array([tokenizer.first, *tokenizer.encode(text), tokenizer.last])
+            ids = id_array([tokenizer.first, *tokenizer.encode(text), tokenizer.last], self.vocabulary)
         elif isinstance(text, bytes) or not np.iterable(text) or any(isinstance(id, str) for id in text):
             raise FormatError(f"text {number} must be a str or a list of ids, got {text!r:.80}")
         elif not len(ids := id_array(text, self.vocabulary)):

@@ -33,7 +33,7 @@ FILE_TYPES = {"f32": "ALL_F32", "q4_k": "MOSTLY_Q4_K_S", "q5_k": "MOSTLY_Q5_K_S"
 def save_model(files: ModelFiles, path: str | os.PathLike[str]) -> None:
     metadata, tensors = dict(files.checkpoint.metadata.values), dict(files.checkpoint.tensors)
     if isinstance(files.place, Folder):
-        metadata = _left_out(files, files.place) | metadata
+        metadata = _completed(files, files.place)
         # llama.cpp's kernels for these take only f32.
         tensors |= {name: converted(name, e, F32) for name, e in tensors.items() if KEPT.search(name)}
     if files.quantize:
@@ -46,8 +46,8 @@ def save_model(files: ModelFiles, path: str | os.PathLike[str]) -> None:
         save_gguf(path, {name: _counted(entry, bar) for name, entry in tensors.items()}, metadata)
 
 
-def _left_out(files: ModelFiles, folder: Folder) -> dict[str, Any]:
-    """The metadata that a folder keeps in other files, or leaves to the shapes of its tensors."""
+def _completed(files: ModelFiles, folder: Folder) -> dict[str, Any]:
+    """The metadata, with what a folder keeps in other files, or leaves to the shapes of its tensors."""
     checkpoint = files.checkpoint
     tensors, architecture = checkpoint.tensors, checkpoint.architecture
     if "token_embd.weight" not in tensors:
@@ -57,8 +57,16 @@ def _left_out(files: ModelFiles, folder: Folder) -> dict[str, Any]:
     sizes = {key: _width(tensors, kinds, layers) for key, kinds in WIDTHS.items()} | {"vocab_size": size}
     metadata: dict[str, Any] = {"general.architecture": architecture, "general.name": Path(folder.name).name}
     metadata |= {f"{architecture}.{key}": value for key, value in sizes.items() if value}
+    metadata |= checkpoint.metadata.values
     if checkpoint.metadata.get("tokenizer.ggml.model") is None:
         metadata |= gguf_vocabulary(folder, files.tokenizer, size, files.ends)
+    elif tokens := checkpoint.metadata.get("tokenizer.ggml.tokens"):  # llama.cpp needs one for each row
+        padding = [f"[PAD{id}]" for id in range(len(tokens), size)]
+        kinds = checkpoint.metadata.get("tokenizer.ggml.token_type") + [gguf.TokenType.UNUSED.value] * len(
+            padding
+        )
+        metadata["tokenizer.ggml.tokens"] = (tokens + padding)[:size]
+        metadata["tokenizer.ggml.token_type"] = kinds[:size]
     return metadata
 
 

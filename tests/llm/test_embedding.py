@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from made import expected_ids, vocabulary_path
-from tiny_bert import IDS, TEXTS, WEIGHTS, folder, states
+from tiny_bert import IDS, TEXTS, TOKENS, WEIGHTS, folder, states
 
 import cera_wgpu as cw
 from cera_wgpu.cli import main
@@ -55,6 +55,18 @@ def test_quantizing_leaves_the_small_tables(tmp_path):
     file = cw.load_gguf(tmp_path / "q.gguf")
     names = "token_embd", "blk.0.attn_q", "position_embd", "token_types"
     assert [file[f"{name}.weight"].dtype for name in names] == ["q8_0", "q5_0", "f32", "f32"]
+
+
+def test_a_vocabulary_of_another_size_than_the_embedding(tmp_path):
+    source = folder(tmp_path)
+    (source / "vocab.txt").write_text("\n".join([*TOKENS, "extra"]))
+    with pytest.raises(cw.Error, match="token id 9 is outside"):
+        cw.llm.load(source).embed(["extra"])
+    (source / "vocab.txt").write_text("\n".join(TOKENS[:-1]) + "\n\n \n")
+    assert main(["quantize", str(source), str(tmp_path / "a.gguf"), "--to", "f32"]) == 0
+    metadata = cw.load_gguf(tmp_path / "a.gguf").metadata
+    assert metadata["tokenizer.ggml.tokens"][-2:] == ["▁!", "[PAD8]"]
+    assert len(metadata["tokenizer.ggml.token_type"]) == len(TOKENS)
 
 
 def test_a_long_text_is_refused_or_cut(model):

@@ -32,9 +32,9 @@ def bert_checkpoint(folder: Folder) -> Checkpoint:
     model.expect("quantization_config", None, "a checkpoint that is already quantized")
     model.expect("is_decoder", False, "BERT as a decoder")
     model.expect("position_embedding_type", "absolute", "a relative position embedding")
-    folder.settings("config_sentence_transformers.json").expect(
-        "default_prompt_name", None, "a default prompt"
-    )
+    options = folder.settings("config_sentence_transformers.json")
+    options.expect("default_prompt_name", None, "a default prompt")
+    options.expect("truncate_dim", None, "cutting the vectors short")
     layers, trained = model.size("num_hidden_layers"), model.size("max_position_embeddings")
     context = min(trained, _longest_text(folder, trained))
     pooling, normalized = _pooling(folder)

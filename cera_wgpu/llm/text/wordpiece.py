@@ -107,7 +107,7 @@ def wordpiece_metadata(folder: Folder) -> dict[str, Any]:
         ids = {token.removeprefix("model.vocab."): id for token, id in ids.items()}
         ids |= {str(token.get("content")): token.get("id") for token in added}
     elif "vocab.txt" in folder.files:
-        lines = folder.text("vocab.txt").removesuffix("\n").split("\n")
+        lines = folder.text("vocab.txt").rstrip().split("\n")
         added, ids = [], {line.removesuffix("\r"): id for id, line in enumerate(lines)}
     else:
         return {"tokenizer.ggml.model": "no_vocab"}
