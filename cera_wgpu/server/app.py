@@ -160,7 +160,10 @@ class Service:
         request = requests.parsed(requests.EmbeddingRequest, body)
         if not isinstance(self._model, EmbeddingModel):
             raise Refusal(400, f"{self._name} gives no embeddings; serve an embedding model for those")
-        return request, self._model._encoder.ids(requests.listed(request.input), truncate=False)
+        encoder = self._model._encoder
+        if request.dimensions not in (None, encoder.width):
+            raise Refusal(400, f"dimensions can only be {encoder.width} with this model", "dimensions")
+        return request, encoder.ids(requests.listed(request.input), request.truncate)
 
 
 def _json(value: object) -> Response:

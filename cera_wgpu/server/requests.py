@@ -127,6 +127,8 @@ class EmbeddingRequest(Body):
         str | Annotated[list[str] | list[int] | list[list[int]], Field(min_length=1, max_length=MOST_INPUTS)]
     )
     encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate: bool = False
 
 
 def listed(given: Any) -> list[Any]:
@@ -172,7 +174,12 @@ def parsed(kind: type[B], data: bytes) -> B:
     try:
         return kind.model_validate({key: value for key, value in given.items() if NEUTRAL.get(key) != value})
     except ValidationError as error:
-        first = error.errors(include_input=False, include_url=False)[0]
+        errors = error.errors(include_input=False, include_url=False)
+        # A field that takes several types has an error for each. The one that got furthest says most.
+        first = max(
+            (each for each in errors if each["loc"][0] == errors[0]["loc"][0]),
+            key=lambda each: (not each["type"].endswith("_type"), len(each["loc"])),
+        )
         name = str(first["loc"][0])[:80]
         if first["type"] == "extra_forbidden":
             name = ".".join(map(str, first["loc"]))[:80]

@@ -207,6 +207,15 @@ def test_embeddings(client, tmp_path):
         with pytest.raises(openai.BadRequestError, match="17 tokens") as refused:
             client.embeddings.create(model="tiny", input="play " * 15)
         assert refused.value.code == "context_length_exceeded"
+        cut = {"dimensions": 32, "extra_body": {"truncate": True}}
+        assert client.embeddings.create(model="tiny", input="play " * 15, **cut).usage.total_tokens == 16
+        for options, message in [
+            ({"input": []}, "at least 1"),
+            ({"input": ["a"] * 2049}, "at most 2048"),
+            ({"input": "a", "dimensions": 8}, "only be 32"),
+        ]:
+            with pytest.raises(openai.BadRequestError, match=message):
+                client.embeddings.create(model="tiny", **options)
         with pytest.raises(openai.BadRequestError, match="embedding model"):
             client.chat.completions.create(**CHAT)
 
