@@ -189,6 +189,17 @@ def test_pythons_spellings():
     assert parsed(turn_of(FORMS["LFM2"][0], TOOLS), reply) == ("ok", "", calls)
 
 
+@pytest.mark.parametrize("name", FORMS)
+def test_odd_names_of_parameters_and_the_length_of_an_array(name):
+    pair = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
+    schema = {"properties": {"$top n": pair}, "required": ["$top n"], "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    turn = turn_of(FORMS[name][0], tools, "required")
+    for seed in range(3):
+        text, _, calls = parsed(turn, wander(compiled(turn), seed))
+        assert (text, len(calls[0].arguments["$top n"])) == ("", 2)
+
+
 @pytest.mark.parametrize("signs", ["", "<tool_call><arg_key>", "<seed:tool_call><parameter="])
 def test_an_unknown_form_is_refused(signs):
     with pytest.raises(cw.FormatError, match=r"no known form of tool call.*Qwen3.5.*Llama 3"):

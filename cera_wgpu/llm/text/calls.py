@@ -11,7 +11,9 @@ Schemas: TypeAlias = Mapping[str, Mapping[str, Any]]  # of each tool's arguments
 GEMMA_QUOTE = '<|"|>'
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _PYTHON_WORD = re.compile(
-    r"""(?P<string>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|(?P<word>[\w.-]+)\s*(?P<after>[(=]?)|\)""", re.DOTALL
+    r"""(?P<string>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+    r"""|(?P<word>[^\s"'()\[\]{},=:][^"'()\[\]{},=]*)(?P<after>[(=]?)|\)""",
+    re.DOTALL,
 )
 
 
@@ -97,11 +99,11 @@ def read_python(text: str, schemas: Schemas) -> list[ToolCall]:
                 return json.dumps(_loads(string))
             except ValueError:
                 return json.dumps(ast.literal_eval(string.replace("\n", "\\n")))
-        if not (word := found["word"]):
+        if not (word := (found["word"] or "").rstrip()):
             return "}}"
         if found["after"] == "(":
-            return f'{{"name": "{word}", "arguments": {{'
-        return f'"{word}":' if found["after"] else _PYTHON_CONSTANTS.get(word, word)
+            return f'{{"name": {json.dumps(word)}, "arguments": {{'
+        return f"{json.dumps(word)}:" if found["after"] else _PYTHON_CONSTANTS.get(word, word)
 
     try:
         return read_json(_PYTHON_WORD.sub(as_json, text), schemas)

@@ -72,6 +72,17 @@ class Lark:
     def either(self, options: Iterable[str]) -> str:
         return self.rule(" | ".join(options))
 
+    def listed(self, item: str, least: Any = 0, most: Any = None) -> str:
+        """From `least` to `most` items, with commas between them."""
+        bounds = [0, least] if most is None else [0, least, most]
+        if set(map(type, bounds)) != {int} or bounds != sorted(bounds):
+            raise FormatError(f"an array cannot have from {least!r:.40} to {most!r:.40} items")
+        if most == 0:
+            return ""
+        count = f"{max(least - 1, 0)},{'' if most is None else most - 1}"
+        items = item if most == 1 else f'{item} ("," {item}){{{count}}}'
+        return items if least else f"({items})?"
+
     def members(self, schema: Schema, member: Callable[[str, Any], str], separator: str = "") -> str:
         """An object's properties in the schema's order. Those that are not required can be left out."""
         required = schema.get("required")
@@ -142,9 +153,6 @@ def python_call(lark: Lark, name: str, schema: Schema) -> str:
 def gemma_call(lark: Lark, name: str, schema: Schema) -> str:
     quote = lark.marker(GEMMA_QUOTE)
 
-    def listed(opening: str, item: str, closing: str) -> str:
-        return f'"{opening}" ({item} ("," {item})*)? "{closing}"'
-
     def value(given: Any) -> str:
         if not isinstance(given, Mapping) or not given:
             return lark.recursive(schema, "", lambda: typed({}))
@@ -167,11 +175,13 @@ def gemma_call(lark: Lark, name: str, schema: Schema) -> str:
         if kind == "string":
             return f"{quote} {lark.through(GEMMA_QUOTE)}"
         if kind == "array":
-            return listed("[", value(given.get("items")), "]")
+            items = lark.listed(value(given.get("items")), given.get("minItems", 0), given.get("maxItems"))
+            return f'"[" {items} "]"'
         if kind != "object":
             return lark.json({**given, "type": kind}, compact=True)
         if not properties(given) and (others := given.get("additionalProperties")) is not False:
-            return listed("{", lark.rule(f'/[a-zA-Z0-9_-]+/ ":" {value(others)}'), "}")
+            member = lark.rule(f'/[a-zA-Z0-9_-]+/ ":" {value(others)}')
+            return f'"{{" {lark.listed(member)} "}}"'
         ordered = {**given, "properties": dict(sorted(properties(given).items()))}
         members = lark.members(ordered, lambda key, inner: f"{lark.text(f'{key}:')} {value(inner)}", ",")
         return f'"{{" {members} "}}"'
