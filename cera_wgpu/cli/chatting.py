@@ -1,18 +1,14 @@
-"""A conversation in the terminal, and the display of one reply."""
+"""A conversation in the terminal."""
 
 import io
-import json
 import re
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 from importlib import import_module
-from time import perf_counter
 from typing import Any
 
-from tqdm import tqdm
-
+from cera_wgpu.cli.showing import say, show
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
-from cera_wgpu.llm.generation.sequence import Sequence, Token
 from cera_wgpu.llm.model import Model
 from cera_wgpu.llm.options import Checked
 from cera_wgpu.llm.prompts import ContextError, Prompt
@@ -39,7 +35,7 @@ class Chat:
         if self._interactive:
             with suppress(ImportError):
                 import_module("readline")  # which gives `input` line editing and history
-            _say("Ctrl-C stops a reply, /exit leaves, and /help tells more.")
+            say("Ctrl-C stops a reply, /exit leaves, and /help tells more.")
         elif isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
         failed = False
@@ -48,7 +44,7 @@ class Chat:
                 self._take(line)
             except (FormatError, LimitError, ShapeError) as error:
                 # A message that cannot be sent must not cost the user the conversation.
-                _say(f"{error}; send a shorter message" if isinstance(error, ContextError) else str(error))
+                say(f"{error}; send a shorter message" if isinstance(error, ContextError) else str(error))
                 failed = True
         return int(failed and not self._interactive)
 
@@ -66,7 +62,7 @@ class Chat:
         if line.strip() == "/clear":
             self._turns.clear()
         elif line.strip() == "/help":
-            _say(HELP)
+            say(HELP)
         elif _COMMAND.match(line.strip()):
             raise FormatError(f"{line.strip()!r:.40} is no command, and was not sent; /help lists them")
         elif line.strip():
@@ -104,63 +100,5 @@ class Chat:
         if dropped:
             del self._turns[:dropped]
             turns = "turn is" if dropped == 1 else f"{dropped} turns are"
-            _say(f"The context is full, so the oldest {turns} dropped.")
+            say(f"The context is full, so the oldest {turns} dropped.")
         return prompt
-
-
-def show(model: Model, prompt: Prompt, options: Checked, updates: list[Update]) -> None:
-    """Prints a reply as it comes, and then its speed. `updates` keeps what was shown before a Ctrl-C."""
-    generation = model._prompter.generation(prompt, options)
-    sequence, started, times, thinking = generation.sequence, perf_counter(), [], False
-    try:
-        with closing(generation.updates(model._engine, lambda: _show_progress(model, sequence))) as stream:
-            for update in stream:
-                times += [perf_counter()] * len(update.tokens)
-                updates.append(update)
-                if update.reasoning or (thinking and update.text):
-                    thinking = not update.text
-                    print(update.reasoning, end="" if thinking else "\n\n", file=sys.stderr, flush=True)
-                print(update.text, end="", flush=True)
-    finally:
-        if any(update.text for update in updates) or not any(update.calls for update in updates):
-            print(flush=True)
-    for call in (call for update in updates for call in update.calls):
-        print(json.dumps(call._asdict(), ensure_ascii=False))
-    if options.sampling.logprobs is not None:
-        _say("\n".join(_scores(model, token) for token in sequence.tokens))
-    if times:
-        _say(_report(sequence, started, times, model.context))
-
-
-def _show_progress(model: Model, sequence: Sequence) -> None:
-    """Runs the prompt's steps, with a bar on a terminal if they take long."""
-    length = sequence.prompt_length
-    with tqdm(desc="prompt", total=length, unit="token", leave=False, disable=None, delay=0.5) as bar:
-        while not (bar.disable or sequence.finish or sequence.computed >= length):
-            model._engine.step()
-            if sequence.computed < length:
-                model.device.synchronize()
-                bar.update(sequence.computed - bar.n)
-
-
-def _scores(model: Model, token: Token) -> str:
-    scores = [(token.id, token.logprob), *(token.alternatives or {}).items()]
-    first, *others = (f"{model.detokenize([id])!r} {logprob:.3f}" for id, logprob in scores)
-    return f"{first:32}{'  '.join(others)}".rstrip()
-
-
-def _report(sequence: Sequence, started: float, times: list[float], context: int) -> str:
-    """The first new token comes out of the prompt's pass, so it counts toward the prompt's time."""
-    first, last, count, prompt = times[0], times[-1], len(times), sequence.prompt_length
-    prompt_rate = (prompt - sequence.reused) / (first - started)
-    cached = f" ({sequence.reused} cached)" if sequence.reused else ""
-    report = f"prompt: {prompt} tokens{cached}, {prompt_rate:.1f} tokens/s; reply: {count} tokens"
-    if last > first:
-        report += f", {(count - 1) / (last - first):.1f} tokens/s"
-    if sequence.finish == "length":
-        report += f"; stopped by {'--context' if prompt + count > context else '--max-tokens'}"
-    return report
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)

@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from cera_wgpu.cli.chatting import Chat, show
+from cera_wgpu.cli.chatting import Chat
 from cera_wgpu.cli.loading import add_loading_arguments, load_model
+from cera_wgpu.cli.showing import show
 from cera_wgpu.errors import FormatError
 from cera_wgpu.io.text import decoded
 from cera_wgpu.llm.options import Checked, Options, checked_options

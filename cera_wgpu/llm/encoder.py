@@ -1,7 +1,6 @@
 """An encoder that turns each text into one vector."""
 
-from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,10 @@ from gguf import PoolingType
 from numpy.typing import NDArray
 
 from cera_wgpu.errors import Error, FormatError, ShapeError
-from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.llm.architectures.bert import Bert, BertConfig
+from cera_wgpu.llm.architectures.bert import Bert, bert_config
 from cera_wgpu.llm.loading.checkpoint import Checkpoint
 from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.packing import Row, packed
 from cera_wgpu.llm.prompts import ContextError, id_array
 from cera_wgpu.llm.text.wordpiece import WordPiece, wordpiece
 from cera_wgpu.ops.compile import compile
@@ -22,11 +21,7 @@ from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor, array
 
 STEP_BYTES = 48 << 20  # of a step's largest activation, so that all of its buffers stay in the pool
-LENGTH_STEP = 8  # rows are padded to a multiple of this, so that a new length seldom needs new plans
 STEPS_AHEAD = 8  # that are launched before the first of them is read back
-
-Row = list[int]
-"""The texts that lie end to end in one row of a step, by their numbers."""
 
 
 class Encoder:
@@ -34,20 +29,7 @@ class Encoder:
 
     def __init__(self, checkpoint: Checkpoint, device: Device, precision: str, context: int | None) -> None:
         model = checkpoint.metadata.under("bert")
-        model.expect("attention.causal", False, "causal attention in an encoder")
-        config = BertConfig(
-            layers=model.size("block_count"),
-            width=model.size("embedding_length"),
-            hidden=model.size("feed_forward_length"),
-            heads=model.size("attention.head_count"),
-            context=model.size("context_length"),
-            eps=model.number("attention.layer_norm_epsilon"),
-            activation=model.text("hidden_activation", "gelu"),
-        )
-        if config.activation not in ("gelu", "gelu_tanh", "relu"):
-            raise model.unsupported("hidden_activation", "an activation other than GELU or ReLU")
-        if config.width % config.heads:
-            raise model.error(f"{config.heads} heads do not divide a width of {config.width}")
+        config = bert_config(model)
         self._pooling = model.get("pooling_type") or PoolingType.MEAN
         if self._pooling not in (PoolingType.MEAN, PoolingType.CLS, PoolingType.LAST):
             raise model.unsupported(
@@ -146,26 +128,3 @@ def _pooled(network: Bert, described: Tensor, shares: Tensor, masked: bool) -> T
     tokens, positions, owners = described
     mask = owners[:, None, :, None] == owners[:, None, None, :] if masked else None
     return matmul(shares, network(tokens, positions, mask))
-
-
-def packed(lengths: Sequence[int], tokens: int) -> Iterator[tuple[int, list[Row]]]:
-    """Yields steps of about `tokens` tokens: the length of their rows, and the rows.
-
-    The longest text that is left sets a step's length. Each row is filled with the longest that fit.
-    """
-    waiting: dict[int, list[int]] = {}
-    for number in reversed(range(len(lengths))):
-        waiting.setdefault(lengths[number], []).append(number)
-    sizes = sorted(waiting)
-    while sizes:
-        length, rows = ceil_div(sizes[-1], LENGTH_STEP) * LENGTH_STEP, list[Row]()
-        while sizes and len(rows) < max(tokens // length, 1):
-            rows.append([])
-            room = length
-            while fitting := bisect_right(sizes, room):
-                size = sizes[fitting - 1]
-                rows[-1].append(waiting[size].pop())
-                room -= size
-                if not waiting[size]:
-                    sizes.remove(size)
-        yield length, rows

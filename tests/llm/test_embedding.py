@@ -9,8 +9,8 @@ from tiny_bert import IDS, TEXTS, TOKENS, WEIGHTS, folder, states
 
 import cera_wgpu as cw
 from cera_wgpu.cli import main
-from cera_wgpu.llm.encoder import packed
 from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.packing import packed
 from cera_wgpu.llm.text.wordpiece import wordpiece
 
 

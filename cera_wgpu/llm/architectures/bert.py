@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from cera_wgpu import nn
+from cera_wgpu.llm.loading.settings import Settings
 from cera_wgpu.llm.loading.weights import Weights
 from cera_wgpu.ops.copies import concat
 from cera_wgpu.ops.linear import linear
@@ -20,6 +21,24 @@ class BertConfig:
     context: int
     eps: float
     activation: str  # "gelu", "gelu_tanh" or "relu"
+
+
+def bert_config(model: Settings) -> BertConfig:
+    model.expect("attention.causal", False, "causal attention in an encoder")
+    config = BertConfig(
+        layers=model.size("block_count"),
+        width=model.size("embedding_length"),
+        hidden=model.size("feed_forward_length"),
+        heads=model.size("attention.head_count"),
+        context=model.size("context_length"),
+        eps=model.number("attention.layer_norm_epsilon"),
+        activation=model.text("hidden_activation", "gelu"),
+    )
+    if config.activation not in ("gelu", "gelu_tanh", "relu"):
+        raise model.unsupported("hidden_activation", "an activation other than GELU or ReLU")
+    if config.width % config.heads:
+        raise model.error(f"{config.heads} heads do not divide a width of {config.width}")
+    return config
 
 
 def _norm(config: BertConfig, weights: Weights, name: str) -> "partial[Tensor]":

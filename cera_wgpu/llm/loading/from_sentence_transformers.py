@@ -13,7 +13,7 @@ from cera_wgpu.llm.loading.checkpoint import Checkpoint
 from cera_wgpu.llm.loading.quantizing import converted
 from cera_wgpu.llm.loading.settings import Settings
 from cera_wgpu.llm.loading.sources import Folder
-from cera_wgpu.llm.text.wordpiece import wordpiece_metadata
+from cera_wgpu.llm.text.wordpiece_files import wordpiece_metadata
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
 POOLINGS = {
