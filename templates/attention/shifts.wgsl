@@ -4,5 +4,5 @@ var<storage, read> ranges: array<vec2<u32>>;
 fn power_of_two(exponent: i32) -> f32 { return bitcast<f32>(u32(exponent + 127) << 23u); }
 
 fn shifts(sequence: u32, kv_head: u32) -> vec2<i32> {
-    return min(141 - vec2<i32>(ranges[sequence * p.kv_heads + kv_head] >> vec2(23u)), vec2(60));
+    return min(141 - vec2<i32>(ranges[sequence * p.kv_heads + kv_head] >> vec2(23u)), vec2(126));
 }

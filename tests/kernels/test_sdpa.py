@@ -51,7 +51,7 @@ def test_late_large_scores_and_extreme_sizes(precision):
     for key, row in (40, 0), (70, 0), (74, 1):  # each far above all that the row has seen
         k[:, :, key] = Q[:, ::3, row] * key / 8
     check(sdpa(Q, k, V, precision=precision), reference(Q, k, V), precision)
-    for big in 1e12, 1e-12:
+    for big in 1e12, 1e-12, 1e30, 1e-30:
         check(sdpa(Q / big, K * big, V * big, precision=precision), reference(Q, K, V * big), precision)
 
 
