@@ -12,7 +12,7 @@ from cera_wgpu.formats.table import I32, Format, lookup
 from cera_wgpu.ops.checks import is_fast
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.runtime.device import Device
-from cera_wgpu.tensor import Tensor, array, quantize, resolve_device
+from cera_wgpu.tensor import Tensor, quantize, resolve_device
 
 __all__ = ["quantize_linears"]
 
@@ -54,14 +54,18 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, layer: Any, format: Format, precision: str, device: Device) -> None:
         super().__init__()
+        if torch.nn.parameter.is_lazy(layer.weight) or layer.weight.is_meta:
+            raise FormatError("its weight has no values yet; load or initialize the module first")
         weight = layer.weight.detach().cpu()
         self.out_features, self.in_features = weight.shape
         own = {torch.float16: "f16", torch.bfloat16: "bf16"}.get(weight.dtype, "f32")
         self.tensor = quantize(weight, (fitting(format, self.in_features) or lookup(own)).name, device=device)
         self.bias, self.precision = layer.bias, precision
-        self._bias = None if layer.bias is None else array(layer.bias.detach().cpu(), "f32", device=device)
         self._weight_dtype = weight.dtype
         self.train(layer.training)
+        # Where the weight is no parameter, as after pruning, the hooks ahead of a call are what computes it.
+        kept = "_forward_" if isinstance(layer.weight, torch.nn.Parameter) else "_forward_hooks"
+        vars(self).update({name: hooks for name, hooks in vars(layer).items() if name.startswith(kept)})
 
     @property
     def weight(self) -> Any:
@@ -78,7 +82,8 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
             raise FormatError(f"a linear layer takes floats, got {input.dtype}")
         if input.shape[-1:] != (self.in_features,):
             raise ShapeError(f"this layer takes {self.in_features} features, got shape {tuple(input.shape)}")
-        y = linear(input.detach().cpu(), self.tensor, self._bias, precision=self.precision)
+        bias = None if self.bias is None else self.bias.detach().cpu()  # a parameter, so it can change
+        y = linear(input.detach().cpu(), self.tensor, bias, precision=self.precision)
         return torch.from_numpy(y.numpy()).to(input.device, input.dtype)
 
     def extra_repr(self) -> str:

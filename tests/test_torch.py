@@ -101,3 +101,27 @@ def test_a_transformers_model(torch):
     assert (
         model.generate(ids, max_new_tokens=5).tolist() == reference.generate(ids, max_new_tokens=5).tolist()
     )
+
+
+def test_a_replaced_layer_follows_its_bias_and_keeps_its_hooks(torch):
+    layer, x = torch.nn.Linear(32, 3), torch.ones(32)
+    layer.register_forward_pre_hook(lambda _, inputs: 0 * inputs[0])
+    doubling = layer.register_forward_hook(lambda _, inputs, y: 2 * y)
+    replaced = cw.torch.quantize_linears(layer, "q8_0")
+    replaced.load_state_dict({"bias": torch.arange(3.0)})
+    assert replaced(x).tolist() == [0, 2, 4]
+    doubling.remove()
+    assert replaced(x).tolist() == [0, 1, 2]
+
+
+def test_a_pruned_layer_is_replaced_as_it_computes(torch):
+    from torch.nn.utils import prune
+
+    layer = prune.random_unstructured(torch.nn.Linear(32, 3, bias=False), "weight", 1.0)
+    assert cw.torch.quantize_linears(layer, "q8_0")(torch.ones(32)).tolist() == [0, 0, 0]
+
+
+def test_a_layer_without_values_is_refused(torch):
+    for layer in torch.nn.LazyLinear(3), torch.nn.Linear(3, 3, device="meta"):
+        with pytest.raises(cw.FormatError, match="layer '0': its weight has no values"):
+            cw.torch.quantize_linears(torch.nn.Sequential(layer), "q8_0")
