@@ -50,29 +50,32 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """This is the size of each axis, in elements."""
         return self._layout.shape
 
     @property
     def ndim(self) -> int:
+        """This is the number of axes."""
         return len(self._layout.shape)
 
     @property
     def size(self) -> int:
-        """The number of elements."""
+        """This is the number of elements."""
         return prod(self._layout.shape)
 
     @property
     def dtype(self) -> str:
-        """The lower-case GGML name."""
+        """This is the GGML name of the format, in lower case."""
         return self._layout.format.name
 
     @property
     def device(self) -> Device:
+        """This is the Device whose memory holds the values."""
         return self._device
 
     @property
     def nbytes(self) -> int:
-        """The size that GGML gives it, in bytes."""
+        """This is the size in bytes that GGML gives the Tensor."""
         return self.size // self._layout.format.block * self._layout.format.block_bytes
 
     def __repr__(self) -> str:
@@ -179,12 +182,12 @@ class Tensor:
 
     @property
     def T(self) -> "Tensor":
-        """A view with the axes reversed."""
+        """This is a view with the axes reversed."""
         return self._view(self._layout.permuted(tuple(reversed(range(len(self.shape))))))
 
     @property
     def mT(self) -> "Tensor":
-        """A view with the last two axes exchanged."""
+        """This is a view with the last two axes exchanged."""
         if len(self.shape) < 2:
             raise ShapeError(f".mT needs two axes or more, got shape {self.shape}")
         return self._view(self._layout.permuted((*range(len(self.shape) - 2), -1, -2)))
@@ -263,7 +266,10 @@ def streamed(read: transfer.Reader, format: Format, shape: tuple[int, ...], devi
 
 
 def array(a: Operand, dtype: str | None = None, *, device: Device | None = None) -> Tensor:
-    """Uploads an array. float16 stays "f16", other floats become "f32", and integers "i32"."""
+    """Returns the values of `a` as a Tensor on `device`.
+
+    Without `dtype`, float16 stays "f16", other floats become "f32", and integers "i32".
+    """
     format = None if dtype is None else lookup(dtype)
     if isinstance(a, Tensor):
         device = a.device if device is None else device
@@ -276,7 +282,7 @@ def array(a: Operand, dtype: str | None = None, *, device: Device | None = None)
 
 
 def quantize(a: Operand, dtype: str, *, device: Device | None = None) -> Tensor:
-    """Floats to a GGML format, along the last axis."""
+    """Returns the floats of `a` as a Tensor in the format `dtype`, whose blocks run along the last axis."""
     format = lookup(dtype)
     if isinstance(a, Tensor):
         device = a.device if device is None else device
@@ -300,7 +306,7 @@ def _uploaded(a: Operand, format: Format | None, device: Device | None, finite: 
 
 
 def from_blocks(data: Any, dtype: str, shape: tuple[int, ...], *, device: Device | None = None) -> Tensor:
-    """A Tensor from GGML's bytes, in any buffer, and the logical shape."""
+    """Returns a Tensor of GGML's bytes. `data` is any buffer, and `shape` counts elements."""
     format, shape = lookup(dtype), host.sizes(shape)
     if min(shape, default=0) < 0:
         raise ShapeError(f"a shape has no negative sizes, got {shape}")

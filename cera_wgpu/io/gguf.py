@@ -76,9 +76,9 @@ class Tensors(Mapping[str, Tensor]):
 
 
 def load_gguf(path: str | os.PathLike[str], *, device: Device | None = None) -> Tensors:
-    """A read-only mapping of names to Tensors, uploaded on access, with `.metadata`.
+    """Returns a read-only mapping of names to Tensors, each of which is uploaded when you ask for it.
 
-    For a split file, `path` is any of its parts.
+    The mapping has the file's `.metadata`. For a split file, `path` is any of its parts.
     """
     return Tensors(*open_gguf(path), None if device is None else resolve_device(device))
 

@@ -86,8 +86,8 @@ def _read(path: Path, offset: int, size: int, modified: int | None = None) -> By
         with path.open("rb") as file:
             file.seek(offset)
             count, now = file.readinto(data.data), os.fstat(file.fileno())
-    except OSError as error:
-        raise FormatError(f"{path}: {error.strerror or error}") from error
+    except (OSError, ValueError) as error:
+        raise FormatError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
     if count < size:
         raise FormatError(f"{path}: the file is truncated: it ends before byte {offset + size}")
     if modified not in (None, now.st_mtime_ns):

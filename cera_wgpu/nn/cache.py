@@ -57,12 +57,12 @@ class KVCache:
 
     @property
     def length(self) -> int:
-        """The number of tokens that it holds."""
+        """This is the number of tokens that the cache holds."""
         return self._length
 
     @property
     def context(self) -> int:
-        """The number of tokens that it has room for."""
+        """This is the number of tokens that the cache has room for."""
         return self._context
 
     def advance(self, tokens: int) -> None:

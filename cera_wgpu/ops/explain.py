@@ -29,7 +29,7 @@ class Explanation(list[Dispatch]):
 
 
 def explain(op: Callable[..., object], /, *args: Any, **kwargs: Any) -> Explanation:
-    """The kernels that `op(*args, **kwargs)` would launch, in order."""
+    """Returns the dispatches that `op(*args, **kwargs)` would launch, in order, without running them."""
     recording = Recording(memoizes=False)
     with recording.active():
         op(*args, **kwargs)

@@ -42,7 +42,7 @@ class Adapter:
 
 
 def adapters() -> list[Adapter]:
-    """What this machine offers, the best first. `Device` takes an index into this list."""
+    """Returns this machine's adapters, the best first. `Device` takes an index into this list."""
     return [adapter for adapter, _ in _offered(dawn=False)]
 
 

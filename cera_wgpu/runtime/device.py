@@ -89,7 +89,7 @@ class Device:
 
     @property
     def memory_used(self) -> int:
-        """Bytes held by live Tensors, padding included."""
+        """This is the number of bytes that live Tensors hold, padding included."""
         return self._executor.pool.used
 
     def __repr__(self) -> str:
