@@ -65,7 +65,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         self.train(layer.training)
         # Where the weight is no parameter, as after pruning, the hooks ahead of a call are what computes it.
         kept = "_forward_" if isinstance(layer.weight, torch.nn.Parameter) else "_forward_hooks"
-        vars(self).update({name: hooks for name, hooks in vars(layer).items() if name.startswith(kept)})
+        self.__dict__.update({name: hooks for name, hooks in vars(layer).items() if name.startswith(kept)})
 
     @property
     def weight(self) -> Any:
