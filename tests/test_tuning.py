@@ -130,7 +130,7 @@ DAMAGE = {
     "another version": lambda file: file | {"version": stored.VERSION + 1},
     "another driver": lambda file: file | {"driver": "older"},
     "no choices": lambda file: file | {"choices": None},
-    "an unknown body": with_choice(body="Sparse"),
+    "an unknown kernel": with_choice(kernel="Sparse"),
     "no settings": with_choice(settings={}),
     "no splits": with_choice(splits=0),
     "an unknown route": with_choice(route="glsl"),
