@@ -1,4 +1,4 @@
-"""Measure the speed of quantized products, or of a model."""
+"""Measure the speed of quantized matmuls, or of a model."""
 
 import argparse
 import time
@@ -18,7 +18,7 @@ WARM_UP = 1.0  # seconds, in which a GPU raises its clocks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_product_arguments(parser)
+    add_matmul_arguments(parser)
     add = parser.add_argument
     add("--model", metavar="SOURCE", help="report a model's tokens/s instead, as llama-bench does")
     add("-p", "--prompt-tokens", type=int, default=512, metavar="N", help="with --model (default: 512)")
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-r", "--repetitions", type=int, default=5, metavar="N", help="default: 5")
 
 
-def add_product_arguments(parser: argparse.ArgumentParser) -> None:
+def add_matmul_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--dtype", action="append", help="may be repeated (default: q4_0, q8_0, q4_k and q6_k)")
     add("--rows", action="append", type=int, metavar="M", help="may be repeated (default: 1, 8, 64 and 512)")
@@ -58,7 +58,7 @@ def main(args: argparse.Namespace) -> None:
     for name in "prompt_tokens", "new_tokens", "repetitions":
         if getattr(args, name) < 1:
             raise ShapeError(f"--{name.replace('_', '-')} must be 1 or more, got {getattr(args, name)}")
-    _model(args) if args.model else _products(args)
+    _model(args) if args.model else _matmuls(args)
 
 
 def _warm_samples(measure: Callable[[], float], count: int, warm_up: float = WARM_UP) -> list[float]:
@@ -76,7 +76,7 @@ def _seconds(run: Callable[[], object], device: Device) -> float:
     return time.perf_counter() - start
 
 
-def _products(args: argparse.Namespace) -> None:
+def _matmuls(args: argparse.Namespace) -> None:
     device = args.open_device()
     cases = chains(args, device)
     shape = f"{cases[0].width} <-> {cases[0].hidden}"

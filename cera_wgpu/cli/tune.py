@@ -2,7 +2,7 @@
 
 import argparse
 
-from cera_wgpu.cli.bench import add_product_arguments, chains, load_model
+from cera_wgpu.cli.bench import add_matmul_arguments, chains, load_model
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.planning import stored
 from cera_wgpu.tensor import from_blocks
@@ -12,7 +12,7 @@ from cera_wgpu.tuning.search import check_seconds, tune
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a source, as for `run`")
     parser.add_argument("--seconds", type=float, default=60.0, help="the time to spend (default: 60)")
-    add_product_arguments(parser)
+    add_matmul_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> None:
