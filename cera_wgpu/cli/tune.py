@@ -24,12 +24,12 @@ def main(args: argparse.Namespace) -> None:
         device = args.open_device()
         cases = chains(args, device)
 
-        def products() -> None:
+        def matmuls() -> None:
             for chain in cases:
                 up, down = (from_blocks(w.blocks, chain.dtype, w.shape, device=device) for w in chain.weights)
                 linear(linear(chain.x, up, precision=args.precision), down, precision=args.precision)
 
-        report = tune(products, seconds=args.seconds)
+        report = tune(matmuls, seconds=args.seconds)
     print(report)
     if (path := stored.table(device).path).is_file():
         print("The results are in", path)

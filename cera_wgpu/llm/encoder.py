@@ -81,7 +81,7 @@ class Encoder:
         if isinstance(text, str):
             tokenizer = self.needed_tokenizer()
             ids = id_array([tokenizer.first, *tokenizer.encode(text), tokenizer.last], self.vocabulary)
-        elif isinstance(text, bytes) or not np.iterable(text) or any(isinstance(id, str) for id in text):
+        elif isinstance(text, bytes) or not np.iterable(text) or isinstance(next(iter(text), 0), str):
             raise FormatError(f"text {number} must be a str or a list of ids, got {text!r:.80}")
         elif not len(ids := id_array(text, self.vocabulary)):
             raise ShapeError(f"text {number} is an empty list of ids")
