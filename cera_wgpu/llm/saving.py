@@ -62,11 +62,9 @@ def _completed(files: ModelFiles, folder: Folder) -> dict[str, Any]:
         metadata |= gguf_vocabulary(folder, files.tokenizer, size, files.ends)
     elif tokens := checkpoint.metadata.get("tokenizer.ggml.tokens"):  # llama.cpp needs one for each row
         padding = [f"[PAD{id}]" for id in range(len(tokens), size)]
-        kinds = checkpoint.metadata.get("tokenizer.ggml.token_type") + [gguf.TokenType.UNUSED.value] * len(
-            padding
-        )
+        unused = [gguf.TokenType.UNUSED.value] * len(padding)
         metadata["tokenizer.ggml.tokens"] = (tokens + padding)[:size]
-        metadata["tokenizer.ggml.token_type"] = kinds[:size]
+        metadata["tokenizer.ggml.token_type"] = (metadata["tokenizer.ggml.token_type"] + unused)[:size]
     return metadata
 
 

@@ -53,9 +53,10 @@ def rounded(plan: Builder, kernel: Matmul, x: View, norm: Norm | None) -> dict[s
         return {"x": values, "x_scales": scales}
     padded = parameters["padded_k"] = padded_k(kernel, k)
     values, shifts = plan.scratch(ceil_div(rows, 8) * 16 * padded), plan.scratch(4 * rows)
-    # With few rows, only wide workgroups keep enough loads in flight. With many, no thread should idle.
-    wanted = 1024 if rows <= 128 and k > 4096 and not norm else 256
-    width = _width(plan, min(max(power_of_two(ceil_div(k, 16)), 32), 256) if rows > 1024 else wanted)
+    if rows > 1024:  # a thread keeps 16 values, and none should idle
+        width = _width(plan, min(max(power_of_two(ceil_div(k, 16)), 32), 256))
+    else:  # with few rows, only wide workgroups keep enough loads in flight
+        width = _width(plan, 1024 if rows <= 128 and k > 4096 and not norm else 256)
     converter = RoundF16(x=x.operand, batch_axes=axes, convert=True, width=width, norm=norm is not None)
     plan.launch(converter, rows, {**inputs, "shifts": shifts, "out": values}, parameters)
     return {"x": values, "x_shifts": shifts}

@@ -37,6 +37,7 @@ def safetensors_config(folder: Folder) -> Conversion:
     folder.path("config.json")
     outer = folder.settings("config.json")
     config = outer.section("text_config") if outer.get("text_config") else outer
+    # The error for an unknown type lists the encoder too, which loads only on its own and not as a part.
     known = [*MODEL_TYPES, ENCODER] if config.get("model_type") != ENCODER else MODEL_TYPES
     conversion = MODEL_TYPES[config.choice("model_type", known, "architecture")](config)
     _refuse_window(conversion)
