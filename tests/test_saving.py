@@ -121,3 +121,13 @@ def test_other_numbers_in_safetensors_become_what_array_makes_of_them(tmp_path):
     assert loaded["count"].tolist() == 7
     with pytest.raises(cw.FormatError, match="does not fit i32"):
         loaded["huge"]
+
+
+def test_a_tensor_of_an_unsupported_dtype_raises_only_when_it_is_asked_for(tmp_path):
+    save_file({"w": np.zeros(4, np.uint8), "scale": np.float32([2])}, path := tmp_path / "a.safetensors")
+    data = path.read_bytes().replace(b'"U8"', b'"F8_E4M3"')
+    path.write_bytes((int.from_bytes(data[:8], "little") + 5).to_bytes(8, "little") + data[8:])
+    loaded = cw.load_safetensors(path)
+    assert (sorted(loaded), "w" in loaded, loaded["scale"].tolist()) == (["scale", "w"], True, [2])
+    with pytest.raises(cw.FormatError, match="tensor 'w' has dtype 'F8_E4M3'"):
+        loaded["w"]

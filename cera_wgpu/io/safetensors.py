@@ -1,14 +1,14 @@
 """safetensors files, as mappings of tensors that are read piece by piece."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cera_wgpu.errors import FormatError
+from cera_wgpu.errors import FormatError, MissingTensorError
 from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.table import BF16, F16, F32, Format
 from cera_wgpu.io.entry import Entry, converting
@@ -25,7 +25,35 @@ NUMBERS: Dtypes = {**FLOATS, "F64": np.dtype("<f8"), "BOOL": np.dtype("u1")} | {
 }
 
 
-def open_safetensors(path: Path, dtypes: Callable[[str], Dtypes] = lambda name: FLOATS) -> dict[str, Entry]:
+class _Entries(Mapping[str, Entry]):
+    """A tensor of an unsupported dtype is listed, and raises only when it is asked for."""
+
+    def __init__(self, path: Path, entries: Mapping[str, Entry | str]) -> None:
+        self._path, self._entries = path, entries
+
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self._entries:
+            raise MissingTensorError(f"{self._path} has no tensor {name!r}")
+        if isinstance(entry := self._entries[name], str):
+            raise FormatError(entry)
+        return entry
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors of {self._path}>"
+
+
+def open_safetensors(
+    path: Path, dtypes: Callable[[str], Dtypes] = lambda name: FLOATS
+) -> Mapping[str, Entry]:
     """The tensors as they lie in the file. The safetensors package is no use here: NumPy has no bf16.
 
     `dtypes` gives those that the tensor of a name may have.
@@ -47,15 +75,17 @@ def open_safetensors(path: Path, dtypes: Callable[[str], Dtypes] = lambda name: 
     def read(offset: int, size: int) -> Bytes:
         return _read(path, 8 + length + offset, size, status.st_mtime_ns)
 
-    return {
+    entries = {
         name: _entry(f"{path}: tensor {name!r:.80}", record, read, room, dtypes(name))
         for name, record in header.items()
     }
+    return _Entries(path, entries)
 
 
 def _entry(
     subject: str, record: object, read: Callable[[int, int], Bytes], room: int, formats: Dtypes
-) -> Entry:
+) -> Entry | str:
+    """Returns the tensor, or why its dtype is refused."""
     match record:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [first, last]} if len(
             shape
@@ -63,13 +93,13 @@ def _entry(
             pass
         case _:
             raise FormatError(f"{subject} has no valid dtype, shape and offsets: {record!r:.200}")
+    if last > room:
+        raise FormatError(f"{subject} lies past the end of the file, which is truncated")
     if dtype not in formats:
-        raise FormatError(f"{subject} has dtype {dtype!r:.80}; only {', '.join(formats)} are supported")
+        return f"{subject} has dtype {dtype!r:.80}; only {', '.join(formats)} are supported"
     stored = formats[dtype]
     if last - first != prod(shape) * (stored.block_bytes if isinstance(stored, Format) else stored.itemsize):
         raise FormatError(f"{subject} has {last - first} bytes, which is not {dtype} of shape {shape!r:.80}")
-    if last > room:
-        raise FormatError(f"{subject} lies past the end of the file, which is truncated")
 
     def part(start: int, stop: int) -> Bytes:
         return read(first + start, stop - start)

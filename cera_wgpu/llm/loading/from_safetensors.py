@@ -11,7 +11,7 @@ from cera_wgpu.errors import FormatError, MissingTensorError
 from cera_wgpu.formats.table import F32
 from cera_wgpu.formats.transfer import PIECE_BYTES
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.io.safetensors import BYTES, FLOATS, NUMBERS, Dtypes, open_safetensors
+from cera_wgpu.io.safetensors import BYTES, FLOATS, Dtypes, open_safetensors
 from cera_wgpu.llm.architectures import ENCODER, MODEL_TYPES
 from cera_wgpu.llm.loading.checkpoint import Checkpoint
 from cera_wgpu.llm.loading.conversion import Conversion
@@ -100,13 +100,14 @@ def _renamed(folder: Folder, conversion: Conversion) -> dict[str, Entry]:
     stacks: dict[str, dict[str, Entry]] = defaultdict(dict)
 
     def dtypes(name: str) -> Dtypes:
-        return NUMBERS if UNUSED.match(name) else BYTES if name.endswith(conversion.packed) else FLOATS
+        return BYTES if name.endswith(conversion.packed) else FLOATS
 
     for file in _shards(folder):
-        for name, entry in open_safetensors(folder.path(file), dtypes).items():
+        entries = open_safetensors(folder.path(file), dtypes)
+        for name in entries:
             if not UNUSED.match(name):
                 renamed, expert = _gguf_name(name.replace("language_model.", "", 1), table, conversion.names)
-                _add(stacks[renamed] if expert else tensors, expert or renamed, entry, folder)
+                _add(stacks[renamed] if expert else tensors, expert or renamed, entries[name], folder)
     for name, experts in stacks.items():
         found = [experts[str(i)] for i in range(len(experts)) if str(i) in experts]
         if len(found) < len(experts) or len({(e.format, e.shape) for e in found}) > 1:
