@@ -129,6 +129,8 @@ WRONG = {  # each takes a Q4_0 Tensor of shape (3, 32)
         (lambda w: cw.array({"a": 1}), "dict"),
         (lambda w: cw.array(np.ma.masked_less([1.0], 2)), "mask"),
         (lambda w: cw.array([1, 2**31]), "2147483648 does not fit i32"),
+        (lambda w: cw.array(X) * 10**30, "64 bits; write it as a float"),
+        (lambda w: cw.array([0.5, -(10**20)]), "64 bits; write it as a float"),
         (lambda w: cw.array([1, 1.5], "i32"), "1.5 does not fit i32"),
         (lambda w: cw.array([1, np.nan], "i32"), "nan does not fit i32"),
         (lambda w: cw.array([np.inf, 1e39]), r"1e\+39 does not fit f32"),

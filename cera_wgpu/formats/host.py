@@ -37,6 +37,8 @@ def numbers(value: Any) -> NDArray[Any]:
         raise ShapeError(f"not an array: {error}") from None
     except (TypeError, RuntimeError) as error:
         raise FormatError(f"cannot read this {type(value).__name__} as an array: {error}") from None
+    if array.dtype.kind == "O" and any(isinstance(n, int) and n.bit_length() > 63 for n in array.flat):
+        raise FormatError("an integer does not fit 64 bits; write it as a float")
     if array.dtype.kind not in "biuf":
         raise FormatError(f"expected real numbers, got a {type(value).__name__} of dtype {array.dtype}")
     return array
