@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
 from cera_wgpu.llm.generation.engine import Engine
-from cera_wgpu.llm.generation.sequence import Sequence, Token
+from cera_wgpu.llm.generation.sequence import Listener, Sequence, Token
 from cera_wgpu.llm.text.calls import ToolCall
 from cera_wgpu.llm.text.parser import Delta
 from cera_wgpu.llm.text.streaming import Detokenizer, Marks
@@ -57,9 +58,13 @@ class Generation:
         self._read, self._called, self._text = 0, False, None
         if tokenizer:
             marks, ends = Marks(tokenizer, [*stops, *turn.markers()]), sequence.ends
-            self._text = Detokenizer(tokenizer, marks, stops, strip, ends), turn.parser(marks)
-            if stops:
-                sequence.listener = _stop_listener(Detokenizer(tokenizer, marks, stops, strip, ends))
+            detokenizer, grammar = (
+                partial(Detokenizer, tokenizer, marks, stops, strip, ends),
+                sequence.constraint,
+            )
+            self._text = detokenizer(), turn.parser(marks)
+            sequence.renew = lambda: (grammar and grammar.copy(), _listener(detokenizer()) if stops else None)
+            sequence.constraint, sequence.listener = sequence.renew()
 
     @property
     def has_news(self) -> bool:
@@ -116,10 +121,9 @@ class Generation:
         )
 
 
-def _stop_listener(detokenizer: Detokenizer) -> Callable[[Token | None], bool]:
-    def has_stopped(token: Token | None) -> bool:
-        if token:
-            detokenizer.feed(token.id)
+def _listener(detokenizer: Detokenizer) -> Listener:
+    def has_stopped(token: Token) -> bool:
+        detokenizer.feed(token.id)
         return detokenizer.stopped
 
     return has_stopped

@@ -13,6 +13,11 @@ from support import normal
 from tiny import CHATML, IDS, VOCABULARY, Tiny, assert_logits
 
 import cera_wgpu as cw
+from cera_wgpu.llm.generation.sampling import Edits
+from cera_wgpu.llm.generation.sequence import Sequence
+from cera_wgpu.llm.options import checked_options
+from cera_wgpu.llm.text.grammar import Grammar
+from cera_wgpu.llm.text.streaming import Detokenizer
 
 GREEDY = Tiny().greedy(IDS, 10)
 SAMPLED = {"temperature": 1.0, "top_k": 50, "top_p": 0.95, "seed": 3}
@@ -123,6 +128,38 @@ def test_after_ctrl_c_anywhere_the_next_call_is_right(model, options):
             interrupted += 1
         assert model.generate(IDS, 4, **options) == expected
     assert interrupted >= 25
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "method", "early"),
+    [
+        ({"regex": "abcdef"}, Grammar, "accept", False),
+        ({"frequency_penalty": 10, "logit_bias": {97: 100, 98: 95}}, Edits, "_count", False),
+        ({"logit_bias": {97: 100}, "stop": "aaaaa"}, Detokenizer, "feed", True),
+        ({"regex": "abcd"}, Sequence, "end", True),
+        ({}, Sequence, "end", True),
+    ],
+)
+def test_ctrl_c_in_another_call_leaves_a_reply_as_it_is_alone(
+    model, monkeypatch, options, kind, method, early
+):
+    """It arrives just before or just after a change to the reply's own state."""
+    expected, real = model.complete(["hi"], 6, **options), getattr(kind, method)
+    generation = model._generation("hi", checked_options(6, 0, **options), 0)
+    model._engine.submit([generation.sequence])
+    model._engine.wait(generation.sequence, 2)
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(kind, method, real)
+        if not early:
+            real(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(kind, method, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(IDS, 10)
+    model._engine.wait(generation.sequence, 99)
+    assert [generation.reply()] == expected
 
 
 def test_memory_is_flat_over_twenty_loads(path, device):

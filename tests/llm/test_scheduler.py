@@ -240,7 +240,7 @@ def test_one_sequences_failure_is_its_own():
     good, bad, deaf = (
         Sequence([1], 5),
         Sequence([2], 5, constraint=Broken()),
-        Sequence([0], 5, listener=lambda t: t and 1 // 0),
+        Sequence([0], 5, listener=lambda token: 1 // 0),
     )
     with pytest.raises(ZeroDivisionError):
         engine.run([good, deaf, bad])

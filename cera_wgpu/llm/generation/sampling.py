@@ -35,6 +35,8 @@ class Constraint(Protocol):
 
     def accept(self, id: int) -> None: ...
 
+    def copy(self) -> "Constraint": ...
+
 
 @dataclass(frozen=True)
 class Sampling:

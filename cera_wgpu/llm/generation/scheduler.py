@@ -31,8 +31,7 @@ class Scheduler:
         self.pool, self.running = self.memory.pool, 0
         for sequence in self.sequences:
             self._unload(sequence)
-            sequence.ids[sequence.prompt_length :] = [token.id for token in sequence.tokens]
-            sequence.drawn, sequence.scheduled = len(sequence.tokens), sequence.received
+            sequence.recover()
 
     def reap(self) -> None:
         """Drops the sequences that have ended, and frees their pages."""

@@ -24,13 +24,16 @@ class Token(NamedTuple):
     alternatives: dict[int, float] | None = None  # the likeliest ids and their log-probabilities
 
 
+Listener = Callable[[Token], bool]
+
+
 class Sequence:
     """A request for up to `max_tokens` new tokens, which an Engine fills in.
 
     `tokens` is the reply so far, and `finish` says why it ended. If one of the `ends` ended it, that is the
-    last token. `listener` is called after each new token, and ends the reply by returning True. It is called
-    once more, with None, when the reply has ended for any reason. It runs on whichever thread drives the
-    engine, so it must be quick, and must not wait for the engine.
+    last token. `listener` is called after each new token, and ends the reply by returning True. It runs on
+    whichever thread drives the engine, so it must be quick, and must not wait for the engine. `renew` returns
+    a constraint and a listener that have seen no token, for when those in use were interrupted.
 
     With `scores`, `prompt_tokens` receives the prompt's tokens but the first, with their log-probabilities.
     `logits`, of shape (len(prompt), vocabulary), is filled with the logits after each of the prompt's tokens.
@@ -44,13 +47,14 @@ class Sequence:
         *,
         ends: frozenset[int] = frozenset(),
         constraint: Constraint | None = None,
-        listener: Callable[[Token | None], bool | None] | None = None,
+        listener: Listener | None = None,
         scores: bool = False,
         logits: NDArray[np.float32] | None = None,
     ) -> None:
         self.ids = list(prompt)  # and then the reply's
         self.prompt_length, self.max_tokens = len(self.ids), max_tokens
         self.sampling, self.ends, self.constraint, self.listener = sampling, ends, constraint, listener
+        self.renew: Callable[[], tuple[Constraint | None, Listener | None]] | None = None
         self.logits = logits
         self.tokens: list[Token] = []
         self.prompt_tokens: list[Token] = []
@@ -116,5 +120,18 @@ class Sequence:
             self.error, self.finish = error, finish
             if self.bell:
                 self.bell.put(None)
-            if self.listener:
-                self.listener(None)
+
+    def recover(self) -> None:
+        """Works out again what follows from its tokens, since Ctrl-C can have left that half changed."""
+        self.ids[self.prompt_length :] = [token.id for token in self.tokens]
+        self.drawn, self.scheduled = len(self.tokens), self.received
+        self._edits = self._edits and Edits(self.sampling, self.prompt_length)
+        if self.renew:
+            self.constraint, self.listener = self.renew()
+            self._accepted = self.prompt_length
+            if self.listener and any(map(self.listener, self.tokens)):
+                self.end("stop")
+        if self.tokens and self.tokens[-1].id in self.ends:
+            self.end("stop")
+        elif len(self.tokens) >= self.max_tokens and self.received == self.wanted:
+            self.end("length")
