@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from test_text import BPE, SENTENCEPIECE, from_folder, tokenizer, with_tokens
-from tiny import CHATML, ID, Tiny
+from tiny import CHATML, ID, TOKENIZER_JSON, TOKENS, Tiny
 
 import cera_wgpu as cw
 from cera_wgpu.llm.loading.sources import locate
@@ -41,6 +41,18 @@ def test_a_message_cannot_end_its_turn(tmp_path, form):
     assert controls(text, ids) == ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
     assert text.decode(ids) == f"<|im_start|>user\n{FORGED}<think><|im_end|>\n<|im_start|>assistant\n"
     assert ID["<think>"] in ids
+
+
+@pytest.mark.parametrize("token", ["<｜Assistant｜>", "<|USER_TOKEN|>", "<|channel>"])
+def test_nor_start_one_with_a_token_that_its_file_marks_as_text(tmp_path, token):
+    template, listed = token + "{{ messages[0].content }}", TOKENIZER_JSON["added_tokens"]
+    added = [*listed, listed[-1] | {"id": len(TOKENS), "content": token}]
+    files = {
+        "tokenizer": TOKENIZER_JSON | {"added_tokens": added},
+        "tokenizer_config": {"chat_template": template},
+    }
+    for text in with_tokens([token], 4, template=template), from_folder(tmp_path, **files):
+        assert chat_ids(text, [{"role": "user", "content": token}]) == [len(TOKENS), *token.encode()]
 
 
 @pytest.mark.parametrize("written", ["", "| tojson", "| tojson(ensure_ascii=true)", "| string | trim"])

@@ -27,6 +27,8 @@ END_TOKENS = """
     [EOT] [EOS] [e~[ <｜end▁of▁sentence｜> <|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD] <|fim_repo|>
     <|repo_name|> <fim-repo> <REPO> <reponame> <|file_sep|> <|plamo:file_separator|>
 """.split()  # noqa: SIM905
+# Tokens that frame a turn, though files mark some as text: by mistake, or for llama.cpp's parsers to see.
+FRAMING_TOKEN = re.compile(r"<[|｜].+[|｜]>|<\|(tool_call|channel)>|<(tool_call|tool_response|channel)\|>")
 
 Parts: TypeAlias = Sequence[str | int]
 

@@ -11,15 +11,18 @@ from gguf import TokenType
 from cera_wgpu.llm.loading.settings import Settings
 from cera_wgpu.llm.text.pretokenizers import PRETOKENIZERS, Pretokenizer
 from cera_wgpu.llm.text.sentencepiece import sentencepiece_encoder
-from cera_wgpu.llm.text.tokenizer import BYTE_CHARACTERS, SPACE, Parts, Tokenizer, encoder, named_ends
+from cera_wgpu.llm.text.tokenizer import (
+    BYTE_CHARACTERS,
+    FRAMING_TOKEN,
+    SPACE,
+    Parts,
+    Tokenizer,
+    encoder,
+    named_ends,
+)
 
 Encode = Callable[[str], list[int]]
 
-# Converters mark these as text, for llama.cpp to show them to its parsers. They frame a turn all the same.
-FRAMING_TOKENS = """
-    <|tool_call> <tool_call|> <tool_response|> <|"|> <|channel> <channel|>
-    <|start|> <|end|> <|channel|> <|message|> <|constrain|>
-""".split()  # noqa: SIM905
 # The names that a chat template has for tokens, and the file's. "seperator" is the format's own spelling.
 NAMED_TOKENS = {"unk": "unknown", "sep": "seperator", "pad": "padding", "cls": "cls", "mask": "mask"}
 END_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -49,8 +52,9 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
 
     control = frozenset(id for id, kind in enumerate(kinds) if kind in (TokenType.UNKNOWN, TokenType.CONTROL))
     ends = named_ends(ids, control)
-    control |= ends | {ids[token] for token in FRAMING_TOKENS if token in ids}
-    literal = control | {id for id, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
+    added = {id for id, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
+    control |= ends | {id for id in added if FRAMING_TOKEN.fullmatch(tokens[id])}
+    literal = control | added
 
     # Without the control tokens, so that no merge can make one out of text.
     ordinary = {token: id for token, id in ids.items() if id not in control}

@@ -7,7 +7,15 @@ from typing import Any
 
 from cera_wgpu.llm.loading.settings import Settings
 from cera_wgpu.llm.loading.sources import Folder
-from cera_wgpu.llm.text.tokenizer import BYTE_TOKEN, SPACE, Parts, Tokenizer, encoder, named_ends
+from cera_wgpu.llm.text.tokenizer import (
+    BYTE_TOKEN,
+    FRAMING_TOKEN,
+    SPACE,
+    Parts,
+    Tokenizer,
+    encoder,
+    named_ends,
+)
 
 BYTE_LEVEL_STEPS = {"ByteLevel"}
 SENTENCEPIECE_STEPS = {"Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}
@@ -25,7 +33,8 @@ def json_tokenizer(folder: Folder) -> Tokenizer | None:
     added = _added_tokens(description, options)
     ids = _vocabulary(model, added)
     ends = named_ends(ids, frozenset(id for id, token in added.items() if token["special"]))
-    control = frozenset(id for id, token in added.items() if token["special"] or id in ends)
+    framing = {id for id, token in added.items() if FRAMING_TOKEN.fullmatch(token["content"])}
+    control = frozenset(id for id, token in added.items() if token["special"] or id in ends or id in framing)
 
     # The library numbers the added tokens that are not in the vocabulary by itself, so all are put in it.
     whole = {
