@@ -16,6 +16,8 @@ from cera_wgpu.llm.text.grammar import Grammar, Grammars
 from cera_wgpu.llm.text.tokenizer import Tokenizer, checked_text
 from cera_wgpu.llm.text.turn import Turn, chat_turn
 
+NEVER = -1e30  # a logit bias
+
 
 class ContextError(LimitError):
     """A prompt is longer than the context."""
@@ -47,6 +49,8 @@ class Prompter:
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer | None, ends: frozenset[int]) -> None:
         self.tokenizer, self._engine, self._ends = tokenizer, engine, ends
+        suppressed = tokenizer.suppressed if tokenizer else ()
+        self._bias = {id: NEVER for id in suppressed if 0 <= id < engine.vocabulary}
         self._grammars: Grammars | None = None
         self._lock = threading.Lock()
 
@@ -84,6 +88,8 @@ class Prompter:
         sampling = options.sampling
         if sampling.seed is not None:
             sampling = replace(sampling, seed=int(sampling.seed) + index)
+        if self._bias:
+            sampling = replace(sampling, logit_bias={**(sampling.logit_bias or {}), **self._bias})
         sequence = Sequence(
             prompt.ids,
             self._engine.context if options.max_tokens is None else options.max_tokens,

@@ -304,3 +304,13 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, package, None)
         with pytest.raises(cw.Error, match=rf"{package}.*\[llm\]"):
             cw.llm.load(source)
+
+
+def test_suppressed_tokens_are_never_chosen(tmp_path):
+    first, second = np.argsort(-Tiny().logits(IDS)[-1])[:2].tolist()
+    folder = Tiny().folder(tmp_path, files={"generation_config.json": {"suppress_tokens": [first, 10**6]}})
+    model = cw.llm.load(folder, precision="exact")
+    assert model.generate(IDS, 1) == [second]
+    assert model.generate(IDS, 1, 1e-9, logit_bias={first: 100}) == [second]
+    model.save(tmp_path / "m.gguf")
+    assert model_files(tmp_path / "m.gguf").tokenizer.suppressed == {first}

@@ -51,6 +51,8 @@ def gguf_vocabulary(
     named |= dict(zip([key for key in ("eos", "eot", "eom") if named.get(key) is None], others))
     values |= {f"{key}_token_id": id for key, id in named.items() if id is not None and key != "cls"}
     values |= {"add_bos_token": tokenizer.add_bos, "add_space_prefix": tokenizer.space_prefix}
+    if suppressed := sorted(id for id in tokenizer.suppressed if 0 <= id < size):
+        values["suppress_tokens"] = suppressed
     if tokenizer.byte_level:
         values |= {"model": "gpt2", "pre": _pretokenizer_name(description)}
         values |= {"merges": [" ".join(pair) for pair in merges], "clean_spaces": False}

@@ -48,6 +48,7 @@ class Tokenizer:
     eos: int | None
     add_bos: bool
     ends: frozenset[int]
+    suppressed: frozenset[int]  # tokens that a reply never has
     chat_template: str
     tool_template: str  # replaces `chat_template` in a chat with tools, if there is one
     named_tokens: Mapping[str, str]  # "bos_token" and the like, for the template

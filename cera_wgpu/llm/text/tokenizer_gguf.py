@@ -79,6 +79,7 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
         eos=eos,
         add_bos=add_bos,
         ends=frozenset(id for id in (*ends, eos, *map(token_id, END_KEYS)) if id is not None),
+        suppressed=frozenset(settings.list_of("suppress_tokens", int, default=[])),
         chat_template=metadata.text("tokenizer.chat_template", ""),
         tool_template=metadata.text("tokenizer.chat_template.tool_use", ""),
         named_tokens={

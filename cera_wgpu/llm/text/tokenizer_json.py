@@ -57,6 +57,7 @@ def json_tokenizer(folder: Folder) -> Tokenizer | None:
     coded = {
         id for id in added if not byte_level and (SPACE in tokens[id] or BYTE_TOKEN.fullmatch(tokens[id]))
     }
+    generation = folder.settings("generation_config.json")
     return Tokenizer(
         encode=encode,
         encode_parts=_parts_encoder(encode, whole, {id: tokens[id] for id in control}, description.origin),
@@ -69,6 +70,7 @@ def json_tokenizer(folder: Folder) -> Tokenizer | None:
         eos=eos,
         add_bos=adds_first or options.flag("add_bos_token", False),
         ends=frozenset(ends | ({eos} if eos is not None else set())),
+        suppressed=frozenset(generation.list_of("suppress_tokens", int, default=[])),
         chat_template=templates.get("default", ""),
         tool_template=templates.get("tool_use", ""),
         named_tokens=named,
