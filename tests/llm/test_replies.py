@@ -200,6 +200,17 @@ def test_odd_names_of_parameters_and_the_length_of_an_array(name):
         assert (text, len(calls[0].arguments["$top n"])) == ("", 2)
 
 
+@pytest.mark.parametrize("name", FORMS)
+def test_references_as_schema_libraries_write_them(name):
+    listed = {"a": {"type": "integer", "enum": [7]}, "b": {"$ref": "#/definitions/f/properties/a"}}
+    inner = {"properties": listed, "required": ["a", "b"], "additionalProperties": False}
+    schema = {"$ref": "#/definitions/f", "definitions": {"f": inner}}
+    turn = turn_of(
+        FORMS[name][0], [{"type": "function", "function": {"name": "f", "parameters": schema}}], "required"
+    )
+    assert parsed(turn, wander(compiled(turn), 0))[2][0] == ToolCall("f", {"a": 7, "b": 7})
+
+
 @pytest.mark.parametrize("signs", ["", "<tool_call><arg_key>", "<seed:tool_call><parameter="])
 def test_an_unknown_form_is_refused(signs):
     with pytest.raises(cw.FormatError, match=r"no known form of tool call.*Qwen3.5.*Llama 3"):

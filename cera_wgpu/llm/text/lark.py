@@ -13,6 +13,7 @@ Schema = Mapping[str, Any]
 ANY_TEXT = "/(?s:.*)/"
 # White space between a JSON text's parts is bounded, because a small model can write it without end.
 JSON_STYLE = {"whitespace_pattern": r"[ ]|\n[ \t]{0,32}"}
+_REFERENCE = '"$ref": "#'
 _ESCAPED = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
 
 
@@ -59,15 +60,21 @@ class Lark:
         return self.rule(f"/{bare}/" if bare else '""')
 
     def json(self, schema: Any, root: Schema | None = None, compact: bool = False) -> str:
-        """`root` is the document that a part of a schema comes from, and has the definitions."""
+        """`root` is the document that a part of a schema comes from, and that its references point into."""
         try:
-            json.dumps(schema, allow_nan=False)
+            json.dumps([schema, root], allow_nan=False)
         except (TypeError, ValueError) as error:
             raise FormatError(f"a schema must be made of JSON's types: {error}") from None
-        definitions = {key: root[key] for key in ("$defs", "definitions") if root and key in root}
         style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        whole = {**definitions, **(schema if isinstance(schema, Mapping) else {})}
-        return self.rule(f"%json {json.dumps(whole | {'x-guidance': style if compact else JSON_STYLE})}")
+        whole = {
+            **(schema if isinstance(schema, Mapping) else {}),
+            "x-guidance": style if compact else JSON_STYLE,
+        }
+        text = json.dumps(whole)
+        if root and _REFERENCE in text:
+            whole["$defs"] = {"root": {key: value for key, value in root.items() if key != "$id"}}
+            text = json.dumps(whole).replace(_REFERENCE, f"{_REFERENCE}/$defs/root")
+        return self.rule(f"%json {text}")
 
     def either(self, options: Iterable[str]) -> str:
         return self.rule(" | ".join(options))

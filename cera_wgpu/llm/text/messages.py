@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any, TypeAlias
 
 from cera_wgpu.errors import FormatError
+from cera_wgpu.llm.text.calls import resolved
 
 Message: TypeAlias = dict[str, Any]
 Tool: TypeAlias = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
@@ -118,4 +119,7 @@ def chosen_tools(tools: list[Tool], choice: object) -> list[Tool]:
 
 def parameters(tool: Tool) -> dict[str, Any]:
     """Returns the schema of a tool's arguments. A tool that states none takes none."""
-    return {"type": "object", **(tool["function"].get("parameters") or {"additionalProperties": False})}
+    schema = {"type": "object", **(tool["function"].get("parameters") or {"additionalProperties": False})}
+    if target := resolved(schema, schema):  # a recursive schema is only a reference to its own definition
+        return {key: value for key, value in schema.items() if key != "$ref"} | dict(target)
+    return schema
