@@ -220,7 +220,9 @@ def test_the_tuners_candidates_are_right(fresh, call, precision):
 def command(fresh, capsys):
     def command(*arguments, fails=False):
         assert bool(main([*map(str, arguments), "--route", fresh.route])) == fails
-        return capsys.readouterr()[fails]
+        printed = capsys.readouterr()
+        assert fails or not printed.err  # no progress bar, since this is no terminal
+        return printed[fails]
 
     return command
 

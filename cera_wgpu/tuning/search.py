@@ -35,7 +35,8 @@ def tune(
     device, problems = _problems(lambda: op(*args, **kwargs))
     if not device:
         return report
-    with tqdm(total=seconds, disable=not progress, bar_format="{l_bar}{bar}| {n:.0f}/{total:.0f} s") as bar:
+    layout = "{l_bar}{bar}| {n:.0f}/{total:.0f} s"
+    with tqdm(total=seconds, disable=None if progress else True, bar_format=layout) as bar:
 
         def tick() -> None:
             bar.update(min(time.perf_counter() - start, seconds) - bar.n)
