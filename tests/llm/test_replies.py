@@ -211,6 +211,26 @@ def test_references_as_schema_libraries_write_them(name):
     assert parsed(turn, wander(compiled(turn), 0))[2][0] == ToolCall("f", {"a": 7, "b": 7})
 
 
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("Qwen3.5", "<tool_call>\n<function=f>\n<parameter=a>\n@\n</parameter>\n</function>\n</tool_call>"),
+        ("Gemma 4", "<|tool_call>call:f{a:@}<tool_call|>"),
+        ("LFM2", "<|tool_call_start|>[f(a=@)]<|tool_call_end|>"),
+    ],
+)
+def test_an_optional_choice_is_enforced_and_can_be_none(name, call):
+    schema = {"properties": {"a": {"anyOf": [{"type": "string", "const": "x"}, {"type": "null"}]}}}
+    turn = turn_of(
+        FORMS[name][0], [{"type": "function", "function": {"name": "f", "parameters": schema}}], "required"
+    )
+    quote = {"Gemma 4": '<|"|>', "LFM2": '"'}.get(name, "")
+    for written, value in (f"{quote}x{quote}", "x"), ("None", None), ("null", None):
+        assert matches(compiled(turn), call.replace("@", written))
+        assert parsed(turn, call.replace("@", written)) == ("", "", [ToolCall("f", {"a": value})])
+    assert not matches(compiled(turn), call.replace("@", f"{quote}y{quote}"))
+
+
 @pytest.mark.parametrize("signs", ["", "<tool_call><arg_key>", "<seed:tool_call><parameter="])
 def test_an_unknown_form_is_refused(signs):
     with pytest.raises(cw.FormatError, match=r"no known form of tool call.*Qwen3.5.*Llama 3"):

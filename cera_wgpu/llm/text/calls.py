@@ -118,6 +118,7 @@ def read_gemma(text: str, schemas: Schemas) -> list[ToolCall]:
     pieces = found[2].split(GEMMA_QUOTE)
     pieces[1::2] = map(json.dumps, pieces[1::2])
     pieces[::2] = (re.sub(r'([{,]\s*)([^{}\[\],:"]+):', r'\1"\2":', piece) for piece in pieces[::2])
+    pieces[::2] = (re.sub(r"(?<=[:,\[])None(?=[,\]}])", "null", piece) for piece in pieces[::2])
     return [_call(found[1].strip(), "".join(pieces))]
 
 
@@ -147,12 +148,18 @@ def resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
     return schema if isinstance(schema, Mapping) else {}
 
 
+def listed_values(schema: Mapping[str, Any]) -> list[Any]:
+    """Returns the values of a `const` or an `enum`, or none."""
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
 def json_types(schema: Any, root: Mapping[str, Any], depth: int = 4) -> set[str]:
     """Returns the types that a schema names, such as {"string", "null"}."""
     schema = resolved(schema, root)
     if isinstance(kinds := schema.get("type"), str | list):
         return {kinds} if isinstance(kinds, str) else set(map(str, kinds))
-    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+    if values := listed_values(schema):
         return {"string" if isinstance(v, str) else "null" if v is None else "number" for v in values}
     options = schema.get("anyOf") or schema.get("oneOf")
     options = options if depth and isinstance(options, list) else []

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.llm.text.calls import GEMMA_QUOTE, json_types, properties, resolved
+from cera_wgpu.llm.text.calls import GEMMA_QUOTE, json_types, listed_values, properties, resolved
 
 Schema = Mapping[str, Any]
 
@@ -129,20 +129,30 @@ def harmony_call(lark: Lark, name: str, schema: Schema) -> str:
     return f'{header} {lark.marker("<|constrain|>")}? "json" {lark.marker("<|message|>")} {lark.json(schema)}'
 
 
+def _json_or_none(lark: Lark, given: Any, root: Schema) -> str:
+    """Templates that print a value as Python does teach their models to write None."""
+    value = lark.json(given, root, compact=True)
+    return f'({value} | "None")' if "null" in json_types(given, root) else value
+
+
 def xml_call(lark: Lark, name: str, schema: Schema) -> str:
     closing = "\n</parameter>"
 
+    def value(given: Any) -> str:
+        kinds, target = json_types(given, schema), resolved(given, schema)
+        if "string" not in kinds:
+            spelled = "/[tT]rue|[fF]alse/" if kinds == {"boolean"} else _json_or_none(lark, given, schema)
+            return f"{spelled} {lark.text(closing)}"
+        if values := listed_values(target):
+            return lark.either(
+                lark.text((v if isinstance(v, str) else json.dumps(v)) + closing) for v in values
+            )
+        if isinstance(options := target.get("anyOf") or target.get("oneOf"), list):
+            return lark.either(map(value, options))
+        return lark.through(closing)
+
     def parameter(key: str, inner: Any) -> str:
-        values = resolved(inner, schema).get("enum")
-        if isinstance(values, list) and all(isinstance(value, str) for value in values):
-            rest = lark.either(lark.text(value + closing) for value in values)
-        elif json_types(inner, schema) == {"boolean"}:
-            rest = f"/[tT]rue|[fF]alse/ {lark.text(closing)}"
-        elif "string" in json_types(inner, schema):
-            rest = lark.through(closing)
-        else:
-            rest = f"{lark.json(inner, schema, compact=True)} {lark.text(closing)}"
-        return " ".join([lark.text(f"\n<parameter={key}>\n"), rest])
+        return " ".join([lark.text(f"\n<parameter={key}>\n"), value(inner)])
 
     opening = lark.text(f"\n<function={name}>")
     return f'{opening} {lark.members(schema, parameter)} "\\n</function>\\n"'
@@ -151,7 +161,7 @@ def xml_call(lark: Lark, name: str, schema: Schema) -> str:
 def python_call(lark: Lark, name: str, schema: Schema) -> str:
     def argument(key: str, inner: Any) -> str:
         boolean = json_types(inner, schema) == {"boolean"}
-        value = '("True" | "False")' if boolean else lark.json(inner, schema, compact=True)
+        value = '("True" | "False")' if boolean else _json_or_none(lark, inner, schema)
         return f"{lark.text(f'{key}=')} {value}"
 
     return f'{lark.text(f"[{name}(")} {lark.members(schema, argument, ", ")} ")]"'
@@ -167,7 +177,7 @@ def gemma_call(lark: Lark, name: str, schema: Schema) -> str:
             return lark.recursive(schema, reference, lambda: value(resolved(given, schema)))
         if isinstance(options := given.get("anyOf") or given.get("oneOf"), list):
             return lark.either(map(value, options))
-        if isinstance(values := [given["const"]] if "const" in given else given.get("enum"), list):
+        if values := listed_values(given):
             return lark.either(
                 f"{quote} {lark.text(v)} {quote}" if isinstance(v, str) else lark.json({"const": v})
                 for v in values
@@ -185,7 +195,7 @@ def gemma_call(lark: Lark, name: str, schema: Schema) -> str:
             items = lark.listed(value(given.get("items")), given.get("minItems", 0), given.get("maxItems"))
             return f'"[" {items} "]"'
         if kind != "object":
-            return lark.json({**given, "type": kind}, compact=True)
+            return _json_or_none(lark, {**given, "type": kind}, schema)
         if not properties(given) and (others := given.get("additionalProperties")) is not False:
             member = lark.rule(f'/[a-zA-Z0-9_-]+/ ":" {value(others)}')
             return f'"{{" {lark.listed(member)} "}}"'
