@@ -133,6 +133,13 @@ def test_nan_raises_for_its_own_sequence(tmp_path, options):
     assert [first, *islice(healthy, 5)] == GREEDY[1][:6]
 
 
+def test_nan_in_a_draft_fails_no_reply(path, tmp_path):
+    table = TINY.weights["model.embed_tokens.weight"].copy()
+    table[7, 3] = np.nan
+    model = load(path, draft=load(TINY.gguf(tmp_path / "m", NO_TEXT, {"token_embd.weight": table})))
+    assert [reply.ids for reply in model.complete(PROMPTS[:2], 6)] == [ids[:6] for ids in GREEDY[:2]]
+
+
 def test_recordings_keep_to_their_memory(path, monkeypatch):
     model = load(path)
     monkeypatch.setattr(runner, "RECORDED_BYTES", 1)

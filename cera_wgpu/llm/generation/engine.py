@@ -195,7 +195,9 @@ class Engine:
     def continuations(self, prompts: list[list[int]], counts: list[int]) -> list[list[int]]:
         """Returns the likeliest next ids after each prompt, or none if this model cannot take it."""
         sequences = [Sequence(prompt, count) for prompt, count in zip(prompts, counts)]
-        self.run([s for s in sequences if s.prompt_length <= self.context and max(s.ids) < self.vocabulary])
+        taken = [s for s in sequences if s.prompt_length <= self.context and max(s.ids) < self.vocabulary]
+        with suppress(Error):  # such as NaN: replies that would only be guessed at must not fail with it
+            self.run(taken)
         return [sequence.ids[sequence.prompt_length :] for sequence in sequences]
 
     def tune(self, **options: Any) -> Report:
