@@ -61,7 +61,7 @@ def encoded(rows: Sequence[RowSettings], count: int, logprobs: bool) -> tuple[by
     for row in rows:
         edits = b"" if row.edits is None else row.edits.tobytes()
         mask = b"" if row.mask is None else row.mask.tobytes() + bytes(-row.mask.nbytes % 16)
-        coldness = row.temperature and min(max(1 / row.temperature, 1e-30), 1e30)
+        coldness = row.temperature and min(max(1 / float(row.temperature), 1e-30), 1e30)
         filters = coldness, min(row.top_k, 2**31), row.top_p, log(row.min_p) if row.min_p else -3e38
         places = end, len(edits) // 16, (end + len(edits) // 16) * bool(mask), 0
         heads.append(_ROW.pack(*filters, *row.key, row.position, row.forced + 1, *places))

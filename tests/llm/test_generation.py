@@ -48,6 +48,7 @@ def fed(model, monkeypatch):
 
 def test_greedy_ids_and_text(model):
     assert model.generate(IDS, 10) == model.generate(np.array(IDS), 10, 5.0, min_p=1) == GREEDY
+    assert model.generate(IDS, 10, np.float16(1e-5)) == GREEDY
     assert model.generate(IDS, 0) == []
     expected = model.detokenize(Tiny().greedy(model.tokenize("hello"), 10))
     assert model.generate("hello", 10).rstrip("\ufffd") == expected.rstrip("\ufffd")
