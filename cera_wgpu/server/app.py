@@ -44,6 +44,7 @@ class Service:
         self.metrics = Metrics()
         self._worker = None if isinstance(model, EmbeddingModel) else Worker(model._engine, self.metrics)
         self._preparing = ThreadPoolExecutor(PREPARING_THREADS, "cera-wgpu prepare")
+        self._compiling = ThreadPoolExecutor(PREPARING_THREADS, "cera-wgpu grammar")
 
     def app(self, access: Access) -> Starlette:
         handlers = {
@@ -68,7 +69,8 @@ class Service:
         try:
             yield
         finally:
-            self._preparing.shutdown(wait=False, cancel_futures=True)
+            for threads in self._preparing, self._compiling:
+                threads.shutdown(wait=False, cancel_futures=True)
             if self._worker:
                 await asyncio.to_thread(self._worker.stop)
 
@@ -88,18 +90,23 @@ class Service:
             return Refusal(404, f"this server has only {self._name}", "model", "model_not_found").response()
         return _json(model)
 
-    async def _aside(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Runs what can take long, such as a template or a grammar's compiler, off the event loop."""
-        return await asyncio.get_running_loop().run_in_executor(self._preparing, work, *arguments)
+    async def _aside(self, work: Callable[..., T], *arguments: Any, compiles: bool = False) -> T:
+        """Runs what can take long off the event loop. A grammar can take seconds, so it has other threads."""
+        threads = self._compiling if compiles else self._preparing
+        return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
 
     async def _chat(self, body: bytes, exchange: Exchange) -> None:
-        await self._answer(*await self._aside(self._prepare_chat, body), exchange)
+        request = await self._aside(requests.parsed, requests.ChatRequest, body)
+        shape = await self._aside(self._prepare_chat, request, compiles=request.has_grammar())
+        await self._answer(request, shape, exchange)
 
     async def _completions(self, body: bytes, exchange: Exchange) -> None:
-        await self._answer(*await self._aside(self._prepare_completion, body), exchange)
+        request = await self._aside(requests.parsed, requests.CompletionRequest, body)
+        shape = await self._aside(self._prepare_completion, request, compiles=request.has_grammar())
+        await self._answer(request, shape, exchange)
 
-    def _prepare_chat(self, body: bytes) -> tuple[requests.GenerationRequest, Shape]:
-        request, prompter = requests.parsed(requests.ChatRequest, body), self._model._prompter
+    def _prepare_chat(self, request: requests.ChatRequest) -> Shape:
+        prompter = self._model._prompter
         if request.top_logprobs and not request.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         options = checked_options(
@@ -113,10 +120,10 @@ class Service:
         )
         prompt = prompter.chat(request.messages, options, request.parallel_tool_calls)
         generations = [prompter.generation(prompt, options, i) for i in range(request.n)]
-        return request, ChatShape(self._name, prompter.tokenizer, generations, request.n)
+        return ChatShape(self._name, prompter.tokenizer, generations, request.n)
 
-    def _prepare_completion(self, body: bytes) -> tuple[requests.GenerationRequest, Shape]:
-        request, prompter = requests.parsed(requests.CompletionRequest, body), self._model._prompter
+    def _prepare_completion(self, request: requests.CompletionRequest) -> Shape:
+        prompter = self._model._prompter
         options = checked_options(
             request.max_tokens, request.temperature, logprobs=request.logprobs, **request.options()
         )
@@ -127,7 +134,7 @@ class Service:
         echoes = None
         if request.echo:
             echoes = [p if isinstance(p, str) else tokenizer.decode(p) if tokenizer else "" for p in given]
-        return request, TextShape(self._name, tokenizer, generations, request.n, echoes)
+        return TextShape(self._name, tokenizer, generations, request.n, echoes)
 
     async def _answer(self, request: requests.GenerationRequest, shape: Shape, exchange: Exchange) -> None:
         assert self._worker  # an embedding model has refused to prepare the request

@@ -80,6 +80,9 @@ class GenerationRequest(Body):
             "schema": self._schema(),
         }
 
+    def has_grammar(self) -> bool:
+        return self.regex is not None or self.response_format.type != "text"
+
     def _schema(self) -> dict[str, Any] | None:
         kind, named = self.response_format.type, self.response_format.json_schema
         if (kind == "json_schema") != (named is not None):
@@ -112,6 +115,9 @@ class ChatRequest(GenerationRequest):
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+
+    def has_grammar(self) -> bool:
+        return super().has_grammar() or self.tool_choice not in ("auto", "none")
 
     def variables(self) -> dict[str, Any]:
         """Templates have two names for how much a model is to reason."""

@@ -9,7 +9,9 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -25,6 +27,7 @@ from tiny import ID, Tiny
 
 import cera_wgpu as cw
 from cera_wgpu.cli import main
+from cera_wgpu.llm.text.grammar import Grammars
 from cera_wgpu.server import app, exchange, requests, worker
 from cera_wgpu.server.guards import Access
 from cera_wgpu.server.listening import Server, bound, url
@@ -349,6 +352,23 @@ def test_one_requests_failure_is_its_own_and_its_text_is_not_logged(client, monk
     assert "in mask" in caplog.text
     assert "private prompt" not in caplog.text
     caplog.clear()
+
+
+def test_grammars_that_are_being_compiled_hold_up_no_plain_request(client, monkeypatch):
+    compile, started, release = Grammars.compile, [], threading.Event()
+    monkeypatch.setattr(
+        Grammars, "compile", lambda *given: started.append(1) or (release.wait() and compile(*given))
+    )
+    fields, count = {"max_tokens": 1, "timeout": 30}, app.PREPARING_THREADS
+    with ThreadPoolExecutor(count) as threads:
+        create = partial(client.chat.completions.create, **CHAT, **fields)
+        slow = [threads.submit(create, tools=TOOLS, tool_choice="required") for _ in range(count)]
+        try:
+            until(lambda: len(started) == count)
+            assert create().usage.completion_tokens == 1
+        finally:
+            release.set()
+        assert [each.result().usage.completion_tokens for each in slow] == [1] * count
 
 
 def test_a_lost_device_fails_health(client, monkeypatch):
