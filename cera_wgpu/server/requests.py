@@ -3,7 +3,7 @@
 import asyncio
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
@@ -32,6 +32,15 @@ Length = Annotated[int, Field(ge=0)]
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: object) -> object:
+        return (
+            {key: value for key, value in given.items() if value is not None}
+            if type(given) is dict
+            else given
+        )
 
 
 class StreamOptions(Body):
@@ -176,7 +185,7 @@ def parsed(kind: type[B], data: bytes) -> B:
             break
     else:
         raise Refusal(400, f"the request's body is nested more than {DEEPEST} deep")
-    given = {key: value for key, value in values.items() if key not in IGNORED and value is not None}
+    given = {key: value for key, value in values.items() if key not in IGNORED}
     try:
         return kind.model_validate({key: value for key, value in given.items() if NEUTRAL.get(key) != value})
     except ValidationError as error:
@@ -186,8 +195,9 @@ def parsed(kind: type[B], data: bytes) -> B:
             (each for each in errors if each["loc"][0] == errors[0]["loc"][0]),
             key=lambda each: (not each["type"].endswith("_type"), len(each["loc"])),
         )
-        name = str(first["loc"][0])[:80]
+        # Within other fields, the rest of a location names types and not keys.
+        nested = first["loc"][0] in ("stream_options", "response_format")
+        name = ".".join(map(str, first["loc"][: None if nested else 1]))[:80]
         if first["type"] == "extra_forbidden":
-            name = ".".join(map(str, first["loc"]))[:80]
             raise Refusal(400, f"{name} is not supported", name, "unsupported_parameter") from None
         raise Refusal(400, f"{name}: {first['msg']}", name) from None

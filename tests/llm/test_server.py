@@ -121,7 +121,7 @@ def test_a_chat_whole_and_streamed(client):
         client.chat.completions.with_raw_response.create(**fields).text
     )
     *chunks, last = client.chat.completions.create(
-        **fields, stream=True, stream_options={"include_usage": True}
+        **fields, stream=True, stream_options={"include_usage": True, "include_obfuscation": None}
     )
     for index, reply in enumerate(expected):
         choice, deltas = whole.choices[index], [c.choices[0] for c in chunks if c.choices[0].index == index]
@@ -258,6 +258,7 @@ def test_a_model_without_a_vocabulary():
         ({"top_logprobs": 1}, "needs logprobs"),
         ({"logit_bias": {"99999": 1}}, "outside the vocabulary"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": None}}}, "json_schema.schema: "),
         ({"regex": "("}, "regex"),
         ({"tool_choice": "required"}, "no such tool"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
