@@ -163,6 +163,13 @@ def test_tools_choose_their_own_template(tmp_path):
         assert (rendered(text, HI), rendered(text, HI, [TOOL])) == ("plain", "tools")
 
 
+@pytest.mark.parametrize("nulls", [{}, {"description": None, "parameters": None}])
+def test_a_tool_needs_only_a_name(nulls):
+    shown = "{{ tool.name + tool.description }}{{ tool.parameters.properties }}"
+    text = tokenizer(template="{% set tool = tools[0].function %}" + shown)
+    assert rendered(text, HI, [TOOL | {"function": {"name": "f", **nulls}}]) == "f{}"
+
+
 def test_a_message_is_not_a_template():
     assert "{{ 7 * 7 }}" in rendered(BPE, [{"role": "user", "content": "{{ 7 * 7 }}"}])
 

@@ -14,7 +14,7 @@ from typing import Any
 from cera_wgpu.errors import FormatError
 from cera_wgpu.llm.text.calls import ToolCall
 from cera_wgpu.llm.text.forms import find_call_form
-from cera_wgpu.llm.text.messages import Message, checked_messages, checked_tools
+from cera_wgpu.llm.text.messages import Message, Tool, checked_messages, checked_tools
 from cera_wgpu.llm.text.sandbox import render
 from cera_wgpu.llm.text.tokenizer import Tokenizer, checked_text
 
@@ -35,9 +35,13 @@ def chat_parts(
     tokenizer: Tokenizer, messages: object, tools: object = None, variables: object = None
 ) -> list[str | int]:
     """Returns the prompt for the assistant's next turn, as texts and the ids of control tokens."""
-    given = {"messages": checked_messages(messages), "tools": checked_tools(tools) or None}
-    template = template_of(tokenizer, bool(tools))
-    given = _checked_variables(variables) | given
+    turns, offered = checked_messages(messages), checked_tools(tools)
+    template = template_of(tokenizer, bool(offered))
+    if (
+        "+ tool.description" in template
+    ):  # gpt-oss's and Hermes' fail without the keys that OpenAI lets one omit
+        offered = list(map(_in_full, offered))
+    given = _checked_variables(variables) | {"messages": turns, "tools": offered or None}
     guard = _unused_guard(template, given)
     starts, controls = _patterns(tokenizer, template)
 
@@ -72,6 +76,12 @@ def chat_parts(
 
 def spelled(tokenizer: Tokenizer, parts: Sequence[str | int]) -> str:
     return "".join(part if isinstance(part, str) else tokenizer.tokens[part] for part in parts)
+
+
+def _in_full(tool: Tool) -> Tool:
+    function = tool["function"]
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return {**tool, "function": {**function, **{k: function.get(k) or v for k, v in defaults.items()}}}
 
 
 def _checked_variables(variables: object) -> dict[str, Any]:

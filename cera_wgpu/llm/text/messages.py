@@ -87,7 +87,7 @@ def checked_tools(tools: object) -> list[Tool]:
     for tool in tools:
         match tool:
             case {"type": "function", "function": {"name": str(name)} as function} if name:
-                if not isinstance(function.get("parameters", {}), Mapping):
+                if not isinstance(function.get("parameters"), Mapping | None):
                     raise FormatError(
                         f"the parameters of the tool {name!r:.80} must be a JSON Schema, as a dict"
                     )
