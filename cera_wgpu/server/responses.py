@@ -141,24 +141,33 @@ class TextShape(Shape):
     def choice(self, index: int, update: Update, streamed: bool) -> Json:
         generation, text, tokens = self.generations[index], update.text, update.tokens
         echoed = self._echoes is not None and index not in self._offsets
-        self._offsets.setdefault(index, 0)
-        if echoed and self._echoes is not None:
-            text = self._echoes[index // self._n] + text
-        choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": update.finish}
+        echo = self._echoes[index // self._n] if self._echoes and echoed else ""
+        self._offsets.setdefault(index, len(echo))
+        choice: Json = {"index": index, "text": echo + text, "logprobs": None, "finish_reason": update.finish}
         if self.scored:
             first = generation.prompt[:1] if echoed else []  # nothing before it gives it a logprob
+            offsets = self._prompt_offsets(generation.prompt, echo) if echoed else []
+            for token in tokens:
+                offsets.append(self._offsets[index])
+                self._offsets[index] += 0 if self._is_control(token.id) else self._characters(token.id)
             choice["logprobs"] = self._logprobs(
-                index, first, generation.sequence.prompt_tokens * echoed + tokens
+                first, generation.sequence.prompt_tokens * echoed + tokens, offsets
             )
         if self._tokenizer is None:
             choice["token_ids"] = generation.prompt * echoed + [token.id for token in tokens]
         return choice
 
-    def _logprobs(self, index: int, unscored: list[int], tokens: list[Token]) -> Json:
-        ids, offsets = unscored + [token.id for token in tokens], []
+    def _prompt_offsets(self, ids: list[int], text: str) -> list[int]:
+        """A tokenizer can add a BOS token, and spaces, that the text does not have."""
+        offsets, at = [], 0
         for id in ids:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += self._characters(id)
+            offsets.append(min(at, len(text)))
+            if not self._is_control(id) or text.startswith(self._spelled(id), at):
+                at += self._characters(id) - (self._piece(id)[:1] == b" " and not text.startswith(" ", at))
+        return offsets
+
+    def _logprobs(self, unscored: list[int], tokens: list[Token], offsets: list[int]) -> Json:
+        ids = unscored + [token.id for token in tokens]
         tops = ({**(token.alternatives or {}), token.id: token.logprob or 0.0} for token in tokens)
         blank = [None] * len(unscored)
         return {
@@ -177,6 +186,7 @@ class TextShape(Shape):
 
     def _characters(self, id: int) -> int:
         """Counts the characters that start in a token."""
-        if self._tokenizer is None or id == self._tokenizer.bos:
-            return 0
-        return sum(byte & 0xC0 != 0x80 for byte in self._piece(id))
+        return sum(byte & 0xC0 != 0x80 for byte in self._piece(id)) if self._tokenizer else 0
+
+    def _is_control(self, id: int) -> bool:
+        return self._tokenizer is not None and id in self._tokenizer.control

@@ -11,6 +11,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
@@ -169,6 +170,24 @@ def test_echo_scores_the_prompt_and_the_end_token(client, count):
     best = [max(top.values()) for top in scores.top_logprobs[1:]]
     assert best == pytest.approx(expected.max(axis=1)[: len(wanted)], abs=1e-4)
     assert (scores.tokens[:3], scores.text_offset[:5]) == (["a", "hello", "\\xc3"], [0, 1, 6, 7, 7])
+
+
+@pytest.mark.parametrize(
+    ("adds", "prompt", "offsets"),
+    [
+        (False, "a<s>b", [0, 1, 4, 5, 5]),
+        (False, [ID["<s>"], 97], [0, 3, 4, 4]),
+        (True, "hello hello", [0, 0, 5, 11, 11]),
+    ],
+)
+def test_offsets_point_into_the_text(adds, prompt, offsets):
+    """A tokenizer can add a BOS token and a space, and the reply's control tokens are not shown."""
+    real = loaded()._tokenizer
+    tokenizer = replace(real, add_bos=adds, encode=lambda text: real.encode(" " * adds + text))
+    fields = {"max_tokens": 2, "echo": True, "logprobs": 0, "logit_bias": {str(ID["<|im_start|>"]): 100}}
+    with serving(cw.llm.Model(loaded()._engine, tokenizer, frozenset())) as (_, client):
+        (choice,) = client.completions.create(**TEXT, prompt=prompt, **fields).choices
+    assert (choice.logprobs.text_offset, len(choice.text)) == (offsets, offsets[-1])
 
 
 def test_response_format_tools_and_reasoning(client):
