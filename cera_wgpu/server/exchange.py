@@ -65,6 +65,9 @@ class Endpoint:
             if work.done():
                 work.result()
                 status = 200
+        except asyncio.CancelledError:  # by uvicorn, which would log a traceback and cut the connection
+            status = 503
+            await exchange.refuse(Refusal(status, "the server is shutting down"))
         except Exception as error:
             status = (refused := refusal(error)).status
             await exchange.refuse(refused)

@@ -406,6 +406,19 @@ def test_running_replies_finish_after_sigterm():
         assert "".join(chunk.choices[0].text for chunk in chunks) == "a" * 100
 
 
+def test_a_reply_that_outlasts_the_shutdown_gets_an_error(caplog):
+    with serving(loaded()) as (server, client):
+        server.config.timeout_graceful_shutdown = 0
+        with paused(), ThreadPoolExecutor(1) as thread:
+            reply = thread.submit(client.completions.create, **ENDLESS)
+            until(lambda: loaded()._engine.scheduler.sequences)
+            server.should_exit = True
+            with pytest.raises(openai.InternalServerError, match=r"503.*shutting down"):
+                reply.result()
+    assert "Traceback" not in caplog.text
+    caplog.clear()
+
+
 def under_load(client, clients, rounds):
     """Returns the process's memory after each round of clients, a third of which leave early."""
     prompts = [[1, 2, 3 + i % 50] for i in range(clients)]
