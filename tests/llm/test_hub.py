@@ -84,6 +84,7 @@ BESIDE = ["mtp-m-Q8_0.gguf", "eagle3-m-Q8_0.gguf", "m-mmproj-Q8_0.gguf", "imatri
         (MANY, "", ["m-Q4_K_M.gguf"]),
         (["m-F16.gguf", "m-Q8_0.gguf"], "", ["m-Q8_0.gguf"]),
         (["m-Q5_0.gguf", "m-Q6_K.gguf", *BESIDE], "", ["m-Q5_0.gguf"]),
+        (["imatrix_m.gguf", "lora/adapter.safetensors", "m-Q2_K.gguf"], "", ["m-Q2_K.gguf"]),
         (["m-Q8_0.gguf", *SPLIT], ":Q8_0", ["m-Q8_0.gguf"]),
         (["m-Q8_0.gguf", *SPLIT], f":{SPLIT[0]}", SPLIT),
         (["m-F16.gguf", "m-Q8_0-imat.gguf"], ":Q8_0", ["m-Q8_0-imat.gguf"]),

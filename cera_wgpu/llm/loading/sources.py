@@ -15,7 +15,7 @@ from cera_wgpu.llm.loading.settings import Settings
 REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 GGUF_ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 # Image encoders, draft models and importance matrices lie beside a model, and are none themselves.
-COMPANION = re.compile(r"mmproj|imatrix$|mtp-|dflash-|eagle3-|dspark-")
+COMPANION = re.compile(r"mmproj|^imatrix|imatrix$|mtp-|dflash-|eagle3-|dspark-")
 INNER_FILES = ("additional_chat_templates/*", "*/config.json")  # the latter of sentence-transformers' modules
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 
@@ -80,6 +80,9 @@ def _names_a_file(name: str) -> bool:
 
 
 def _has_safetensors(folder: Folder) -> bool:
+    """Other safetensors files can lie beside a GGUF model, such as an adapter's."""
+    if any(map(GGUF_ENDING.search, folder.files)):
+        return bool(folder.files & {"model.safetensors", "model.safetensors.index.json"})
     return any(file.endswith(".safetensors") for file in folder.files)
 
 
