@@ -190,6 +190,7 @@ DOUBLING = "{% set n = namespace(v='ab') %}" + LOOP + "{% set n.v = VALUE %}{% e
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{% if", "TemplateSyntaxError"),
         ("", "no chat template"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "LFS pointer"),
         (LOOP * 2 + "{% endfor %}" * 2, "runs for more than"),
         (
             "{% macro f(n) %}{% if n and (f(n - 1) or f(n - 1)) %}{% endif %}{% endmacro %}{{ f(40) }}",

@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 from cera_wgpu.errors import FormatError
+from cera_wgpu.io.text import LFS_POINTER
 from cera_wgpu.llm.text.calls import ToolCall
 from cera_wgpu.llm.text.forms import find_call_form
 from cera_wgpu.llm.text.messages import Message, Tool, checked_messages, checked_tools
@@ -28,6 +29,10 @@ _TAG = re.compile(r"""[<\[][^\s<>\[\]'"\\]{1,40}[>\]]""")
 def template_of(tokenizer: Tokenizer, has_tools: bool) -> str:
     if not (template := (has_tools and tokenizer.tool_template) or tokenizer.chat_template):
         raise FormatError("this model has no chat template; use generate or stream")
+    if template.startswith(LFS_POINTER.decode()):  # converters copy whatever the template's file holds
+        raise FormatError(
+            "this model's chat template is a Git LFS pointer; run `git lfs pull` and convert it again"
+        )
     return template
 
 
