@@ -119,6 +119,7 @@ def test_the_hint_is_for_a_gpu_with_matrix_units_and_no_dawn(monkeypatch):
     assert "cera-wgpu[dawn]" in info.dawn_hint(device)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: object())
     assert info.dawn_hint(device) is None
+    assert "--route fastest" in (note := next(info._notes(device))) and "pip install" not in note
 
 
 def test_a_profile_with_no_device_sees_the_device_of_models(monkeypatch):

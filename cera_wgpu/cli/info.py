@@ -77,10 +77,11 @@ def _notes(device: Device) -> Iterator[str]:
             "If the machine has a GPU, install its driver."
         )
     elif device.route != "dawn" and _may_have_matrix_units(device):
+        install = "" if importlib.util.find_spec("wgpudawn") else ": pip install 'cera-wgpu[dawn]'"
         yield (
             "This GPU may have matrix units, which speed up fast matmuls of many rows. Only the dawn route "
-            "reaches them: pip install 'cera-wgpu[dawn]'. Models then take it by themselves; for other work, "
-            "pass --route fastest or set CERA_WGPU_ROUTE=fastest."
+            f"reaches them{install}. Models take it by themselves; for other work, and to check it with "
+            "selftest, pass --route fastest or set CERA_WGPU_ROUTE=fastest."
         )
     if device.route == "naga" and not device._route_was_named:
         yield "wgpu 0.32 and later have the unchecked route, which is faster: pip install --upgrade wgpu"
