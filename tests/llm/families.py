@@ -102,6 +102,12 @@ FAMILIES = {
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
         | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 96},
     ),
+    "gemma4-unified": (
+        "gemma4_unified_text",
+        GEMMA
+        | {"layer_types": ALTERNATING, "global_head_dim": 64}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
     "gpt-oss": (
         "gpt_oss",
         EXPERTS | {"head_dim": 32, "sliding_window": 12, "rope_parameters": YARN | {"truncate": False}},

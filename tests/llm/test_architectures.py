@@ -60,9 +60,13 @@ def converted(saved):
         [HERE.parents[1] / "scripts/fetch-converter", sys.executable], text=True
     )
     folders = {family: folder for family, (folder, _) in saved.items() if family not in NOT_CONVERTED}
-    # The converter knows only the name that Granite's own files have.
-    config = folders["granite-4"] / "config.json"
-    config.write_text(config.read_text().replace("full_attention", "attention"))
+    # The converter knows only the names that these models' own files have.
+    for family, old, new in [
+        ("granite-4", "full_attention", "attention"),
+        ("gemma4-unified", "ForCausalLM", "ForConditionalGeneration"),
+    ]:
+        config = folders[family] / "config.json"
+        config.write_text(config.read_text().replace(old, new))
     subprocess.run([sys.executable, HERE / "convert.py", converter.strip(), *folders.values()], check=True)
     return {family: folder.with_suffix(".gguf") for family, folder in folders.items()}
 
@@ -117,7 +121,8 @@ def test_fast_precision_with_quantized_weights_and_cache(saved, family):
 
 
 @pytest.mark.parametrize(
-    ("kind", "family"), [("gemma3", "gemma3"), ("qwen3_5", "qwen35"), ("gemma4", "gemma4")]
+    ("kind", "family"),
+    [("gemma3", "gemma3"), ("qwen3_5", "qwen35"), ("gemma4", "gemma4"), ("gemma4_unified", "gemma4-unified")],
 )
 def test_a_checkpoint_with_a_vision_tower_loads_its_language_model(tmp_path, kind, family):
     from transformers import AutoConfig, AutoModelForImageTextToText

@@ -61,6 +61,7 @@ MODEL_TYPES: dict[str, Callable[[Settings], Conversion]] = {
     "qwen3_5_moe_text": qwen35.from_moe,
     "gemma3_text": gemma3.from_transformers,
     "gemma4_text": gemma4.from_transformers,
+    "gemma4_unified_text": gemma4.from_unified,
     "gpt_oss": gpt_oss.from_transformers,
     "granite": granite.from_transformers,
     "granitemoe": granite.from_transformers,

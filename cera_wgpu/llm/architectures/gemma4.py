@@ -164,8 +164,15 @@ def _attentions(config: Config, weights: Weights, cache: Cache) -> list[Attentio
     return layers
 
 
-def from_transformers(config: Settings) -> Conversion:
-    conversion = Conversion(config, "gemma4", **DEFAULTS, sliding_window=512, hidden_size_per_layer_input=256)
+def from_unified(config: Settings) -> Conversion:
+    """The language model of the 12B, which has no embedding for each layer."""
+    return from_transformers(config, window=1024, layer_input=0)
+
+
+def from_transformers(config: Settings, window: int = 512, layer_input: int = 256) -> Conversion:
+    conversion = Conversion(
+        config, "gemma4", **DEFAULTS, sliding_window=window, hidden_size_per_layer_input=layer_input
+    )
     config, settings = conversion.config, conversion.settings
     add_gemma_settings(conversion)
     slides = settings["attention.sliding_window_pattern"]
