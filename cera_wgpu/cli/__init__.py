@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.open_model_device = partial(args.open_device, route=model_route)
     try:
         status = _COMMANDS[args.command].main(args)
-        sys.stdout.flush()
+        print(end="", flush=True)  # which also takes a closed stdout
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has gone, as `head` does, and Python flushes once more at exit
