@@ -65,7 +65,12 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
     var largest = first;
     for (var i = 0u; i < {{ groups }}u; i++) { largest = max(largest, group_stats[row * {{ groups }}u + i].x); }
     var total = weight_of(first, largest);
-    var sums = {{ "head_quad(VALUE, quad) * total" if preparation else "vec4(0.0)" }};
+{% if preparation %}
+    let value = cached_octet(VALUE, quad / 2u);
+    var sums = select(value.lo, value.hi, quad % 2u == 1u) * total;
+{% else %}
+    var sums = vec4(0.0);
+{% endif %}
     for (var i = 0u; i < {{ groups }}u; i++) {
         let fade = exp2(group_stats[row * {{ groups }}u + i].x - largest);
         total += fade * group_stats[row * {{ groups }}u + i].y;
@@ -101,7 +106,7 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
     if part == 0u && row0 == 0u { store_token(thread, key_row(slot_of(token.table, token.position), kv_head)); }
     if thread < {{ 4 * rows }}u {
         var sum = 0.0;
-        for (var i = thread % 4u; i < OCTETS; i += 4u) { sum = dot8(head_octet(thread / 4u, i), head_octet(KEY, i), sum); }
+        for (var i = thread % 4u; i < OCTETS; i += 4u) { sum = dot8(head_octet(thread / 4u, i), cached_octet(KEY, i), sum); }
         own_scores[thread] = sum;
     }
 {% else %}

@@ -1,5 +1,6 @@
 {# Readies one token in shared memory: `rows` query heads that share a KV head, then its key, then its value.
-   Queries and the key are normalized and rotated, and queries are scaled.
+   Queries and the key are normalized and rotated, and queries are scaled. `cached_octet` gives the key and the
+   value as the cache will, so that a token's result does not depend on which kernel wrote them.
    Needs: heads, rows, preparation, and cache.wgsl. #}
 {% set pairing, rotary, two_ropes = preparation.pairing, preparation.rotary, preparation.two_ropes %}
 const PITCH = {{ heads.pitch }}u;
@@ -82,6 +83,7 @@ fn ready_pair(i: u32, token: Chunk, kv_head: u32, row0: u32) {
 }
 
 {% if heads.dtype == "q8_0" %}
+const LARGEST_CACHED = 0x4afde040u;  // the bits of 127 * 65504
 var<workgroup> block_scales: array<u32, {{ 2 * heads.blocks }}>;
 
 fn block_max_abs(row: u32, block: u32) -> u32 {
@@ -96,12 +98,20 @@ fn to_bytes(values: vec4<f32>, scale: f32) -> u32 {
     return bytes.x | bytes.y | bytes.z | bytes.w;
 }
 
+fn cached_octet(row: u32, octet: u32) -> Octet {
+    let values = head_octet(row, octet);
+    let largest = block_max_abs(row, octet / 4u);
+    let bits = select(pack2x16float(vec2(bitcast<f32>(largest) / 127.0, 0.0)), 0x7e00u, largest > LARGEST_CACHED);
+    let scale = unpack2x16float(bits).x;
+    return floats(vec3(to_bytes(values.lo, scale), to_bytes(values.hi, scale), bits));
+}
+
 // Every thread of the workgroup calls it.
 fn store_token(thread: u32, row: u32) {
     const BLOCKS = {{ heads.blocks }}u;
     if thread < BLOCKS {
         let largest = vec2(block_max_abs(KEY, thread), block_max_abs(VALUE, thread));
-        let bad = max(largest.x, largest.y) > bitcast<u32>(127.0f * 65504.0f);
+        let bad = max(largest.x, largest.y) > LARGEST_CACHED;
         let scales = select(pack2x16float(bitcast<vec2<f32>>(largest) / 127.0), 0x7e00u, bad);
         block_scales[thread] = scales & 0xffffu;
         block_scales[BLOCKS + thread] = scales >> 16u;
@@ -120,6 +130,15 @@ fn store_token(thread: u32, row: u32) {
     }
 }
 {% else %}
+fn cached_octet(row: u32, octet: u32) -> Octet {
+    let values = head_octet(row, octet);
+{% if heads.dtype == "f16" %}
+    return floats(select(to_f16(values), vec4(0x7e007e00u), max_abs_bits(values) > bitcast<u32>(65504.0f)));
+{% else %}
+    return values;
+{% endif %}
+}
+
 fn store_token(thread: u32, row: u32) {
     for (var i = thread; i < OCTETS; i += {{ kernel.threads }}u) { store_octets(row, i, head_octet(KEY, i), head_octet(VALUE, i)); }
 }

@@ -49,6 +49,7 @@ def check(dtype, heads, kv_heads, size, *, window=None, softcap=None, sinks=None
         keep = np.tri(len(x), dtype=bool) & ~np.tri(len(x), k=-(window or len(x)), dtype=bool)
         expected = reference(*(a.swapaxes(0, 1) for a in (q, k, v)), keep, softcap=softcap, sinks=sinks)
         assert row_error(result, expected.swapaxes(0, 1).reshape(len(x), -1)) <= BOUNDS[dtype]
+    return np.concatenate(results)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +65,14 @@ def check(dtype, heads, kv_heads, size, *, window=None, softcap=None, sinks=None
 def test_prompts_and_single_tokens_mixed(kernel, dtype, splits):
     with attention_on(kernel, splits):
         check(dtype, 6, 2, 40)
+
+
+@pytest.mark.parametrize(("dtype", "splits"), [("f16", 1), ("q8_0", 2)])
+def test_a_token_meets_its_own_key_and_value_as_the_cache_rounds_them(dtype, splits):
+    """Tokens that come one by one are written by the kernel that attends, and the others before it."""
+    with attention_on("decode", splits):
+        apart, together = (check(dtype, 6, 2, 40, steps=steps) for steps in ([(1, 1, 1)] * 2, [(2, 2, 2)]))
+    assert row_error(apart, together) <= BOUNDS["f32"]
 
 
 @pytest.mark.parametrize(("kernel", "dtype"), [("tiled", "f32"), ("matrix", "f16")])
