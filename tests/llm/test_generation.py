@@ -16,7 +16,7 @@ import cera_wgpu as cw
 from cera_wgpu.llm.generation.sampling import Edits
 from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.options import checked_options
-from cera_wgpu.llm.text.grammar import Grammar
+from cera_wgpu.llm.text.grammar import Grammar, _Vocabulary
 from cera_wgpu.llm.text.streaming import Detokenizer
 
 GREEDY = Tiny().greedy(IDS, 10)
@@ -161,6 +161,22 @@ def test_ctrl_c_in_another_call_leaves_a_reply_as_it_is_alone(
         model.generate(IDS, 10)
     model._engine.wait(generation.sequence, 99)
     assert [generation.reply()] == expected
+
+
+@pytest.mark.parametrize("calls", [0, 2], ids=["compiling", "replying"])
+def test_ctrl_c_while_a_grammar_calls_the_tokenizer(model, monkeypatch, calls):
+    text, real, left = f"abcdef{calls}", _Vocabulary.__call__, iter(range(calls, -99, -1))
+
+    def interrupted(*arguments):
+        if not next(left):
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    model.generate("hi", 1, regex="a")
+    monkeypatch.setattr(_Vocabulary, "__call__", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate("hi", 9, regex=text)
+    assert model.generate("hi", 9, regex=text) == text
 
 
 def test_memory_is_flat_over_twenty_loads(path, device):

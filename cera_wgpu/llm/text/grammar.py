@@ -11,6 +11,8 @@ from cera_wgpu.errors import FormatError, LimitError
 from cera_wgpu.llm.extras import extra
 from cera_wgpu.llm.text.tokenizer import Tokenizer
 
+_INTERRUPTED = re.compile(r"panic: .*PyErr \{ type: <class 'KeyboardInterrupt'>")
+
 
 class Grammar:
     """One reply's way through a grammar."""
@@ -33,7 +35,7 @@ class Grammar:
             self._check()
 
     def _check(self) -> None:
-        if self._matcher.is_error():
+        if _has_failed(self._matcher):
             raise LimitError(f"the reply cannot go on within its grammar: {_cause(self._matcher)}")
 
 
@@ -64,7 +66,15 @@ def _matcher(library: Any, tokenizer: Any, lark: str) -> Any:
     )
     if not matcher.is_error():
         matcher.compute_bitmask()  # some limits show only now
+    _has_failed(matcher)  # so that an interrupted one is not kept
     return matcher
+
+
+def _has_failed(matcher: Any) -> bool:
+    """Raises a Ctrl-C that came while llguidance called the tokenizer, and that it took for a failure."""
+    if matcher.is_error() and _INTERRUPTED.match(matcher.get_error()):
+        raise KeyboardInterrupt
+    return bool(matcher.is_error())
 
 
 def _cause(matcher: Any) -> str:
