@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from cera_wgpu.errors import FormatError
+from cera_wgpu.errors import FormatError, ShapeError
 from cera_wgpu.llm.generation import sequence
 from cera_wgpu.llm.generation.engine import Engine
 from cera_wgpu.llm.loading.files import ModelFiles
@@ -151,7 +151,8 @@ class Model:
         if _is_chat(prompt):
             raise FormatError("this prompt is a list of messages, which chat and complete take")
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
-            raise FormatError("generate and stream take one prompt; give several to complete")
+            error = FormatError if isinstance(prompt[0], str) else ShapeError
+            raise error("generate and stream take one prompt; give several to complete")
         checked.refuse_chat_options()
         if checked.stops and not isinstance(prompt, str):
             raise FormatError("stop strings need a prompt that is text, not ids")

@@ -153,7 +153,6 @@ def test_each_window_of_a_perplexity_starts_with_the_bos_token(tmp_path):
         ("stream", "\ud800", "Unicode"),
         ("stream", None, "NoneType"),
         ("generate", ["a", "b"], "complete"),
-        ("generate", [[1], [2]], "complete"),
         ("generate", HI, "chat and complete"),
         ("complete", "a", "list of prompts"),
         ("complete", HI, "list of prompts"),
@@ -171,6 +170,11 @@ def test_each_window_of_a_perplexity_starts_with_the_bos_token(tmp_path):
 def test_bad_input(model, method, argument, named):
     with pytest.raises(cw.Error, match=named):
         getattr(model, method)(argument)
+
+
+def test_ids_with_two_axes_are_a_fault_of_shape(model):
+    with pytest.raises(cw.ShapeError, match="complete"):
+        model.generate([[1], [2]])
 
 
 @pytest.mark.parametrize(
