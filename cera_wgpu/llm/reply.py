@@ -58,10 +58,8 @@ class Generation:
         self._read, self._called, self._text = 0, False, None
         if tokenizer:
             marks, ends = Marks(tokenizer, [*stops, *turn.markers()]), sequence.ends
-            detokenizer, grammar = (
-                partial(Detokenizer, tokenizer, marks, stops, strip, ends),
-                sequence.constraint,
-            )
+            detokenizer = partial(Detokenizer, tokenizer, marks, stops, strip, ends)
+            grammar = sequence.constraint
             self._text = detokenizer(), turn.parser(marks)
             sequence.renew = lambda: (grammar and grammar.copy(), _listener(detokenizer()) if stops else None)
             sequence.constraint, sequence.listener = sequence.renew()

@@ -42,9 +42,8 @@ def chat_parts(
     """Returns the prompt for the assistant's next turn, as texts and the ids of control tokens."""
     turns, offered = checked_messages(messages), checked_tools(tools)
     template = template_of(tokenizer, bool(offered))
-    if (
-        "+ tool.description" in template
-    ):  # gpt-oss's and Hermes' fail without the keys that OpenAI lets one omit
+    # The templates of gpt-oss and Hermes fail without the keys that OpenAI lets one omit.
+    if "+ tool.description" in template:
         offered = list(map(_in_full, offered))
     given = _checked_variables(variables) | {"messages": turns, "tools": offered or None}
     guard = _unused_guard(template, given)
