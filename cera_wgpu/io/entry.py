@@ -1,10 +1,14 @@
-"""A tensor in a file, not yet uploaded."""
+"""The tensors of a file, not yet uploaded."""
 
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cera_wgpu.errors import MissingTensorError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.table import Format
@@ -25,6 +29,32 @@ class Entry:
 
     def upload(self, device: Device | None) -> Tensor:
         return streamed(self.read, self.format, self.shape, device)
+
+
+class Entries(Mapping[str, Entry]):
+    """Each is made when it is asked for, so one of an unsupported type is listed, and raises only then."""
+
+    def __init__(self, path: Path, makers: Mapping[str, Callable[[], Entry]]) -> None:
+        self._path, self._makers = path, makers
+
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self._makers:
+            some = ", ".join(f"{other!r:.80}" for other in islice(self._makers, 3))
+            hint = f"its {len(self)} tensors include {some}" if some else "it holds only metadata"
+            raise MissingTensorError(f"{self._path} has no tensor {name!r}; {hint}")
+        return self._makers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors of {self._path}>"
 
 
 def converting(stored: np.dtype[Any], shape: tuple[int, ...], read: Reader) -> Entry:

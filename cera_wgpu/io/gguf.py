@@ -2,47 +2,16 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from cera_wgpu.errors import FormatError, MissingTensorError
-from cera_wgpu.io.entry import Entry
+from cera_wgpu.errors import FormatError
+from cera_wgpu.io.entry import Entries, Entry
 from cera_wgpu.io.gguf_file import File
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor, resolve_device
-
-
-class Entries(Mapping[str, Entry]):
-    """The tensors of all parts. One of an unknown type is listed, and raises only when it is asked for."""
-
-    def __init__(self, parts: list[File]) -> None:
-        self._path = parts[0].path
-        self._files: dict[str, File] = {}
-        for part in parts:
-            for name in part.tensors:
-                if (first := self._files.setdefault(name, part)) is not part:
-                    raise FormatError(f"{part.path}: tensor {name!r:.80} is also in {first.path.name}")
-
-    def __getitem__(self, name: str) -> Entry:
-        if name not in self._files:
-            some = ", ".join(f"{other!r:.80}" for other in islice(self._files, 3))
-            hint = f"its {len(self)} tensors include {some}" if some else "it holds only metadata"
-            raise MissingTensorError(f"{self._path} has no tensor {name!r}; {hint}")
-        return self._files[name].entry(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._files
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} tensors of {self._path}>"
 
 
 class Tensors(Mapping[str, Tensor]):
@@ -91,12 +60,21 @@ def open_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Mapping[str
     except TypeError:
         raise FormatError(f"expected the path of a GGUF file, got a {type(path).__name__}") from None
     parts = _parts(File(absolute))
-    metadata, entries = parts[0].metadata, Entries(parts)
+    metadata, entries = parts[0].metadata, _entries(parts)
     if len(parts) > 1 and (promised := metadata.get("split.tensors.count", len(entries))) != len(entries):
         raise FormatError(
             f"{parts[0].path}: its {len(parts)} parts hold {len(entries)} tensors, not {promised!r:.80}"
         )
     return metadata, entries
+
+
+def _entries(parts: list[File]) -> Entries:
+    files: dict[str, File] = {}
+    for part in parts:
+        for name in part.tensors:
+            if (first := files.setdefault(name, part)) is not part:
+                raise FormatError(f"{part.path}: tensor {name!r:.80} is also in {first.path.name}")
+    return Entries(parts[0].path, {name: partial(file.entry, name) for name, file in files.items()})
 
 
 def _place(file: File) -> tuple[int, int]:

@@ -1,17 +1,18 @@
 """safetensors files, as mappings of tensors that are read piece by piece."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from cera_wgpu.errors import FormatError, MissingTensorError
+from cera_wgpu.errors import FormatError
 from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.table import BF16, F16, F32, Format
-from cera_wgpu.io.entry import Entry, converting
+from cera_wgpu.io.entry import Entries, Entry, converting
 from cera_wgpu.io.gguf_header import MOST_AXES
 from cera_wgpu.io.text import LFS_POINTER, json_object, refuse_pointer
 
@@ -23,32 +24,6 @@ BYTES: Dtypes = {"U8": Format("u8", -1, 1, 1)}  # which no Tensor can have
 NUMBERS: Dtypes = {**FLOATS, "F64": np.dtype("<f8"), "BOOL": np.dtype("u1")} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)
 }
-
-
-class _Entries(Mapping[str, Entry]):
-    """A tensor of an unsupported dtype is listed, and raises only when it is asked for."""
-
-    def __init__(self, path: Path, entries: Mapping[str, Entry | str]) -> None:
-        self._path, self._entries = path, entries
-
-    def __getitem__(self, name: str) -> Entry:
-        if name not in self._entries:
-            raise MissingTensorError(f"{self._path} has no tensor {name!r}")
-        if isinstance(entry := self._entries[name], str):
-            raise FormatError(entry)
-        return entry
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._entries
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} tensors of {self._path}>"
 
 
 def open_safetensors(
@@ -75,17 +50,17 @@ def open_safetensors(
     def read(offset: int, size: int) -> Bytes:
         return _read(path, 8 + length + offset, size, status.st_mtime_ns)
 
-    entries = {
-        name: _entry(f"{path}: tensor {name!r:.80}", record, read, room, dtypes(name))
+    makers = {
+        name: _maker(f"{path}: tensor {name!r:.80}", record, read, room, dtypes(name))
         for name, record in header.items()
     }
-    return _Entries(path, entries)
+    return Entries(path, makers)
 
 
-def _entry(
+def _maker(
     subject: str, record: object, read: Callable[[int, int], Bytes], room: int, formats: Dtypes
-) -> Entry | str:
-    """Returns the tensor, or why its dtype is refused."""
+) -> Callable[[], Entry]:
+    """A damaged record raises at once, and an unsupported dtype when the tensor is made."""
     match record:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [first, last]} if len(
             shape
@@ -96,7 +71,7 @@ def _entry(
     if last > room:
         raise FormatError(f"{subject} lies past the end of the file, which is truncated")
     if dtype not in formats:
-        return f"{subject} has dtype {dtype!r:.80}; only {', '.join(formats)} are supported"
+        return partial(_refuse, f"{subject} has dtype {dtype!r:.80}; only {', '.join(formats)} are supported")
     stored = formats[dtype]
     if last - first != prod(shape) * (stored.block_bytes if isinstance(stored, Format) else stored.itemsize):
         raise FormatError(f"{subject} has {last - first} bytes, which is not {dtype} of shape {shape!r:.80}")
@@ -105,8 +80,12 @@ def _entry(
         return read(first + start, stop - start)
 
     if isinstance(stored, Format):
-        return Entry(stored, tuple(shape), part)
-    return converting(stored, tuple(shape), part)
+        return partial(Entry, stored, tuple(shape), part)
+    return partial(converting, stored, tuple(shape), part)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise FormatError(message)
 
 
 def _read(path: Path, offset: int, size: int, modified: int | None = None) -> Bytes:
