@@ -97,3 +97,11 @@ def test_every_candidate_on_a_gpu_can_be_stored(chunks):
         kind, settings = type(choice.kernel), stored.settings_of(choice)
         assert all(value in SETTINGS[kind][name] for name, value in settings.items())
         assert attention_space.build(kind, settings, problem, gpu) == choice.kernel
+
+
+def test_no_candidate_takes_more_heads_than_share_a_kv_head():
+    cpu = Capabilities(cpu=True)
+    problem = AttentionProblem(AttentionForm(Heads(32, "f16"), "paged"), 1, 0, 4, 2, 512, True)
+    default = next(attention_candidates.seeds(problem, cpu))
+    near = attention_candidates.neighbours(default, problem, cpu, ["naga"])
+    assert {choice.kernel.rows for choice in near} == {1, 2}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from cera_wgpu.kernels.attention import MatrixAttention
+from cera_wgpu.kernels.attention import Decode, MatrixAttention
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.planning import attention_space
 from cera_wgpu.planning.attention_defaults import SETTINGS, AttentionChoice, AttentionProblem, choices
@@ -30,6 +30,8 @@ def neighbours(
     settings = attention_space.settings_of(kernel)
     for name, value in settings.items():
         smaller, larger = [v for v in values[name] if v < value], [v for v in values[name] if v > value]
+        if isinstance(kernel, Decode) and name == "rows" and value >= problem.ratio:
+            larger = []  # more rows than share a KV head would only idle
         for other in larger[:1] + smaller[-1:]:
             changed = attention_space.build(type(kernel), settings | {name: other}, problem, device)
             near.append(replace(choice, kernel=changed))
