@@ -17,16 +17,22 @@ def path(tmp_path, monkeypatch):
 
 
 def test_a_tuned_model_is_still_right(path, device, monkeypatch):
-    """Each product takes the last of two candidates, whatever their times."""
-    seeds = climb.candidates.seeds
+    """Each matmul and attention takes the last of two candidates, whatever their times."""
+    seeds, neighbours = climb.candidates.seeds, climb.attention_candidates.neighbours
+
+    def one_neighbour(_, problem, limits, routes):
+        return list(neighbours(climb.default_choice(problem, limits), problem, limits, routes))[-1:]
+
     monkeypatch.setattr(climb.candidates, "seeds", lambda *args: list(seeds(*args))[:2])
     monkeypatch.setattr(climb.candidates, "neighbours", lambda *args: [])
+    monkeypatch.setattr(climb.attention_candidates, "neighbours", one_neighbour)
     monkeypatch.setattr(climb, "beats", lambda *args, **kwargs: True)
     monkeypatch.setattr(timing.Contender, "sample", lambda contender: 1.0)
     model = cw.llm.load(path, precision="exact", device=cw.Device(route=device.route))
     before = model.generate(IDS, max_tokens=4, temperature=0)
     report = model.tune(seconds=600, progress=False)
-    assert any(result.winner for result in report) and not any(result.excluded for result in report)
+    assert {"attention" in result.product for result in report if result.winner} == {False, True}
+    assert not any(result.excluded for result in report)
     assert {"M<=1 " in result.product for result in report} == {False, True}
     assert_logits(model.logits(IDS), Tiny().logits(IDS))
     assert model.generate(IDS, max_tokens=4, temperature=0) == before
