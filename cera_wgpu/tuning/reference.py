@@ -40,10 +40,11 @@ def _centre(blocks: NDArray[np.uint8], format: Format, rms: float, rng: np.rando
 
 def _steadiest(values: NDArray[np.float32]) -> NDArray[np.intp]:
     """The blocks whose mean is nearest 0 and whose power nearest 1, so that a long chain keeps its size."""
-    flaws = np.stack([np.square(values).mean(axis=1) - 1, 4 * values.mean(axis=1)], axis=1)
+    power, mean = np.square(values).mean(axis=1) - 1, 4 * values.mean(axis=1)
     left = np.arange(len(values))
     while len(left) > _BLOCKS:
-        left = np.delete(left, abs(flaws[left].sum(axis=0) - flaws[left]).sum(axis=1).argmin())
+        worst = (abs(power.cumsum()[-1] - power) + abs(mean.cumsum()[-1] - mean)).argmin()
+        power, mean, left = (np.delete(each, worst) for each in (power, mean, left))
     return left
 
 
