@@ -2,6 +2,8 @@
 export VENV ?= .venv
 export TOOLS ?= $(CURDIR)/.matrix
 BIN = $(VENV)/bin
+# Tests and examples start many processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint examples test-install test-matrix test-dx12 test-models bench
 
