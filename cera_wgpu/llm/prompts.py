@@ -95,7 +95,7 @@ class Prompter:
             self._engine.context if options.max_tokens is None else options.max_tokens,
             sampling,
             ends=self._ends,
-            constraint=prompt.grammar and prompt.grammar.copy(),
+            constraint=prompt.grammar,  # which Generation replaces with a copy
             scores=scores,
         )
         self._engine.check(sequence)
