@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from cera_wgpu.formats.table import Format
 from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.kernels.operands import ROUNDED_INT8, Operand
 from cera_wgpu.runtime.capabilities import Capabilities
@@ -68,6 +69,10 @@ class FewRow(Matmul):
     def scales_sums(self) -> bool:
         """With one row, scaling a block's sum is less work than scaling its weights."""
         return self.rows == 1 and not any(weight.format.offsets for weight in self.form.weights)
+
+    def centres(self, format: Format) -> bool:
+        """Whether the zero is taken from the weights, which with several rows is cheaper than summing x."""
+        return self.rounding == "inline" and self.rows > 1 and format.zero in (8, 16, 32) and not format.wide
 
     @property
     def rows_a_round(self) -> int:

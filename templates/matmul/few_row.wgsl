@@ -79,10 +79,16 @@ fn dot4(a: vec4<f32>, b: vec4<f32>, sum: f32) -> f32 {
 }
 {% else %}
 {% for name, w in form.named_weights.items() %}
-{{ bytes.multiply_add(name, w.format, w.format.zero) }}
+{{ bytes.multiply_add(name, w.format, 0 if kernel.centres(w.format) else w.format.zero) }}
 {% endfor %}
 {% endif %}
 {% if rounding == "inline" %}
+// The same weights as signed bytes, so that x needs no sums. `zero` is a power of two.
+fn centred(w: Run, zero: u32) -> Run {
+    let signs = vec4(0x80808080u);
+    return Run((w.lo * (128u / zero)) ^ signs, (w.hi * (128u / zero)) ^ signs, w.scale * (f32(zero) / 128.0), w.offset, w.gain);
+}
+
 fn round_together(quad: vec4<f32>, subgroup_lane: u32) -> Rounded {
     var largest = max_abs_bits(quad);
     {% for distance in (1, 2, 4) %}
@@ -158,8 +164,10 @@ fn squares_of_row(m: u32) -> f32 { return {{ pairwise("slice_squares[%du + m]", 
 {% for u in range(unroll) %}
         {
     {% for w, c in weight_rows %}
+        {% set format = form.named_weights[w].format %}
+        {% set run = "%s_unpack(%s_raw%d_%d, %s_row%d, i%d)" % (w, w, u, c, w, c, u) %}
         {% if step == 32 %}
-            let {{ w }}{{ c }} = {{ w }}_unpack({{ w }}_raw{{ u }}_{{ c }}, {{ w }}_row{{ c }}, i{{ u }});
+            let {{ w }}{{ c }} = {{ "centred(%s, %du)" % (run, format.zero) if kernel.centres(format) else run }};
         {% else %}
             let {{ w }}{{ c }} = {{ w }}_floats({{ w }}_raw{{ u }}_{{ c }});
         {% endif %}
