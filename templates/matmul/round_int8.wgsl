@@ -18,11 +18,16 @@ var<storage, read_write> scales: array<vec2<u32>>;
 {{ rms.workgroup_sum(kernel.threads) }}
 {% endif %}
 
-fn round_run(index: u32, run: u32, factor: f32) {
+// Stores a run's bytes, and returns what goes in `scales`. With a norm, its factor is still to come.
+fn round_run(index: u32, run: u32{{ ", squares: ptr<function, f32>" if norm }}) -> vec2<u32> {
     let row = x_row(x_start(index / p.m), index % p.m);
     var largest = 0u;
 {% for j in range(8) %}
-    let quad{{ j }} = x_floats(x_load(row, 8u * run + {{ j }}u)){{ " * factor * norm_weight(8u * run + %du)" % j if norm }};
+    var quad{{ j }} = x_floats(x_load(row, 8u * run + {{ j }}u));
+    {% if norm %}
+    *squares += dot(quad{{ j }}, quad{{ j }});
+    quad{{ j }} *= norm_weight(8u * run + {{ j }}u);
+    {% endif %}
     largest = max(largest, max_abs_bits(quad{{ j }}));
 {% endfor %}
     let scale = scale_for(largest);
@@ -33,25 +38,32 @@ fn round_run(index: u32, run: u32, factor: f32) {
     let at = index * (p.k / 32u) + run;
     bytes[2u * at] = result.lo;
     bytes[2u * at + 1u] = result.hi;
-    scales[at] = vec2(bitcast<u32>(scale), bitcast<u32>(result.sums));
+    return vec2(bitcast<u32>(scale), bitcast<u32>(result.sums));
 }
+{% if norm %}
+
+fn rescaled(entry: vec2<u32>, factor: f32) -> vec2<u32> { return vec2(bitcast<u32>(bitcast<f32>(entry.x) * factor), entry.y); }
+{% endif %}
 {% endblock %}
 
 {% block main %}
     let runs = p.k / 32u;
 {% if norm %}
-    let row = x_row(x_start(group / p.m), group % p.m);
+    // A thread keeps its first entry, which in most rows is its only one.
+    let start = group * runs;
     var squares = 0.0;
-    for (var i = thread; 4u * i < p.k; i += {{ 4 * kernel.threads }}u) {
-    {% for j in range(4) %}
-        let quad{{ j }} = x_floats(x_fetch(row, i + {{ j * kernel.threads }}u));
-    {% endfor %}
-        squares += dot(quad0, quad0) + dot(quad1, quad1) + dot(quad2, quad2) + dot(quad3, quad3);
+    var first = vec2(0u);
+    for (var run = thread; run < runs; run += {{ kernel.threads }}u) {
+        let entry = round_run(group, run, &squares);
+        if run == thread { first = entry; } else { scales[start + run] = entry; }
     }
     let factor = norm_factor(workgroup_sum(thread, squares));
-    for (var run = thread; run < runs; run += {{ kernel.threads }}u) { round_run(group, run, factor); }
+    if thread < runs { scales[start + thread] = rescaled(first, factor); }
+    for (var run = thread + {{ kernel.threads }}u; run < runs; run += {{ kernel.threads }}u) {
+        scales[start + run] = rescaled(scales[start + run], factor);
+    }
 {% else %}
     let i = group * {{ kernel.threads }}u + thread;
-    if i < p.count { round_run(i / runs, i % runs, 1.0); }
+    if i < p.count { scales[i] = round_run(i / runs, i % runs); }
 {% endif %}
 {% endblock %}

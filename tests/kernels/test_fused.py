@@ -27,6 +27,15 @@ def test_projections_of_views_in_two_formats_share_one_norm(variant, m, dispatch
     assert len(steps) == dispatches
 
 
+def test_a_norm_of_rows_with_several_runs_for_each_thread_that_rounds_them():
+    k = 8192 + K
+    (w, values), x, norm = weights("q8_0", 70, k), 50 * normal(5, k), 1 + normal(k) / 4
+    x[:, -K:] *= 8  # so that the last runs count
+    with forced("few_row-int8") as precision:
+        y = normed_projections(x, norm, (w,), precision=precision)
+    assert row_error(y.numpy(), normed(x, norm) @ values.T) <= BOUNDS[precision]
+
+
 def test_a_norm_that_kernels_cannot_read_runs_first():
     (w, values), x, norm = weights("q8_0", 70, K), normal(1, K), 1 + normal(2 * K) / 4
     y = normed_projections(x, cw.array(norm)[::2], (w, w), precision="fast")
