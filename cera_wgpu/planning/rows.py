@@ -81,7 +81,7 @@ def _lanes(plan: Builder, k: int) -> tuple[int, int]:
     needed, usual = ceil_div(k, 4), workgroup_size(plan)
     widest, most = workgroup_size(plan, 512), 4 if plan.device.cpu else VECTORS[-1]
     if needed > widest * most:
-        return usual, min(most, 8)
+        return usual, 4
     lanes = min(max(power_of_two(ceil_div(needed, 4)), min(power_of_two(needed), 8)), usual)
     lanes = widest if needed > 8 * lanes else lanes
     return lanes, next(count for count in VECTORS if count * lanes >= needed)
