@@ -150,14 +150,21 @@ class Runner:
 
     def trace_usual_steps(self, context: int) -> None:
         """Traces steps that between them need nearly every kernel, the most urgent first."""
+        limits = self._limits
         for tokens in 1, 32, 16, 512, 128, 64, 24, 48, 96, 192, 256, 384, 1024, 2048, 8, 4, 2:
-            self.trace([min(tokens, self._limits.tokens)], tokens)
+            self.trace([min(tokens, limits.tokens)], tokens)
         self.trace([1], context, Stages(adjusts=True, draws=True, top_k=True))
+        for tokens in 1, 16, 32, 512, 2:
+            self.trace([min(tokens, limits.tokens)], min(context, 2048))
         for tokens in 32, 512:
-            self.trace([min(tokens, self._limits.tokens)], context)
-        for sequences in 2, 4, 8, 16, 32, 64:
+            self.trace([min(tokens, limits.tokens)], context)
+        for sequences in 2, 4, 8, 16, 32, 64, 3, 5, 6:
             for depth in 1, context:
-                self.trace([1] * min(sequences, self._limits.sequences), depth)
+                self.trace([1] * min(sequences, limits.sequences), depth)
+        for tokens in range(320, 1024, 128):
+            self.trace([min(tokens, limits.tokens)], tokens)
+        for sequences in 1, 32:  # that decode while a prompt joins them
+            self.trace([min(128, limits.tokens), *[1] * min(sequences, limits.sequences - 1)], 1)
 
 
 def _nothing_after(wait: Callable[[], None]) -> list[Token]:
