@@ -102,7 +102,8 @@ def _name(prompt: int, new: int, depth: int) -> str:
 
 
 def llama(tests: Tests, path: Path) -> Figures:
-    rates = llama_peer.llama_bench(path, tests.prompts, 128, [0], 4)
+    longest_first = sorted({4096, *tests.prompts}, reverse=True)  # which brings the GPU's clock up
+    rates = llama_peer.llama_bench(path, longest_first, 128, [0], 8)
     if tests.depths:
         rates |= llama_peer.llama_bench(path, [512], 0, tests.depths, 2)
     if tests.deep_decoding:

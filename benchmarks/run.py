@@ -58,6 +58,7 @@ def _scratch() -> "tempfile.TemporaryDirectory[str]":
 
 
 def _files(names: Iterable[str]) -> dict[str, Path]:
+    worker("dawn"), worker("ggml")  # for their versions
     return model_files.written(names, Path(_scratch().name))
 
 
@@ -163,6 +164,7 @@ def real() -> Rows:
 
 def tensors() -> Rows:
     if importlib.util.find_spec("torch"):
+        worker("dawn"), worker("torch")  # for their versions
         for script, *arguments in ("tensor_ops.py", "--json"), ("embeddings.py",):
             command = [sys.executable, Path(__file__).with_name(script), *arguments]
             yield from map(json.loads, subprocess.check_output(command).splitlines())
