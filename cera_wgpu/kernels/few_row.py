@@ -72,7 +72,8 @@ class FewRow(Matmul):
 
     def centres(self, format: Format) -> bool:
         """Whether the zero is taken from the weights, which with several rows is cheaper than summing x."""
-        return self.rounding == "inline" and self.rows > 1 and format.zero in (8, 16, 32) and not format.wide
+        gains = self.rows > 1 and (self.rows, self.slices) != (4, 64)  # where it is slower on NVIDIA
+        return gains and self.rounding == "inline" and format.zero in (8, 16, 32) and not format.wide
 
     @property
     def rows_a_round(self) -> int:

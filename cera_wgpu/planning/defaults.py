@@ -56,6 +56,8 @@ def _preferred(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
             yield Direct(form, False, 4)
     elif not form.quantized and not form.experts and (k <= 8 or (m * n <= 256 and k <= 64)):
         yield Tiny(form, False)
+    elif _is_narrow(problem, device):
+        yield FewRow(form, False, 4, 1, 2, 128, 4, "none")
     elif m <= (FEW_ROWS if form.quantized or device.cpu or n < 64 else FEW_ROWS // 2):
         if m > FEW_ROWS // 2 and (n * k > LARGE_WEIGHT or form.experts) and not device.cpu:
             yield _tiled(form, FEW_ROWS, 64, 128, 2, 4, True)
@@ -67,9 +69,19 @@ def _preferred(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
 
 def _is_brief(problem: Problem, device: Capabilities) -> bool:
     """Whether a launch that rounds x costs more than it saves, so that few_row takes 4 rows at a time."""
+    if problem.m == 5 and problem.batch * problem.n > 8 * CORES and not problem.form.experts:
+        return False  # a second pass for the fifth row would find no idle cores
     work = problem.batch * problem.m * problem.n * problem.k * len(problem.form.weights)
     unrivalled = FEW_ROWS // 2 if _has_large_fragments(device) else FEW_ROWS
     return 2 < problem.m <= 4 * FEW_ROWS and work <= (2 * BRIEF if problem.m <= unrivalled else BRIEF)
+
+
+def _is_narrow(problem: Problem, device: Capabilities) -> bool:
+    """Whether a dense product has too few outputs for tiles, as the router of an expert model has."""
+    form, outputs = problem.form, problem.batch * problem.m * problem.n
+    if device.cpu or form.quantized or form.experts or not form.weights[0].along_k:
+        return False
+    return FEW_ROWS // 2 < problem.m <= 4 * FEW_ROWS and outputs <= 8192 and 1024 <= problem.k <= 8192
 
 
 def few_rows(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
@@ -97,17 +109,20 @@ def _few_quantized_rows(problem: Problem, device: Capabilities, rows: int, round
     """The fewer rows the weight has, the more threads share each."""
     form, runs, passes = problem.form, problem.k // 32, ceil_div(problem.m, rows)
     outputs = problem.batch * problem.n * passes
-    columns = 2 if (outputs >= 4096 or passes > 1) and not form.epilogue.gated else 1
+    rounds_several = rounding == "inline" and rows >= 4
+    columns = 2 if (outputs >= 4096 or passes > 1 or rounds_several) and not form.epilogue.gated else 1
     slices = _rounded_up(READERS * columns // outputs + 1) // 2
     slices = max(slices, 32 if rows == FEW_ROWS or rounding == "none" else 8 if form.experts else 16)
     most = 32 if rows == FEW_ROWS or device.workgroup_bytes < 32 << 10 else 64
     slices = min(slices, most, _rounded_up(runs), device.threads // 8)
-    wide = {"inline": rows >= 4, "before": 4 < rows <= 8, "none": False}[rounding]
+    wide = rounds_several or (rounding == "before" and 4 < rows <= 8)
     if wide:  # x costs more to load than a weight
-        columns = 4 // len(form.weights)
+        columns = 2 if rounds_several and outputs <= 16 * CORES else 4 // len(form.weights)
     paired = rows == FEW_ROWS or (rows == 1 and (rounding != "inline" or form.epilogue.gated))
     unroll = 2 if paired and slices < 64 and runs % (2 * slices) == 0 else 1
     ahead = (rows <= 4 or wide) and unroll == 1 and runs > slices
+    if rounds_several and rows < 6 and slices == 64:  # which is slower with loads ahead
+        ahead = False
     return FewRow(form, False, rows, 8, columns, max(slices, 1), unroll, rounding, ahead)
 
 
@@ -133,9 +148,8 @@ def _matrix(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
 
     if _has_large_fragments(device):
         if m <= 16:
-            if form.experts or (problem.n * problem.k > 4 * LARGE_WEIGHT and not form.epilogue.gated):
-                yield matrix((16, 64, 64), (1, 2, 2), 2)
-            yield matrix((16, 32, 128), (1, 1, 4), 2)
+            for n, k in _short_tile(problem), (32, 128):
+                yield matrix((16, n, k), (1, n // 32, 128 // n), 2)
         if m <= 32:
             wide = matrix((32, 128, 64), (1, 4, 1))
             if problem.tiles(wide) >= CORES * 3 // 2:
@@ -155,6 +169,25 @@ def _matrix(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
     if not device.cpu:
         yield matrix((32 if m <= 32 else 64, 64, 32), (2, 2, 1))
     yield replace(matrix((32, 32, 32), (2, 2, 1)), tile_n=32)
+
+
+def _short_tile(problem: Problem) -> tuple[int, int]:
+    """The width and depth of a matrix tile of 16 rows. The fewer the tiles, the more each keeps in flight."""
+    form = problem.form
+    columns = problem.batch * problem.n * len(form.weights)
+    if form.experts:
+        return 64, 64
+    if _needs_no_split(problem):
+        if columns <= 64 * CORES:
+            return 32, 256 if columns <= 32 * CORES else 128
+    elif problem.n * problem.k <= 4 * LARGE_WEIGHT or form.epilogue.gated:
+        return 32, 128
+    return 64, 128 if form.quantized and 4096 <= columns <= 320 * CORES else 64
+
+
+def _needs_no_split(problem: Problem) -> bool:
+    """Whether a deep matrix tile is faster than a split of K, with the launch that adds it up."""
+    return problem.form.quantized and problem.m <= 16 and problem.k <= 5120
 
 
 def _has_large_fragments(device: Capabilities) -> bool:
@@ -195,6 +228,8 @@ def _tiles(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
 
 def _matrix_splits(problem: Problem, kernel: Matrix, device: Capabilities) -> int:
     """As many as run in one wave, if that repays the launch that adds them up."""
+    if _has_large_fragments(device) and _needs_no_split(problem):
+        return 1
     resident = min(device.workgroup_bytes // kernel.workgroup_bytes, 4)
     if kernel.tile_m >= 64 and problem.form.epilogue.gated:
         resident = min(resident, 2)  # for want of registers
@@ -203,7 +238,7 @@ def _matrix_splits(problem: Problem, kernel: Matrix, device: Capabilities) -> in
 
 
 def _splits(problem: Problem, kernel: Matmul, device: Capabilities) -> int:
-    if device.cpu or not kernel.tile:
+    if device.cpu or not kernel.tile or (isinstance(kernel, FewRow) and _is_narrow(problem, device)):
         return 1
     busy, shortest = BUSY, 512
     if isinstance(kernel, FewRow) and problem.form.quantized:  # whose workgroups grow where they are few

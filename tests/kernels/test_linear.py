@@ -86,6 +86,17 @@ def test_a_small_product_is_one_launch_on_a_gpu(device, m, n, k):
         assert len(cw.explain(cw.linear, normal(m, k), weights("q4_0", n, k)[0], precision="fast")) == 1
 
 
+@pytest.mark.parametrize(("dtype", "m", "n", "rows"), [("q4_0", 5, 1061, 5), ("f32", 13, 37, 4)])
+def test_a_draft_and_a_router_are_one_launch_on_a_gpu(device, dtype, m, n, rows):
+    if not {"subgroups", "int8-dot"} <= set(device._capabilities.features):
+        pytest.skip("needs subgroups and int8 dot products")
+    x, (w, values) = normal(m, 2880), weights(dtype, n, 2880)
+    with as_on_a_gpu():
+        (dispatch,) = cw.explain(cw.linear, x, w, precision="fast")
+        assert (dispatch.variant, dispatch.tile[0]) == ("few_row", rows)
+        assert_product(cw.linear(x, w, precision="fast"), x, values, "fast")
+
+
 @settings(max_examples=40)
 @given(
     st.sampled_from(["f32", "f16", "q4_0", "q6_k"]),
