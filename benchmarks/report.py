@@ -91,14 +91,8 @@ def headline() -> Lines:
         for row in rows(group, model=model, test=test):
             if test.startswith("top_p"):  # llama-bench does not sample
                 row = rows(group, model=model, test="tg128")[0] | row
-            peer = (f"{rate(row, 'llama')} tokens/s", f"{lead(row, 'dawn')}×") if "llama" in row else None
-            yield (
-                label,
-                "`dawn`",
-                f"{rate(row, 'dawn')} tokens/s",
-                *(peer or ("not measured", "")),
-                card(group),
-            )
+            rates = (f"{rate(row, name)} tokens/s" for name in ("dawn", "llama"))
+            yield label, "`dawn`", *rates, f"{lead(row, 'dawn')}×", card(group)
 
 
 @table
@@ -298,8 +292,6 @@ def attention() -> Lines:
 
 def markdown(name: str) -> str:
     heading, *body = TABLES[name]()
-    if not body:
-        return "This has not been measured.\n"
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in (heading, ["---"] * len(heading), *body))
 
 
