@@ -71,7 +71,7 @@ def rate(row: Row, name: str) -> str:
 
 
 def lead(row: Row, name: str) -> str:
-    return f"{row[name] / row['llama']:.2f}" if name in row and "llama" in row else ""
+    return f"{row[name] / row['llama']:.2f}" if name in row else ""
 
 
 @table
@@ -292,6 +292,8 @@ def attention() -> Lines:
 
 def markdown(name: str) -> str:
     heading, *body = TABLES[name]()
+    if not body:  # as `tensors` is without PyTorch
+        return "This has not been measured.\n"
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in (heading, ["---"] * len(heading), *body))
 
 
