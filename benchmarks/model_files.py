@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from cera_wgpu.formats.table import F32, Format
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.llm.loading.checkpoint import Checkpoint
-from cera_wgpu.llm.loading.quantizing import quantized
-from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.checkpoint.config import Checkpoint
+from cera_wgpu.llm.checkpoint.quantizing import quantized
+from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.tuning.reference import RandomWeights
 
 Shapes = dict[str, tuple[int, ...]]

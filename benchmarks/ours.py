@@ -20,7 +20,7 @@ from cera_wgpu.nn.paged import paged_attention
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning.attention import AttentionLayer
 from cera_wgpu.planning.problem import Choice, Problem
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.tuning.chain import Chain
 from cera_wgpu.tuning.reference import BOUNDS, RandomWeights, row_error
 from cera_wgpu.tuning.workload import sample
@@ -29,7 +29,7 @@ device = cw.default_device()
 
 
 def version() -> str:
-    runtime = device._stream.backend.package
+    runtime = device.stream.backend.package
     return f"{device.route} route, {runtime.__name__} {runtime.__version__}"
 
 
@@ -38,7 +38,7 @@ def adapter() -> dict[str, str]:
 
 
 def binding_bytes() -> int:
-    return device._capabilities.binding_bytes
+    return device.profile.binding_bytes
 
 
 def _job(launch: Callable[[], Any], count: int, error: Callable[[Any], float], bound: float) -> Job:
@@ -52,7 +52,7 @@ def _job(launch: Callable[[], Any], count: int, error: Callable[[Any], float], b
     return Job(run, count, lambda: error(last[0]), bound)
 
 
-def _classic_tile(problem: Problem, limits: Capabilities) -> Choice:
+def _classic_tile(problem: Problem, limits: DeviceProfile) -> Choice:
     return Choice(Tiled(problem.form, False, 64, 64, 16, 1, 4, 4, False))
 
 
@@ -127,8 +127,8 @@ def host_costs() -> dict[str, float]:
         for _ in range(40):
             start = time.perf_counter()
             y = launch(x)
-            with device._stream.guard():
-                device._stream.flush()
+            with device.stream.guard():
+                device.stream.flush()
             times.append(time.perf_counter() - start)
             assert np.allclose(y.numpy(), 1)
         costs[name] = round(float(np.median(times)) / len(cw.explain(chain, x)) * 1e6, 2)

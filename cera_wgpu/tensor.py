@@ -42,31 +42,31 @@ def _is_numeric(value: object) -> bool:
 class Tensor:
     """An immutable array on a device. `array`, `quantize`, `from_blocks` and the operations make them."""
 
-    __slots__ = ("__weakref__", "_device", "_layout", "_shards")
+    __slots__ = ("__weakref__", "_device", "layout", "shards")
     __array_ufunc__ = None  # so that `ndarray @ tensor` comes here
 
     def __init__(self, device: Device, layout: Layout, shards: tuple[Allocation, ...]) -> None:
-        self._device, self._layout, self._shards = device, layout, shards
+        self._device, self.layout, self.shards = device, layout, shards
 
     @property
     def shape(self) -> tuple[int, ...]:
         """This is the size of each axis, in elements."""
-        return self._layout.shape
+        return self.layout.shape
 
     @property
     def ndim(self) -> int:
         """This is the number of axes."""
-        return len(self._layout.shape)
+        return len(self.layout.shape)
 
     @property
     def size(self) -> int:
         """This is the number of elements."""
-        return prod(self._layout.shape)
+        return prod(self.layout.shape)
 
     @property
     def dtype(self) -> str:
         """This is the GGML name of the format, in lower case."""
-        return self._layout.format.name
+        return self.layout.format.name
 
     @property
     def device(self) -> Device:
@@ -76,7 +76,7 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         """This is the size in bytes that GGML gives the Tensor."""
-        return self.size // self._layout.format.block * self._layout.format.block_bytes
+        return self.size // self.layout.format.block * self.layout.format.block_bytes
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype!r})"
@@ -123,24 +123,24 @@ class Tensor:
         """Returns GGML's bytes, bit for bit."""
         from cera_wgpu.ops.readback import blocks_of
 
-        self._check_block_axis("to_blocks")
+        self.check_block_axis("to_blocks")
         return blocks_of(self).tobytes()
 
-    def _check_block_axis(self, use: str) -> None:
-        if self._layout.block_axis != -1:
+    def check_block_axis(self, use: str) -> None:
+        if self.layout.block_axis != -1:
             raise FormatError(
                 f"{use} needs the blocks of a {self.dtype} Tensor along its last axis; undo the .T"
             )
 
-    def _stored(self) -> tuple[NDArray[np.uint8], str, tuple[int, ...], tuple[int, ...]]:
+    def stored_form(self) -> tuple[NDArray[np.uint8], str, tuple[int, ...], tuple[int, ...]]:
         """GGML's bytes with their dtype and shape, and the order of axes that makes them this Tensor."""
         from cera_wgpu.ops.readback import blocks_of
 
-        rows = self.transpose(axes := self._layout.blocks_last)
+        rows = self.transpose(axes := self.layout.blocks_last)
         return blocks_of(rows), self.dtype, rows.shape, axes
 
-    def _view(self, layout: Layout) -> "Tensor":
-        return Tensor(self._device, layout, self._shards)
+    def viewed_as(self, layout: Layout) -> "Tensor":
+        return Tensor(self._device, layout, self.shards)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -152,20 +152,20 @@ class Tensor:
 
     def __getitem__(self, key: indexing.Index | tuple[indexing.Index, ...]) -> "Tensor":
         """Returns a view, by NumPy's rules for integers, slices, None and `...`."""
-        return self._view(indexing.indexed(self._layout, key))
+        return self.viewed_as(indexing.indexed(self.layout, key))
 
     def reshape(self, *shape: SupportsIndex | tuple[SupportsIndex, ...] | list[SupportsIndex]) -> "Tensor":
         """Returns a view if strides allow, and else a copy. A quantized Tensor keeps its last axis."""
         sizes = indexing.resolved(self.shape, shape[0] if len(shape) == 1 else shape)
-        if self._layout.format.quantized:
-            self._check_block_axis("reshape")
+        if self.layout.format.quantized:
+            self.check_block_axis("reshape")
             if sizes[-1:] != self.shape[-1:]:
                 raise ShapeError(
                     f"a {self.dtype} Tensor keeps its last axis, so {self.shape} cannot become {sizes}"
                 )
-        check_shape(self._layout.format, sizes)
-        if layout := indexing.reshaped(self._layout, sizes):
-            return self._view(layout)
+        check_shape(self.layout.format, sizes)
+        if layout := indexing.reshaped(self.layout, sizes):
+            return self.viewed_as(layout)
         from cera_wgpu.ops.copies import packed
 
         return packed(self).reshape(sizes)
@@ -178,19 +178,19 @@ class Tensor:
         order = indexing.axes_of(given, self.ndim)
         if len(order) != self.ndim:
             raise ShapeError(f"transpose needs each axis of shape {self.shape} once, got {given}")
-        return self._view(self._layout.permuted(order))
+        return self.viewed_as(self.layout.permuted(order))
 
     @property
     def T(self) -> "Tensor":
         """This is a view with the axes reversed."""
-        return self._view(self._layout.permuted(tuple(reversed(range(len(self.shape))))))
+        return self.viewed_as(self.layout.permuted(tuple(reversed(range(len(self.shape))))))
 
     @property
     def mT(self) -> "Tensor":
         """This is a view with the last two axes exchanged."""
         if len(self.shape) < 2:
             raise ShapeError(f".mT needs two axes or more, got shape {self.shape}")
-        return self._view(self._layout.permuted((*range(len(self.shape) - 2), -1, -2)))
+        return self.viewed_as(self.layout.permuted((*range(len(self.shape) - 2), -1, -2)))
 
     def __matmul__(self, other: Operand) -> "Tensor":
         from cera_wgpu.ops.matmul import matmul
@@ -235,7 +235,7 @@ class Tensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A Tensor travels as GGML's bytes, and arrives on the default device."""
-        data, *rest = self._stored()
+        data, *rest = self.stored_form()
         return _unpickle, (data.tobytes(), *rest)
 
     def __copy__(self) -> "Tensor":
@@ -248,7 +248,7 @@ class Tensor:
 def _unpickle(data: bytes, dtype: str, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
     """Pickles name this function, so its place and its arguments are a stored format."""
     stored = from_blocks(data, dtype, shape)
-    return stored._view(stored._layout.permuted(order))
+    return stored.viewed_as(stored.layout.permuted(order))
 
 
 def resolve_device(device: Device | None) -> Device:
@@ -260,9 +260,9 @@ def resolve_device(device: Device | None) -> Device:
 def streamed(read: transfer.Reader, format: Format, shape: tuple[int, ...], device: Device | None) -> Tensor:
     """A Tensor from GGML's bytes that are read piece by piece, so that the host never holds them all."""
     device, size = resolve_device(device), format.nbytes(shape)
-    layout = lay_out(format, shape, device._capabilities.binding_bytes)
+    layout = lay_out(format, shape, device.profile.binding_bytes)
     reusable = not format.quantized and size < 1 << 20
-    return Tensor(device, layout, transfer.upload(device._executor, layout, read, reusable))
+    return Tensor(device, layout, transfer.upload(device.executor, layout, read, reusable))
 
 
 def array(a: Operand, dtype: str | None = None, *, device: Device | None = None) -> Tensor:
@@ -273,10 +273,10 @@ def array(a: Operand, dtype: str | None = None, *, device: Device | None = None)
     format = None if dtype is None else lookup(dtype)
     if isinstance(a, Tensor):
         device = a.device if device is None else device
-        if format in (None, a._layout.format):
+        if format in (None, a.layout.format):
             if device is a.device:
                 return a
-            data, name, shape, axes = a._stored()
+            data, name, shape, axes = a.stored_form()
             return from_blocks(data, name, shape, device=device).transpose(axes)
     return _uploaded(a, format, device, finite=False)
 
@@ -286,7 +286,7 @@ def quantize(a: Operand, dtype: str, *, device: Device | None = None) -> Tensor:
     format = lookup(dtype)
     if isinstance(a, Tensor):
         device = a.device if device is None else device
-        if format.quantized and format is a._layout.format and a._layout.block_axis == -1:
+        if format.quantized and format is a.layout.format and a.layout.block_axis == -1:
             return array(a, device=device)
     return _uploaded(a, format, device, finite=True)
 

@@ -43,7 +43,7 @@ KERNELS = {
 
 @contextmanager
 def _choosing(chooser):
-    programs = cw.default_device()._executor.programs
+    programs = cw.default_device().executor.programs
     programs.clear()
     try:
         with pytest.MonkeyPatch.context() as patch:

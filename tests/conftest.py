@@ -33,13 +33,13 @@ def pytest_addoption(parser):
 
 def poisoned(device):
     """Makes an unwritten output, or a read of padding, show as NaN."""
-    pool = device._executor.pool
+    pool = device.executor.pool
     allocate = pool.allocate
 
     def allocate_poisoned(size, reusable=True):
         allocation = allocate(size, reusable)
         if allocation.buffer.size <= LARGEST_POISONED:
-            device._stream.write(allocation.buffer, 0, memoryview(b"\xff" * allocation.buffer.size))
+            device.stream.write(allocation.buffer, 0, memoryview(b"\xff" * allocation.buffer.size))
         return allocation
 
     pool.allocate = allocate_poisoned

@@ -30,7 +30,7 @@ def busy(device=None):
     """Launches work that outlasts the call."""
     a = cw.array(np.ones((256, 256)), device=device)
     results = [a @ a for _ in range(3)]
-    a.device._stream.flush()
+    a.device.stream.flush()
     return results[-1]
 
 
@@ -38,7 +38,7 @@ def lost_device():
     for first in range(5):
         device = cw.Device()
         a, result = cw.array(A, device=device), busy(device)
-        device._stream.device.destroy()
+        device.stream.device.destroy()
         calls = [
             result.numpy,
             device.synchronize,
@@ -55,11 +55,11 @@ def lost_device():
 def out_of_memory_in_an_upload():
     """wgpu then gives the device up, and a submit to it would abort."""
     device = cw.Device()
-    result, handle = cw.array(A, device=device) @ A, device._stream.device
+    result, handle = cw.array(A, device=device) @ A, device.stream.device
 
     def fail(*_):
         handle.destroy()
-        raise device._stream.backend.package.GPUValidationError("Not enough memory left.")
+        raise device.stream.backend.package.GPUValidationError("Not enough memory left.")
 
     handle.queue.write_buffer = fail
     for call in lambda: cw.array(A, device=device), device.synchronize, result.numpy, lambda: result + result:
@@ -74,7 +74,7 @@ def dropped_device():
     for in_a_cycle in False, True:
         device = cw.Device()
         assert_works(device)
-        held, handle = [busy(device) + 1], weakref.ref(device._stream.device)
+        held, handle = [busy(device) + 1], weakref.ref(device.stream.device)
         held += [held] * in_a_cycle
         del device, held
         gc.collect()  # the Tensors, and with them the pool
@@ -133,7 +133,7 @@ def interrupts():
 
 def interrupted_wait():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts ignoring it
-    stream = cw.default_device()._stream
+    stream = cw.default_device().stream
     poll = stream.backend.poll
     for wait in cw.Tensor.numpy, lambda result: result.device.synchronize():
         result = busy()
@@ -170,7 +170,7 @@ def fork():
     result, locked, forked = busy(), threading.Event(), threading.Event()
 
     def hold_the_locks():
-        with result.device._stream.lock, result.device._executor.pool._lock:
+        with result.device.stream.lock, result.device.executor.pool._lock:
             locked.set()
             forked.wait()
 
@@ -186,7 +186,7 @@ def fork():
         with pytest.raises(cw.DeviceError, match="spawn"):
             call()
     assert result.device.memory_used > 0
-    for shard in result._shards:
+    for shard in result.shards:
         shard.buffer.handle.__del__()
         assert shard.buffer.handle._internal is not None  # the memory is the parent's
     os._exit(0)  # as multiprocessing does, since a driver's exit handlers can wait for its threads

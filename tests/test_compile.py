@@ -45,7 +45,7 @@ def test_a_replay_makes_no_buffer_and_no_bind_group(monkeypatch):
     expected = [cw.linear(cw.linear(x, w), w, residual=x).numpy() for x in inputs]
     chain(inputs[0]).numpy()
     for name in "create_buffer", "create_bind_group":
-        monkeypatch.setattr(device._stream.device, name, None)
+        monkeypatch.setattr(device.stream.device, name, None)
     for x, y in zip(inputs, expected):
         np.testing.assert_array_equal(chain(x), y)
 

@@ -51,7 +51,7 @@ def test_a_traced_call_runs_nothing_and_later_compiles_nothing(eager, monkeypatc
         cache.advance(1)
 
     with monkeypatch.context() as patch:
-        patch.setattr(eager._stream.device, "create_buffer", None)
+        patch.setattr(eager.stream.device, "create_buffer", None)
         compile_ahead(eager, call)
     background.wait()
     misses = eager.pipelines.misses

@@ -54,7 +54,7 @@ def test_fragments_have_f32_sums_and_f16_operands_where_they_can():
 
 
 def test_dawn_is_taken_only_for_its_matrix_units(dawn):
-    assert dawn._capabilities.matrix
+    assert dawn.profile.matrix
     assert cw.Device(route="fastest", disable=["matrix"]).route == cw.Device().route != "dawn"
     assert devices.model_device() is devices.model_device()
     assert devices.model_device().route == "dawn"
@@ -111,7 +111,7 @@ def test_commands_load_models_on_it_unless_a_route_is_named(monkeypatch, options
 
 def test_the_hint_is_for_a_gpu_with_matrix_units_and_no_dawn(monkeypatch):
     device = cw.Device()
-    monkeypatch.setattr(type(device._stream.device.adapter), "features", {"cooperative-matrix"})
+    monkeypatch.setattr(type(device.stream.device.adapter), "features", {"cooperative-matrix"})
     monkeypatch.setitem(sys.modules, "wgpudawn", None)
     device.adapter = replace(device.adapter, kind="cpu")
     assert info.dawn_hint(device) is None
@@ -139,7 +139,7 @@ def test_a_profile_with_no_device_sees_the_device_of_models(monkeypatch):
 def without_checks():
     """On the fastest route, or acting as if that were Dawn."""
     device = cw.Device(route="fastest")
-    device._executor.companion = device._executor.companion or (lambda: cw.Device(route="naga").pipelines)
+    device.executor.companion = device.executor.companion or (lambda: cw.Device(route="naga").pipelines)
     return device
 
 

@@ -80,12 +80,12 @@ def test_a_tensor_moves_to_another_device_and_arrays_follow_it(other):
 @pytest.fixture
 def scarce(other, monkeypatch):
     """A device that runs out of memory as wgpu does, once its live buffers would pass 10 MiB."""
-    handle, live = other._stream.device, []
+    handle, live = other.stream.device, []
     create = handle.create_buffer
 
     def create_or_fail(*, size, usage):
         if size + sum(buffer.size for reference in live if (buffer := reference())) > 10 << 20:
-            raise other._stream.backend.package.GPUValidationError("Not enough memory left.")
+            raise other.stream.backend.package.GPUValidationError("Not enough memory left.")
         live.append(weakref.ref(buffer := create(size=size, usage=usage)))
         return buffer
 

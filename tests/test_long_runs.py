@@ -28,7 +28,7 @@ def fresh():
 @pytest.fixture
 def buffers(fresh, monkeypatch):
     """wgpu's buffers that are made during the test and still alive, but for the few that serve uploads."""
-    live, create = weakref.WeakSet(), fresh._stream.device.create_buffer
+    live, create = weakref.WeakSet(), fresh.stream.device.create_buffer
 
     def create_and_watch(**options):
         buffer = create(**options)
@@ -36,7 +36,7 @@ def buffers(fresh, monkeypatch):
             live.add(buffer)
         return buffer
 
-    monkeypatch.setattr(fresh._stream.device, "create_buffer", create_and_watch)
+    monkeypatch.setattr(fresh.stream.device, "create_buffer", create_and_watch)
     return live
 
 
@@ -67,11 +67,11 @@ def test_every_cache_is_bounded(monkeypatch):
     ]
     sums = [tensor + tensor for tensor in tensors]
     assert all((total.numpy() == 2).all() for total in sums)
-    assert max(len(device._executor.programs), len(device._executor._commands)) <= 8
+    assert max(len(device.executor.programs), len(device.executor._commands)) <= 8
     assert len(device.pipelines) <= 2
     del tensors, sums
     assert device.memory_used == 0
-    assert sum(map(len, device._executor.pool._idle.values())) <= 8
+    assert sum(map(len, device.executor.pool._idle.values())) <= 8
 
 
 def test_dropping_a_weight_frees_its_buffer(fresh, buffers):
@@ -95,12 +95,12 @@ def test_explaining_leaves_no_buffer_behind(fresh, buffers):
 
 def test_discarded_results_do_not_pile_up_behind_unfinished_work(fresh, buffers, monkeypatch):
     monkeypatch.setattr(stream, "NEW_BYTES", 4 << 20)
-    monkeypatch.setattr(fresh._executor.pool, "_idle_limit", 1 << 19)
+    monkeypatch.setattr(fresh.executor.pool, "_idle_limit", 1 << 19)
     column = cw.array(np.ones((512, 1)), device=fresh)
     for _ in range(20):
         column * column.T
         assert sum(buffer.size for buffer in buffers) < 6 << 20
-    assert fresh._executor.pool.idle <= 1 << 19
+    assert fresh.executor.pool.idle <= 1 << 19
 
 
 def test_ten_times_the_size_takes_ten_times_the_memory_and_launches(open_device):

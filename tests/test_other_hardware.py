@@ -103,7 +103,7 @@ def test_metal_gets_no_workgroup_over_256_threads_and_no_int8_kernel(monkeypatch
     device = posing(monkeypatch, backend="metal", kind="integrated")
     w = cw.quantize(np.ones((64, 8192)), "q4_0", device=device)
     trace = Trace().follow(lambda: [cw.linear(np.ones((m, 8192)), w, precision="fast") for m in (1, 4, 100)])
-    assert device._capabilities.threads == max(kernel.threads for kernel, _ in trace.kernels) == 256
+    assert device.profile.threads == max(kernel.threads for kernel, _ in trace.kernels) == 256
     assert "int8" not in {getattr(kernel, "arithmetic", "") for kernel, _ in trace.kernels}
 
 
@@ -122,7 +122,7 @@ def test_a_vulkan_gpu_has_int8_dots_if_its_driver_accelerates_them(monkeypatch, 
 def test_vulkan_answers_for_this_adapter(device):
     if device.adapter.backend != "vulkan":
         pytest.skip("needs Vulkan")
-    info = device._stream.device.adapter.info
+    info = device.stream.device.adapter.info
     assert (info["vendor_id"], info["device_id"]) in vulkan.int8_dot_by_device()
 
 
@@ -149,7 +149,7 @@ def test_the_tuner_then_takes_the_hosts_clock(zero_timestamps, monkeypatch, tmp_
 
 
 def test_a_long_profile_holds_few_query_sets(device, monkeypatch):
-    handle, live, most = device._stream.device, weakref.WeakSet(), []
+    handle, live, most = device.stream.device, weakref.WeakSet(), []
     create = handle.create_query_set
 
     def create_and_count(**options):

@@ -125,7 +125,7 @@ def breaking(monkeypatch, body, when=lambda kernel: True):
 @pytest.mark.parametrize("k", [256, 1 << 18], ids=["whole", "split"])
 def test_a_kernel_that_does_not_compile_gives_way_to_the_next_best(monkeypatch, caplog, k):
     device = cw.Device()
-    if not (device._capabilities.int8_dot and device._capabilities.subgroups):
+    if not (device.profile.int8_dot and device.profile.subgroups):
         pytest.skip("the next best kernel is the baseline's")
     breaking(monkeypatch, FewRow, lambda kernel: kernel.rounding == "inline")
     x, (w, values) = normal(1, k), weights("q4_0", 8, k, device=device)
@@ -178,7 +178,7 @@ def test_passthrough_bypasses_naga(passthrough):
 def test_built_in_kernels_reach_the_driver_as_tints_spirv(passthrough, monkeypatch):
     modules, original = [], backend.Backend.passthrough_module
     device = cw.Device(route="spirv")
-    monkeypatch.setattr(type(device._stream.device), "create_shader_module", None)
+    monkeypatch.setattr(type(device.stream.device), "create_shader_module", None)
     monkeypatch.setattr(
         backend.Backend, "passthrough_module", lambda *args: modules.append(args[-1]) or original(*args)
     )

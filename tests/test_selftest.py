@@ -14,10 +14,10 @@ from cera_wgpu.formats.table import lookup
 from cera_wgpu.kernels.staged import Tiled
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning.problem import Choice
-from cera_wgpu.runtime.capabilities import Capabilities, MatrixUnits
+from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits
 from cera_wgpu.tuning.reference import random_blocks
 
-LARGE_GPU = Capabilities(
+LARGE_GPU = DeviceProfile(
     f16=True,
     int8_dot=True,
     subgroups=True,
@@ -35,7 +35,7 @@ def test_each_format_has_each_cell(device):
 
 def test_whatever_planning_chooses_on_a_gpu_is_reached():
     gpu, rng = cw.Device(), random.Random(0)
-    gpu._capabilities = gpu._executor.capabilities = LARGE_GPU
+    gpu.profile = gpu.executor.capabilities = LARGE_GPU
     chosen = cases(gpu, QUANTIZED, False)
     reached = set().union(*(case.marks(False) for case in chosen))
     assert max(kernel.tile[:1] for case in chosen for kernel, _ in case.kernels) >= (128,)

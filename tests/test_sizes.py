@@ -62,7 +62,7 @@ def test_every_variant_with_every_operand_in_shards(small, dtype, variant):
     x, bias, residual = normal(m, 96), normal(1100), normal(m, 1100)
     with forced(variant) as precision:
         y = cw.linear(x, w, bias, residual=residual, precision=precision)
-    assert len(w._shards) > 1 < len(y._shards)
+    assert len(w.shards) > 1 < len(y.shards)
     assert_product(y.numpy() - bias - residual, x, values, precision)
 
 
@@ -103,7 +103,7 @@ def test_matmul_in_shards(small, batches, sizes, first, second):
 def test_a_transposed_matrix_in_shards_is_not_copied(small, first, second):
     a, b = integers(*first), integers(*second)
     x, w = cw.array(a, device=small), cw.array(b, device=small)
-    assert len(w._shards) > 2
+    assert len(w.shards) > 2
     assert "copy" not in [dispatch.variant for dispatch in cw.explain(cw.matmul, x, w)]
     np.testing.assert_array_equal(x @ w, a @ b)
 
@@ -276,7 +276,7 @@ def test_a_batch_of_65536(common, variant):
 def test_weights_past_128_mib(common):
     random, x = RandomWeights(lookup("q8_0"), (30841, 4096)), normal(1, 4096)
     w = cw.from_blocks(random.blocks, "q8_0", random.shape, device=common)
-    assert len(w._shards) == 2
+    assert len(w.shards) == 2
     for precision in PRECISIONS:
         y = cw.linear(x, w, precision=precision).numpy()
         assert np.count_nonzero(y) == y.size
@@ -289,7 +289,7 @@ def test_weights_past_128_mib(common):
 def test_an_output_past_128_mib_and_2_to_the_24_elements_is_exact(common):
     x, w = integers(683, 12), integers(49152, 12)
     y, expected = cw.linear(x, cw.array(w, device=common)), x @ w.T
-    assert len(y._shards) == 2
+    assert len(y.shards) == 2
     assert np.array_equal(y + w[:, 0], expected + w[:, 0])
     assert np.array_equal(y @ w[:, :1], expected @ w[:, :1])
 
@@ -297,7 +297,7 @@ def test_an_output_past_128_mib_and_2_to_the_24_elements_is_exact(common):
 def test_a_convolution_past_128_mib(common):
     x, w = np.tile(integers(1, 1, 5800, 10), 580), integers(1, 1, 2, 1)
     y = cw.conv2d(cw.array(x, device=common), w)
-    assert len(y._shards) == 2
+    assert len(y.shards) == 2
     assert np.array_equal(y, x[..., :-1, :] * w[0, 0, 0] + x[..., 1:, :] * w[0, 0, 1])
 
 

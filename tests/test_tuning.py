@@ -208,7 +208,7 @@ def test_the_tuners_candidates_are_right(fresh, call, precision):
     if precision == "fast" and not options:
         pytest.skip("it has the candidates of the exact case")
     (problem,) = _problems(lambda: op(*args, **options))[1].values()
-    workload, limits, rng = MatmulWorkload(problem, fresh), fresh._capabilities, random.Random(precision)
+    workload, limits, rng = MatmulWorkload(problem, fresh), fresh.profile, random.Random(precision)
     seeds = list(candidates.seeds(problem, limits))
     for choice in rng.sample(seeds, min(3, len(seeds))):
         for _ in range(6):

@@ -13,7 +13,7 @@ from cera_wgpu.kernels.attention import AttentionForm, Decode
 from cera_wgpu.kernels.cache import Heads, Preparation
 from cera_wgpu.planning import attention_space, stored
 from cera_wgpu.planning.attention_defaults import SETTINGS, AttentionProblem
-from cera_wgpu.runtime.capabilities import Capabilities, MatrixUnits
+from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits
 from cera_wgpu.tuning import attention_candidates, timing
 from cera_wgpu.tuning.attention_workload import attention_workload
 
@@ -82,7 +82,7 @@ def test_a_workload_of_several_sequences_agrees_with_the_default_kernel(device, 
 
 @pytest.mark.parametrize("chunks", [0, 1])
 def test_every_candidate_on_a_gpu_can_be_stored(chunks):
-    gpu = Capabilities(
+    gpu = DeviceProfile(
         subgroups=True, matrix=MatrixUnits(16, 16, 16, 32), threads=1024, workgroup_bytes=48 << 10
     )
     problem = AttentionProblem(
@@ -100,7 +100,7 @@ def test_every_candidate_on_a_gpu_can_be_stored(chunks):
 
 
 def test_no_candidate_takes_more_heads_than_share_a_kv_head():
-    cpu = Capabilities(cpu=True)
+    cpu = DeviceProfile(cpu=True)
     problem = AttentionProblem(AttentionForm(Heads(32, "f16"), "paged"), 1, 0, 4, 2, 512, True)
     default = next(attention_candidates.seeds(problem, cpu))
     near = attention_candidates.neighbours(default, problem, cpu, ["naga"])

@@ -16,18 +16,18 @@ from cera_wgpu.tensor import streamed
 @pytest.fixture(scope="module")
 def small_batches():
     device = poisoned(cw.Device(limits={"max-storage-buffer-binding-size": 400 << 10}))
-    device._executor.staging.capacity = 128 << 10
+    device.executor.staging.capacity = 128 << 10
     return device
 
 
 @pytest.fixture(params=["on the host", "on the GPU"])
 def target(request, small_batches, monkeypatch):
     """A device on which a tensor of 1 MB has several shards, batches and parts."""
-    executor = small_batches._executor
+    executor = small_batches.executor
     monkeypatch.setattr(executor, "capabilities", replace(executor.capabilities, cpu="host" in request.param))
     for name in "LEAST_PIECE_BYTES", "LARGE_QUANTIZED_BYTES", "LARGE_PLAIN_BYTES":
         monkeypatch.setattr(transfer, name, 4096)
-    monkeypatch.setattr(small_batches._stream.device.queue, "write_buffer", only_small(small_batches))
+    monkeypatch.setattr(small_batches.stream.device.queue, "write_buffer", only_small(small_batches))
     if "GPU" in request.param:
         monkeypatch.setattr(transfer, "pack", None)
     return small_batches
@@ -35,7 +35,7 @@ def target(request, small_batches, monkeypatch):
 
 def only_small(device):
     """Fails an upload that misses the staging buffers. Poison, code books and uniforms still get through."""
-    write = device._stream.device.queue.write_buffer
+    write = device.stream.device.queue.write_buffer
 
     def checked(buffer, offset, data):
         assert len(data) <= 16384 or not bytes(data).strip(b"\xff")
@@ -51,7 +51,7 @@ def test_every_byte_arrives(target, dtype):
     shape = (500_000 // format.nbytes((k,)) // 8 * 8 + 3, k)  # the last tile is short, and a word may be
     data = np.random.default_rng(0).bytes(format.nbytes(shape))
     tensor = cw.from_blocks(data, dtype, shape, device=target)
-    assert len(tensor._shards) > 1
+    assert len(tensor.shards) > 1
     assert tensor.to_blocks() == data
 
 

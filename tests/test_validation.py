@@ -17,11 +17,11 @@ from cera_wgpu.kernels.operands import Form, Operand
 from cera_wgpu.nn.experts import expert_mlp, route
 from cera_wgpu.planning import defaults
 from cera_wgpu.planning.problem import Problem
-from cera_wgpu.runtime.capabilities import Capabilities, MatrixUnits
+from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits
 from cera_wgpu.runtime.compilers.own_source import workgroup_types
 from cera_wgpu.runtime.source import for_tint, templates
 
-PLAIN = Capabilities()
+PLAIN = DeviceProfile()
 FULL = replace(PLAIN, f16=True, int8_dot=True, subgroups=True, threads=1024, workgroup_bytes=48 << 10)
 GPUS = {
     "no features": PLAIN,
@@ -39,7 +39,7 @@ KINDS = ("f32", "f16", "q4_0", "q2_k", "iq1_s", "mxfp4")
 def validate(device):
     if device.route != "dawn":
         pytest.skip("needs the dawn route, on an adapter with matrix units")
-    tint, naga = cw.Device()._stream.device, cw.Device(route="naga")._stream.device
+    tint, naga = cw.Device().stream.device, cw.Device(route="naga").stream.device
     passed = {}
 
     def check(shader, gpu):
@@ -66,8 +66,8 @@ def on_every_gpu(validate):
     def run(operations):
         for gpu in GPUS.values():
             device, shaders = cw.Device(), set()
-            executor = device._executor
-            device._capabilities = executor.capabilities = gpu
+            executor = device.executor
+            device.profile = executor.capabilities = gpu
 
             def bind(program, bind=executor.bind, shaders=shaders):
                 shaders.update(launch.shader for launch in program.launches)
@@ -76,7 +76,7 @@ def on_every_gpu(validate):
             def blank(dtype, *shape, device=device, gpu=gpu):
                 layout = lay_out(lookup(dtype), shape, gpu.binding_bytes)
                 return cw.Tensor(
-                    device, layout, tuple(device._executor.allocate(16) for _ in layout.bounds[1:])
+                    device, layout, tuple(device.executor.allocate(16) for _ in layout.bounds[1:])
                 )
 
             executor.bind = bind

@@ -170,7 +170,7 @@ def test_one_recording_serves_a_view_wherever_it_lies(small):
         equal(doubled, 2 * a[key][1:, ::-2])
         equal(row, values[100:][key][1])
         equal(constant, a[3])
-        assert doubled._layout.whole
+        assert doubled.layout.whole
 
 
 def test_a_planner_can_give_several_results():

@@ -42,8 +42,8 @@ def main(args: argparse.Namespace) -> None:
 
 def describe(device: Device) -> str:
     """What a bug report needs to say about the machine."""
-    adapter, able = device.adapter, device._capabilities
-    runtime = device._stream.backend.package
+    adapter, able = device.adapter, device.profile
+    runtime = device.stream.backend.package
     features = [
         f"matrix ({'x'.join(map(str, able.matrix[:3]))}, {able.matrix.dtype})"
         if name == "matrix" and able.matrix
@@ -98,4 +98,4 @@ def dawn_hint(device: Device) -> str | None:
 
 def _may_have_matrix_units(device: Device) -> bool:
     """wgpu lists them on Vulkan and Metal, though it cannot use them."""
-    return any("cooperative-matrix" in name for name in device._stream.device.adapter.features)
+    return any("cooperative-matrix" in name for name in device.stream.device.adapter.features)

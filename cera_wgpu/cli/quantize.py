@@ -2,8 +2,8 @@
 
 import argparse
 
+from cera_wgpu.llm.checkpoint.quantizing import target_format
 from cera_wgpu.llm.loading.files import model_files
-from cera_wgpu.llm.loading.quantizing import target_format
 from cera_wgpu.llm.saving import save_model
 
 

@@ -26,7 +26,7 @@ def attention_cases(device: Device, row: str, full: bool) -> list[Case]:
         case(_paged(dtype, 64, 2, tokens, 2, 300, dtype != "f32"), row)
         for dtype, tokens in product(CACHE_DTYPES, (1, 96))
     ]
-    plain, packed = Heads(64, "f32"), Heads(64, "f16" if device._capabilities.matrix else "f32")
+    plain, packed = Heads(64, "f32"), Heads(64, "f16" if device.profile.matrix else "f32")
     for form, fast in (
         (AttentionForm(plain, "dense", "causal"), False),
         (AttentionForm(plain, "dense", "explicit", I32), False),
@@ -34,7 +34,7 @@ def attention_cases(device: Device, row: str, full: bool) -> list[Case]:
     ):
         first.append(case(AttentionProblem(form, 2 * 70, 2, 4, 2, 150, fast), row))
     # A CPU adapter can take minutes to compile the matrix kernel of a large head.
-    sizes = [size for size in _SIZES if size <= 128 or full or not device._capabilities.cpu]
+    sizes = [size for size in _SIZES if size <= 128 or full or not device.profile.cpu]
     grid = product(CACHE_DTYPES, sizes, _RATIOS, _TOKENS, _KV_HEADS, _DEPTHS, (False, True))
     problems = sorted((_paged(*size) for size in grid), key=_work)
     return cover(device, [row], first, (partial(case, problem) for problem in problems), full)
@@ -60,7 +60,7 @@ def _case(device: Device, problem: AttentionProblem, row: str) -> Case:
         workload = attention_workload(problem, inputs.device, turns=False)
         return Check(workload.call, workload.error)
 
-    choice = next(seeds(problem, device._capabilities), None)
+    choice = next(seeds(problem, device.profile), None)
     kernels = [(replace(choice.kernel, split=choice.splits > 1), None)] if choice else []
     size = "many" if problem.chunks else "1 row" if problem.tokens == 1 else "few"
     column = f"{size} {'fast' if problem.fast else 'exact'}"

@@ -67,7 +67,7 @@ def _others() -> Iterator[Case]:
 
 def _matmuls(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
     """A case for each cell of the table, on a GPU with many workgroups in flight, and then the rest."""
-    cpu = device._capabilities.cpu
+    cpu = device.profile.cpu
     first = [
         _matmul(counts[turn % len(counts)], *((205, 768) if cpu else (2093, 2304)), precision, row)
         for turn, row in enumerate(rows)
@@ -184,7 +184,7 @@ def _convolutions(device: Device, full: bool) -> list[Case]:
         )
 
     first = [case(32, 96, 19, window, groups) for window, groups in ((3, 1), (1, 1), (3, 32))]
-    heights = (3,) if device._capabilities.cpu else (3, 19, 300)
+    heights = (3,) if device.profile.cpu else (3, 19, 300)
     grid = sorted(product((1, 32, 128, 1024), (4, 24, 96, 520), heights, (1, 3), (1,)), key=prod)
     return cover(device, ["conv2d"], first, (partial(case, *size) for size in grid), full)
 

@@ -77,7 +77,7 @@ def _short_conv(inputs: Inputs) -> Check:
 
 def _delta_rule(inputs: Inputs) -> Check:
     """One head, which forgets slowly."""
-    size = 40 if inputs.device._capabilities.cpu else 128
+    size = 40 if inputs.device.profile.cpu else 128
     (qkv, heads), (gates, gate_rows) = inputs.normal(TOKENS, 3 * size), inputs.normal(TOKENS, size + 2)
     (rates, (rate, bias)), (norm, weight) = inputs.normal(2, mean=-0.1, spread=0.01), inputs.normal(size)
     operands = qkv, gates, rates, norm, mutable(inputs.device, F32, 1, size * size), _prompt(inputs)

@@ -65,7 +65,7 @@ class _Blanks(Inputs):
         self.device, self._trace = device, trace
 
     def _blank(self, dtype: str, shape: tuple[int, ...]) -> tuple[Tensor, Values]:
-        layout = lay_out(FORMATS[dtype], shape, self.device._capabilities.binding_bytes)
+        layout = lay_out(FORMATS[dtype], shape, self.device.profile.binding_bytes)
         return Tensor(
             self.device, layout, tuple(map(self._trace.placeholder, layout.shard_bytes()))
         ), np.empty(0)

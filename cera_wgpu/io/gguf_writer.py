@@ -138,8 +138,8 @@ def _entry(name: str, value: "Operand | Entry") -> Entry:
     if isinstance(value, Entry):
         return value
     if isinstance(value, Tensor):
-        value._check_block_axis(f"saving {name!r:.80}")
-        format, shape = value._layout.format, value.shape
+        value.check_block_axis(f"saving {name!r:.80}")
+        format, shape = value.layout.format, value.shape
     else:
         try:
             values = host.numbers(value)

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from cera_wgpu.formats.table import Format
 from cera_wgpu.kernels.base import BuiltIn, ceil_div
 from cera_wgpu.kernels.cache import PAGE, BatchLayout, Heads, Preparation
-from cera_wgpu.runtime.capabilities import Capabilities, MatrixUnits
+from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Decode(Attention):
             queries = self.preparation.workgroup_bytes(heads, self.rows) + 16 * self.rows
         return queries + self.rows * (16 * self.keys + 32 * self.width + 16 * ceil_div(self.groups, 2))
 
-    def fits(self, device: Capabilities) -> bool:
+    def fits(self, device: DeviceProfile) -> bool:
         return self.width >= max(self.lanes, 4 * self.rows) and super().fits(device)
 
 
@@ -160,7 +160,7 @@ class MatrixAttention(Attention):
         row = self.padded * (2 if self.units.dtype == "f16" else 4) + 16
         return 2 * self.keys * row + self.rows * (4 * self.keys + 16) + 16
 
-    def fits(self, device: Capabilities) -> bool:
+    def fits(self, device: DeviceProfile) -> bool:
         return (
             self.units == device.matrix
             and device.subgroups

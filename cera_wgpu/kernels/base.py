@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.source import Source, render
 
 
@@ -37,7 +37,7 @@ class BuiltIn:
     def workgroup_bytes(self) -> int:
         return 0
 
-    def fits(self, device: Capabilities) -> bool:
+    def fits(self, device: DeviceProfile) -> bool:
         if any(self._is_same_choice(failed) for failed in device.failed):
             return False
         return self.threads <= device.threads and self.workgroup_bytes <= device.workgroup_bytes

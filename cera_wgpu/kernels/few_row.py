@@ -6,7 +6,7 @@ from typing import Literal
 from cera_wgpu.formats.table import Format
 from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.kernels.operands import ROUNDED_INT8, Operand
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 
 Rounding = Literal["none", "before", "inline"]
 _SUM_SLOTS = 1536  # leaves room for the largest code book in WebGPU's default 16 KiB
@@ -95,7 +95,7 @@ class FewRow(Matmul):
     def workgroup_bytes(self) -> int:
         return super().workgroup_bytes + 4 * (self.sum_slots + self.rows * self.slices * self.form.norm)
 
-    def fits(self, device: Capabilities) -> bool:
+    def fits(self, device: DeviceProfile) -> bool:
         if self.rounding == "inline" and not (device.subgroups and self.lanes == 8):
             return False
         return super().fits(device) and self.form.weights[0].kind != "patches"

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from cera_wgpu.kernels.base import BuiltIn
 from cera_wgpu.kernels.operands import Form, Operand
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Matmul(BuiltIn):
     def workgroup_bytes(self) -> int:
         return sum(weight.workgroup_bytes for weight in self.form.weights)
 
-    def fits(self, device: Capabilities) -> bool:
+    def fits(self, device: DeviceProfile) -> bool:
         return super().fits(device) and (
             self.arithmetic != "int8" or (device.int8_dot and self.form.quantized)
         )
@@ -51,7 +51,7 @@ class Matmul(BuiltIn):
 class Tiny(Matmul):
     template = "matmul/tiny.wgsl"
 
-    def fits(self, device: Capabilities) -> bool:
+    def fits(self, device: DeviceProfile) -> bool:
         return super().fits(device) and not self.form.quantized and not self.split
 
 
@@ -61,5 +61,5 @@ class Direct(Matmul):
 
     template = "conv/direct.wgsl"
 
-    def fits(self, device: Capabilities) -> bool:
+    def fits(self, device: DeviceProfile) -> bool:
         return super().fits(device) and self.form.weights[0].kind == "patches" and not self.split

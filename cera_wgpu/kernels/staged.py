@@ -6,7 +6,7 @@ from functools import cached_property
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.kernels.operands import ROUNDED_F16, ROUNDED_INT8, Operand
-from cera_wgpu.runtime.capabilities import Capabilities, MatrixUnits
+from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Staged(Matmul):
     def turns(self) -> list[tuple[Stage, int]]:
         return [(stage, i) for stage in self.stages for i in range(stage.turns)]
 
-    def fits(self, device: Capabilities) -> bool:
+    def fits(self, device: DeviceProfile) -> bool:
         return all(self.tile_k % stage.chunk == 0 for stage in self.stages) and super().fits(device)
 
 
@@ -157,7 +157,7 @@ class Tiled(Staged):
             total += sum(4 * len(self.factors(stage)) * stage.size for stage in self.stages)
         return super().workgroup_bytes + self.buffers * total
 
-    def fits(self, device: Capabilities) -> bool:
+    def fits(self, device: DeviceProfile) -> bool:
         return self.thread_m <= self.tile_m and self.thread_n <= self.tile_n and super().fits(device)
 
 
@@ -250,7 +250,7 @@ class Matrix(Staged):
         operands = len(self.operands) * (1 + self.x.prepared)  # with their shifts
         return operands + len(self.form.epilogue.addends) + self.form.experts + 1
 
-    def fits(self, device: Capabilities) -> bool:
+    def fits(self, device: DeviceProfile) -> bool:
         groups = self.groups_m, self.groups_n, self.groups_k
         return (
             self.units == device.matrix

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from cera_wgpu.errors import Error, FormatError, ShapeError
 from cera_wgpu.llm.architectures.bert import Bert, bert_config
-from cera_wgpu.llm.loading.checkpoint import Checkpoint
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint.config import Checkpoint
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.llm.packing import Row, packed
 from cera_wgpu.llm.prompts import ContextError, id_array
-from cera_wgpu.llm.text.wordpiece import WordPiece, wordpiece
+from cera_wgpu.llm.text.tokenizers.wordpiece import WordPiece, wordpiece
 from cera_wgpu.ops.compile import compile
 from cera_wgpu.ops.matmul import matmul
 from cera_wgpu.runtime.device import Device

@@ -18,7 +18,7 @@ from cera_wgpu.llm.prompts import Prompter
 from cera_wgpu.llm.reply import Generation, Reply
 from cera_wgpu.llm.saving import save_model
 from cera_wgpu.llm.text.chat import chat_parts
-from cera_wgpu.llm.text.tokenizer import Tokenizer, checked_text
+from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
 from cera_wgpu.llm.text.turn import Turn
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tuning.report import Report

@@ -13,7 +13,7 @@ from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.options import Checked
 from cera_wgpu.llm.reply import Generation
 from cera_wgpu.llm.text.grammar import Grammar, Grammars
-from cera_wgpu.llm.text.tokenizer import Tokenizer, checked_text
+from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
 from cera_wgpu.llm.text.turn import Turn, chat_turn
 
 NEVER = -1e30  # a logit bias

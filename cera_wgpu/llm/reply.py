@@ -10,7 +10,7 @@ from cera_wgpu.llm.generation.sequence import Listener, Sequence, Token
 from cera_wgpu.llm.text.calls import ToolCall
 from cera_wgpu.llm.text.parser import Delta
 from cera_wgpu.llm.text.streaming import Detokenizer, Marks
-from cera_wgpu.llm.text.tokenizer import Tokenizer
+from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer
 from cera_wgpu.llm.text.turn import Turn
 
 Finish: TypeAlias = Literal["stop", "length", "tool_calls"]

@@ -24,14 +24,14 @@ _PADDED = (1, 2, 3, 4, 5, 6, 8, 16, 24, 32, 48, 64, 96, 128)
 
 def mutable(device: Device, format: Format, *shape: int) -> Tensor:
     """Returns a Tensor of no content, which kernels or `overwrite` change in place."""
-    layout = lay_out(format, shape, device._capabilities.binding_bytes)
-    shards = tuple(device._executor.allocate(size, reusable=False) for size in layout.shard_bytes())
+    layout = lay_out(format, shape, device.profile.binding_bytes)
+    shards = tuple(device.executor.allocate(size, reusable=False) for size in layout.shard_bytes())
     return Tensor(device, layout, shards)
 
 
 def overwrite(tensor: Tensor, data: memoryview) -> None:
     """Replaces the first bytes of a mutable Tensor, after everything that was launched so far."""
-    tensor.device._stream.write(tensor._shards[0].buffer, 0, data.cast("B"))
+    tensor.device.stream.write(tensor.shards[0].buffer, 0, data.cast("B"))
 
 
 def padded(count: int) -> int:

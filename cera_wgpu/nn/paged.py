@@ -18,7 +18,7 @@ from cera_wgpu.tensor import Tensor
 
 def check_cache_size(device: Device, heads: Heads, kv_heads: int, context: int, step: int = PAGE) -> None:
     """Refuses a layer's cache that exceeds one binding. It grows by `step` tokens."""
-    size, room = heads.token_bytes(kv_heads), device._capabilities.binding_bytes
+    size, room = heads.token_bytes(kv_heads), device.profile.binding_bytes
     if context > (most := room // (size * step) * step):
         raise LimitError(
             f"a layer's KV cache for a context of {context} takes {size * context} bytes, and one binding of "

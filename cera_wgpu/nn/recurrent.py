@@ -9,7 +9,7 @@ from cera_wgpu.nn.checks import in_one_binding
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.views import View
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.tensor import Tensor
 
 
@@ -79,7 +79,7 @@ def _plan_delta(
     return out
 
 
-def _delta_kernel(key_size: int, value_size: int, device: Capabilities) -> DeltaRule:
+def _delta_kernel(key_size: int, value_size: int, device: DeviceProfile) -> DeltaRule:
     parts = gcd(key_size // 4, 4)
     kernels = (DeltaRule(key_size=key_size, value_size=value_size, parts=parts, tokens=n) for n in (8, 4))
     return next(kernel for kernel in kernels if kernel.fits(device))

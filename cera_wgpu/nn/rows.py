@@ -47,7 +47,7 @@ def _on_device(values: Operand, *operands: object) -> Tensor:
 
 def _is_one_row(length: int, operands: list[object]) -> bool:
     """Whether the row kernel takes rows this long. Longer ones are done with reductions."""
-    return length <= min(rows.LONGEST_ROW, device_of(operands)._capabilities.binding_bytes // 4)
+    return length <= min(rows.LONGEST_ROW, device_of(operands).profile.binding_bytes // 4)
 
 
 def layer_norm(
@@ -105,7 +105,7 @@ def topk(x: Operand, k: int) -> tuple[Tensor, Tensor]:
 
 def _top_places(x: Tensor, k: int) -> Tensor:
     """A row whose sort exceeds a binding is sorted in stretches, and then the best of each are."""
-    length, longest = x.shape[-1], x.device._capabilities.binding_bytes // 8
+    length, longest = x.shape[-1], x.device.profile.binding_bytes // 8
     if length <= longest:
         places: Tensor = launch(rows.top_k, (x,), k)
         return places

@@ -23,12 +23,12 @@ _sources: "WeakKeyDictionary[Allocation, Source]" = WeakKeyDictionary()
 
 def register(stand_in: Tensor, source: Source) -> None:
     """Notes where the values of a contiguous Tensor come from."""
-    _sources[stand_in._shards[0]] = source
+    _sources[stand_in.shards[0]] = source
 
 
 def source_of(tensor: Tensor) -> Source | None:
-    layout = tensor._layout
-    if not layout.from_host or not (source := _sources.get(tensor._shards[0])):
+    layout = tensor.layout
+    if not layout.from_host or not (source := _sources.get(tensor.shards[0])):
         return None
     return lambda: viewed(source().ravel(), layout)
 
@@ -45,7 +45,7 @@ def indices_in(indices: Operand, valid: range, what: str, device: Device) -> Ten
     if not isinstance(indices, Tensor):
         check(values := host.numbers(indices))
         return array(values, "i32", device=device)
-    if indices._layout.format is not I32:
+    if indices.layout.format is not I32:
         raise FormatError(f"indices must be integers, got {indices.dtype}")
     if source := source_of(indices):
         effect(lambda: check(source()))

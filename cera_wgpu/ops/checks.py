@@ -56,13 +56,13 @@ def dense(operation: str, operand: Operand) -> Tensor | NDArray[Any]:
     """An array, or a Tensor that is not quantized."""
     if not isinstance(operand, Tensor):
         return host.numbers(operand)
-    kind_of_layout(operation, operand._layout)
+    kind_of_layout(operation, operand.layout)
     return operand
 
 
 def kind_of(values: Tensor | NDArray[Any]) -> Kind:
     if isinstance(values, Tensor):
-        return kind_of_layout("this operation", values._layout)
+        return kind_of_layout("this operation", values.layout)
     return "float" if values.dtype.kind == "f" else "host integer"
 
 

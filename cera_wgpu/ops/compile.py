@@ -81,17 +81,15 @@ def _signature(value: Any, arrays: list[Any]) -> Hashable:
 
 def _replayed_layout(tensor: Tensor) -> Layout:
     """A part of a storage is packed on the way in, so one recording serves it wherever it lies."""
-    layout = tensor._layout
+    layout = tensor.layout
     if layout.whole:
         return layout
     shape = tuple(layout.shape[axis] for axis in layout.blocks_last)
-    return lay_out(layout.format, shape, tensor._device._capabilities.binding_bytes).permuted(
-        layout.blocks_last
-    )
+    return lay_out(layout.format, shape, tensor._device.profile.binding_bytes).permuted(layout.blocks_last)
 
 
 def _is_constant(tensor: Tensor) -> bool:
-    return tensor._shards[0].pool is tensor._device._executor.pool
+    return tensor.shards[0].pool is tensor._device.executor.pool
 
 
 def _computed(value: Any) -> Any:
@@ -100,7 +98,7 @@ def _computed(value: Any) -> Any:
 
 def _as_result(value: Any) -> Any:
     """A part of an intermediate result is packed, so that only the part is copied out."""
-    if isinstance(value, Tensor) and not _is_constant(value) and not value._layout.whole:
+    if isinstance(value, Tensor) and not _is_constant(value) and not value.layout.whole:
         return packed(value)
     return _computed(value)
 
@@ -139,7 +137,7 @@ class _Replay:
         self._copied: dict[Allocation, weakref.ref[Allocation]] = {}
         self._arrays: list[Any] = []  # those of the replay in progress
         for i, stand_in in enumerate(self._stand_ins):
-            if stand_in._layout.from_host:
+            if stand_in.layout.from_host:
                 register(stand_in, functools.partial(self._arrays.__getitem__, i))
         waiting: Iterator[Tensor] = iter(self._stand_ins)
         args, kwargs = _rebuilt(arguments, lambda _: next(waiting))
@@ -151,10 +149,10 @@ class _Replay:
         if isinstance(value, Tensor):
             layout = _replayed_layout(value)
         else:
-            layout = lay_out(host.natural_format(value), value.shape, device._capabilities.binding_bytes)
+            layout = lay_out(host.natural_format(value), value.shape, device.profile.binding_bytes)
             layout = layout._replace(from_host=True)
-        with device._stream.lock, device._stream.checked():
-            arena = self._recording.arena(device._executor)
+        with device.stream.lock, device.stream.checked():
+            arena = self._recording.arena(device.executor)
             return Tensor(device, layout, tuple(map(arena.allocate, layout.shard_bytes())))
 
     def run(self, arrays: list[Any]) -> Any:
@@ -166,17 +164,17 @@ class _Replay:
         def copied_out(value: Any) -> Any:
             if not isinstance(value, Tensor) or _is_constant(value):
                 return value
-            shards = tuple(executor.pool.allocate(shard.size) for shard in value._shards)
-            for source, target in zip(value._shards, shards):
+            shards = tuple(executor.pool.allocate(shard.size) for shard in value.shards)
+            for source, target in zip(value.shards, shards):
                 stream.copy(source.buffer, target.buffer, source.size)
-            return Tensor(value._device, value._layout._replace(from_host=False), shards)
+            return Tensor(value._device, value.layout._replace(from_host=False), shards)
 
         with stream.lock, stream.checked():
             for value, stand_in in zip(arrays, self._stand_ins):
                 tensor = value if isinstance(value, Tensor) else array(value, device=stand_in._device)
-                if tensor._layout is not stand_in._layout and not tensor._layout.whole:
+                if tensor.layout is not stand_in.layout and not tensor.layout.whole:
                     tensor = packed(tensor)
-                for source, target in zip(tensor._shards, stand_in._shards):
+                for source, target in zip(tensor.shards, stand_in.shards):
                     if source.pool is not executor.pool:
                         raise DeviceError(ESCAPED)
                     if target not in self._copied or self._copied[target]() is not source:

@@ -47,10 +47,10 @@ def _plan_concat(plan: Builder, *operands: Any) -> View:
 
 def packed(tensor: Tensor) -> Tensor:
     """Returns a copy that fills a storage of its own, in row-major order if its blocks allow."""
-    if tensor._layout.block_axis != -1:
-        axes = tensor._layout.blocks_last
+    if tensor.layout.block_axis != -1:
+        axes = tensor.layout.blocks_last
         return packed(tensor.transpose(axes)).transpose(axes)
     copy: Tensor = launch(copied, (tensor,))
     if source := arguments.source_of(tensor):
         arguments.register(copy, source)
-    return copy._view(copy._layout._replace(from_host=tensor._layout.from_host))
+    return copy.viewed_as(copy.layout._replace(from_host=tensor.layout.from_host))

@@ -66,7 +66,7 @@ def apply(name: str, *operands: Operand) -> Tensor:
     device, values = device_of(operands), [checks.dense(name, operand) for operand in operands]
     function = _overload(name, tuple(map(checks.kind_of, values)))
     shape = checks.broadcast("the shapes", *(value.shape for value in values))
-    layout = lay_out(lookup(function.result), shape, device._capabilities.binding_bytes)
+    layout = lay_out(lookup(function.result), shape, device.profile.binding_bytes)
     arguments = [_argument(value, type, device) for value, type in zip(values, function.arguments)]
     return fusion.call(device, layout, function, arguments)
 
@@ -104,9 +104,11 @@ def _argument(value: Any, type: str, device: Device) -> fusion.Argument:
 
 
 def astype(tensor: Tensor, dtype: str) -> Tensor:
-    source, format = tensor._layout.format, lookup(dtype)
+    source, format = tensor.layout.format, lookup(dtype)
     if format is source:
-        return tensor._view(tensor._layout._replace(from_host=False)) if tensor._layout.from_host else tensor
+        return (
+            tensor.viewed_as(tensor.layout._replace(from_host=False)) if tensor.layout.from_host else tensor
+        )
     if format.quantized:
         raise FormatError(
             f"astype gives f32, f16, bf16 or i32, got {dtype!r}; quantize makes the other formats"

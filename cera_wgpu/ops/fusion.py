@@ -41,12 +41,12 @@ class Deferred(Tensor):
     __slots__ = ("_arguments", "_function", "_result")
 
     def __init__(self, device: Device, layout: Layout, function: Function, arguments: list[Argument]) -> None:
-        self._device, self._layout, self._function, self._arguments = device, layout, function, arguments
+        self._device, self.layout, self._function, self._arguments = device, layout, function, arguments
         self._result: Tensor | None = None
 
     @property
-    def _shards(self) -> tuple[Allocation, ...]:  # type: ignore[override]
-        return computed(self)._shards
+    def shards(self) -> tuple[Allocation, ...]:  # type: ignore[override]
+        return computed(self).shards
 
 
 def call(device: Device, layout: Layout, function: Function, arguments: list[Argument]) -> Tensor:
@@ -54,7 +54,7 @@ def call(device: Device, layout: Layout, function: Function, arguments: list[Arg
     result = Deferred(device, layout, function, arguments)
     if not fuses.get():
         return computed(result)
-    room = min(MOST_INPUTS, device._capabilities.storage_buffers - 1)
+    room = min(MOST_INPUTS, device.profile.storage_buffers - 1)
     for argument in arguments:
         chain = _Chain(result)
         if len(chain.inputs) <= room and len(chain.calls) <= MOST_CALLS:
@@ -69,7 +69,7 @@ def computed(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Deferred):
         return tensor
     if tensor._result is None:
-        tensor._result = _Chain(tensor).launch(tensor._layout.format, tensor.shape)
+        tensor._result = _Chain(tensor).launch(tensor.layout.format, tensor.shape)
         tensor._arguments = []  # their buffers can be used again
     return tensor._result
 
@@ -106,7 +106,7 @@ class _Chain:
 
     def _argument(self, value: Argument, type: str) -> tuple[int, int]:
         name = self._add(value)
-        if type == "f32" and isinstance(value, Tensor) and value._layout.format is I32:
+        if type == "f32" and isinstance(value, Tensor) and value.layout.format is I32:
             self.calls.append((version("to_f32", "i32"), [name]))
             return 2, len(self.calls) - 1
         return name

@@ -21,7 +21,7 @@ from cera_wgpu.ops.launch import device_of
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import as_f32, contiguous, in_fewest_shards, map_into
 from cera_wgpu.planning.views import View
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.compilers import own_source, spirv
 from cera_wgpu.runtime.program import Launch, Program
 from cera_wgpu.runtime.source import Source, templates
@@ -102,19 +102,19 @@ class Kernel:
         scalars = tuple(_scalar(*item) for item in _named("parameters", parameters).items())
         device = device_of(inputs)
         tensors = [x if isinstance(x, Tensor) else array(x, device=device) for x in inputs]
-        layouts = [tensor._layout for tensor in tensors]
+        layouts = [tensor.layout for tensor in tensors]
         key = (self, outputs, groups, scalars, bool(zeroed), *layouts)
-        executor = device._executor
+        executor = device.executor
         prepared = executor.programs.get(key) or executor.prepare(
             key, lambda capabilities: self._plan(capabilities, layouts, outputs, groups, scalars, zeroed)
         )
-        slots = executor.run(prepared, [shard for tensor in tensors for shard in tensor._shards])
+        slots = executor.run(prepared, [shard for tensor in tensors for shard in tensor.shards])
         results = tuple(Tensor(device, layout, (slots[slot],)) for layout, (slot,) in prepared.outputs)
         return results if isinstance(shape, list) else results[0]
 
     def _plan(
         self,
-        device: Capabilities,
+        device: DeviceProfile,
         layouts: Sequence[Layout],
         outputs: Sequence[tuple[Format, tuple[int, ...]]],
         grid: tuple[int, int, int],

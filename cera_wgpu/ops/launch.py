@@ -12,7 +12,7 @@ from cera_wgpu.formats.table import F32
 from cera_wgpu.planning import stored
 from cera_wgpu.planning.builder import Builder, Chooser
 from cera_wgpu.planning.views import View
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.device import Device, default_device
 from cera_wgpu.runtime.executor import Prepared
 from cera_wgpu.runtime.memory import Allocation
@@ -62,23 +62,21 @@ def launch(
     arrays = {}
     for operand in operands:
         if isinstance(operand, Tensor):
-            layouts.append(operand._layout)
+            layouts.append(operand.layout)
         elif operand is None:
             layouts.append(None)
         else:
             values = arrays[len(layouts)] = host.numbers(operand)
             layouts.append(
-                lay_out(host.natural_format(values, F32), values.shape, device._capabilities.binding_bytes)
+                lay_out(host.natural_format(values, F32), values.shape, device.profile.binding_bytes)
             )
     key = (planner, options, _forced.get(), *layouts)
-    prepared = device._executor.programs.get(key) or _prepare(device, key, planner, layouts, options)
+    prepared = device.executor.programs.get(key) or _prepare(device, key, planner, layouts, options)
     shards: list[Allocation] = []
     for i, operand in enumerate(operands):
         if layout := layouts[i]:
-            shards += (
-                array(arrays[i], layout.format.name, device=device) if i in arrays else operand
-            )._shards
-    slots = device._executor.run(prepared, shards)
+            shards += (array(arrays[i], layout.format.name, device=device) if i in arrays else operand).shards
+    slots = device.executor.run(prepared, shards)
     if len(prepared.outputs) > 1:
         return tuple(
             Tensor(device, result, tuple(slots[i] for i in places)) for result, places in prepared.outputs
@@ -95,13 +93,13 @@ def _prepare(
     layouts: list[Layout | None],
     options: tuple[Hashable, ...],
 ) -> Prepared:
-    def plan(capabilities: Capabilities) -> Program:
+    def plan(capabilities: DeviceProfile) -> Program:
         # The baseline has to be free of every choice that might be the one that failed to compile.
-        overridden = capabilities is device._capabilities
+        overridden = capabilities is device.profile
         builder = Builder(
             capabilities, layouts, (_forced.get() or stored.table(device).choose) if overridden else None
         )
         result = planner(builder, *builder.inputs, *options)
         return builder.finish([result] if isinstance(result, View) else result or [])
 
-    return device._executor.prepare(key, plan)
+    return device.executor.prepare(key, plan)

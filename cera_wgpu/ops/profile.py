@@ -48,7 +48,7 @@ def profile(device: Device | None = None) -> Iterator[Profile]:
     with ExitStack() as stack:
 
         def follow(device: Device) -> None:
-            logs.append(stack.enter_context(timed(device._stream)))
+            logs.append(stack.enter_context(timed(device.stream)))
 
         if device is None:
             stack.enter_context(watching_shared_devices(follow))

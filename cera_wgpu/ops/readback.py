@@ -18,31 +18,31 @@ DECODED_AT_ONCE = 8 << 20  # weights that are floats on the device at one time
 
 @host.memory()
 def values_of(tensor: Tensor) -> NDArray[Any]:
-    format = tensor._layout.format
+    format = tensor.layout.format
     if format in host.NUMPY_TYPES:
         return _downloaded(tensor, host.NUMPY_TYPES[format])
-    transfer.check_readable(tensor.device._executor, tensor._shards)
+    transfer.check_readable(tensor.device.executor, tensor.shards)
     if not format.quantized:
         return values_of(launch(as_f32, (tensor,)))
-    tensor = tensor if tensor._layout.whole else packed(tensor)
-    return viewed(_decoded(tensor), tensor._layout)
+    tensor = tensor if tensor.layout.whole else packed(tensor)
+    return viewed(_decoded(tensor), tensor.layout)
 
 
 @host.memory()
 def blocks_of(tensor: Tensor) -> NDArray[np.uint8]:
     """GGML's bytes of a Tensor whose blocks run along its last axis, as one vector."""
-    format = tensor._layout.format
+    format = tensor.layout.format
     values = _downloaded(tensor, np.uint8 if format.quantized else f"u{format.block_bytes}")
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
 
 
 def _downloaded(tensor: Tensor, dtype: Any) -> NDArray[Any]:
     """The elements as they are stored. A quantized row comes as its bytes."""
-    executor = tensor.device._executor
-    transfer.check_readable(executor, tensor._shards)
-    tensor = tensor if tensor._layout.whole else packed(tensor)
-    layout = tensor._layout
-    stored = transfer.download(executor, layout, tensor._shards).view(dtype)
+    executor = tensor.device.executor
+    transfer.check_readable(executor, tensor.shards)
+    tensor = tensor if tensor.layout.whole else packed(tensor)
+    layout = tensor.layout
+    stored = transfer.download(executor, layout, tensor.shards).view(dtype)
     if layout.format.quantized:
         stored = stored.reshape(layout.bounds[-1], layout.format.nbytes(layout.shape[-1:]))
     return viewed(stored, layout)
@@ -50,8 +50,8 @@ def _downloaded(tensor: Tensor, dtype: Any) -> NDArray[Any]:
 
 def _decoded(tensor: Tensor) -> NDArray[np.float32]:
     """The rows of a quantized storage, decoded by the same code that matmuls use."""
-    rows, k = shape = tensor._layout.stored_shape
-    matrix = tensor._view(tensor._layout._replace(offset=0, block_axis=-1).reshaped(shape))
+    rows, k = shape = tensor.layout.stored_shape
+    matrix = tensor.viewed_as(tensor.layout._replace(offset=0, block_axis=-1).reshaped(shape))
     values, step = np.empty(shape, np.float32), max(DECODED_AT_ONCE // max(k, 1), 1)
     for start in range(0, rows if k else 0, step):
         values[start : start + step] = dequantized(matrix[start : start + step]).numpy()

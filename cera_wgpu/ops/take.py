@@ -58,7 +58,7 @@ def _launch_take(plan: Builder, views: dict[str, View], first: int, rows: int) -
 
 def dequantized(tensor: Tensor) -> Tensor:
     """Returns a quantized Tensor's values as f32."""
-    axes = tensor._layout.blocks_last
+    axes = tensor.layout.blocks_last
     rows = tensor.transpose(axes)
     floats: Tensor = launch(_plan_dequantized, (rows.reshape(prod(rows.shape[:-1]), rows.shape[-1]),))
     return floats.reshape(rows.shape).transpose(axes)

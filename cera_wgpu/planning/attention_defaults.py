@@ -7,7 +7,7 @@ from typing import Any
 from cera_wgpu.kernels.attention import Attention, AttentionForm, Decode, MatrixAttention, TiledAttention
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import Preparation
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 
 AttentionKernel = Decode | TiledAttention | MatrixAttention
 
@@ -51,7 +51,7 @@ class AttentionProblem:
     def groups(self, kernel: AttentionKernel) -> int:
         return self.kv_heads * self.row_tiles(kernel) * (self.tokens if isinstance(kernel, Decode) else 1)
 
-    def suits(self, kernel: AttentionKernel, device: Capabilities) -> bool:
+    def suits(self, kernel: AttentionKernel, device: DeviceProfile) -> bool:
         """Whether the kernel computes this, in arithmetic that the precision permits, on this device."""
         serves = kernel.preparation == self.preparation if isinstance(kernel, Decode) else self.chunks > 0
         return serves and (self.fast or kernel.arithmetic == "f32") and kernel.fits(device)
@@ -64,14 +64,14 @@ class AttentionChoice:
     route: str | None = None
 
 
-def choices(problem: AttentionProblem, device: Capabilities) -> Iterator[AttentionChoice]:
+def choices(problem: AttentionProblem, device: DeviceProfile) -> Iterator[AttentionChoice]:
     """The kernels that the device can run, the preferred one first."""
     for kernel in (*_chunked(problem, device), *_single(problem, device)):
         if problem.suits(kernel, device):
             yield AttentionChoice(kernel, _splits(problem, kernel, device))
 
 
-def _chunked(problem: AttentionProblem, device: Capabilities) -> Iterator[AttentionKernel]:
+def _chunked(problem: AttentionProblem, device: DeviceProfile) -> Iterator[AttentionKernel]:
     form, rows = problem.form, problem.tokens * problem.ratio // max(problem.chunks, 1)
     if rows <= 8:
         return
@@ -89,7 +89,7 @@ def _chunked(problem: AttentionProblem, device: Capabilities) -> Iterator[Attent
             yield TiledAttention(form, False, rows=tile_rows, keys=keys, unroll=4)
 
 
-def _single(problem: AttentionProblem, device: Capabilities) -> Iterator[AttentionKernel]:
+def _single(problem: AttentionProblem, device: DeviceProfile) -> Iterator[AttentionKernel]:
     form, heads = problem.form, problem.form.heads
     rows = ceil_div(problem.ratio, ceil_div(problem.ratio, 7))
     if not device.cpu:
@@ -104,7 +104,7 @@ def _single(problem: AttentionProblem, device: Capabilities) -> Iterator[Attenti
         yield Decode(form, False, rows=fewer, width=64, unroll=1, preparation=problem.preparation)
 
 
-def _splits(problem: AttentionProblem, kernel: AttentionKernel, device: Capabilities) -> int:
+def _splits(problem: AttentionProblem, kernel: AttentionKernel, device: DeviceProfile) -> int:
     tiles = ceil_div(problem.depth, kernel.keys)
     if device.cpu:
         return ceil_div(tiles, CPU_TILES)

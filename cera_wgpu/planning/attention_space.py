@@ -7,7 +7,7 @@ from typing import Any
 from cera_wgpu.kernels.attention import Attention, Decode, MatrixAttention
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.planning.attention_defaults import CPU_TILES, SETTINGS, AttentionChoice, AttentionProblem
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 
 
 def settings_of(kernel: Attention) -> dict[str, Any]:
@@ -15,7 +15,7 @@ def settings_of(kernel: Attention) -> dict[str, Any]:
 
 
 def build(
-    kind: type[Any], settings: Mapping[str, Any], problem: AttentionProblem, device: Capabilities
+    kind: type[Any], settings: Mapping[str, Any], problem: AttentionProblem, device: DeviceProfile
 ) -> Any:
     more: dict[type[Any], dict[str, Any]] = {
         Decode: {"preparation": problem.preparation},
@@ -25,7 +25,7 @@ def build(
 
 
 def allowed(
-    choice: AttentionChoice, problem: AttentionProblem, device: Capabilities
+    choice: AttentionChoice, problem: AttentionProblem, device: DeviceProfile
 ) -> AttentionChoice | None:
     """The choice with as many splits as the device needs, or None if it does not suit the problem."""
     if not problem.suits(choice.kernel, device):

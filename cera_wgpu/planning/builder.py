@@ -8,10 +8,10 @@ from cera_wgpu.formats.table import Format
 from cera_wgpu.kernels.base import BuiltIn, ceil_div
 from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.planning.views import View
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.program import Launch, Program
 
-Chooser = Callable[[Problem, Capabilities], Choice | None]
+Chooser = Callable[[Problem, DeviceProfile], Choice | None]
 """Overrides the default choice of a matmul's kernel, where it gives one."""
 
 Bindings = Mapping[str, View | int]
@@ -20,7 +20,7 @@ Parameters = Mapping[str, int | float]
 
 class Builder:
     def __init__(
-        self, device: Capabilities, layouts: Sequence[Layout | None], chooser: Chooser | None
+        self, device: DeviceProfile, layouts: Sequence[Layout | None], chooser: Chooser | None
     ) -> None:
         self.device, self.chooser = device, chooser
         self.launches: list[Launch] = []

@@ -11,7 +11,7 @@ from cera_wgpu.kernels.matmul import Direct, Matmul, Tiny
 from cera_wgpu.kernels.operands import Form
 from cera_wgpu.kernels.staged import Matrix, Tiled
 from cera_wgpu.planning.problem import Choice, Problem
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 
 FEW_ROWS = 16
 INLINE_ROWS = 6  # that every workgroup can afford to round for itself
@@ -22,12 +22,12 @@ LARGE_WEIGHT = 1 << 22  # elements, beyond which a split tile repays its extra l
 BRIEF = 1 << 27  # multiplications, which take a large GPU as long as a few launches
 
 
-def choose(problem: Problem, device: Capabilities) -> Choice | None:
+def choose(problem: Problem, device: DeviceProfile) -> Choice | None:
     """The first of the preferred kernels that the device can run."""
     return next(choices(problem, device), None)
 
 
-def choices(problem: Problem, device: Capabilities) -> Iterator[Choice]:
+def choices(problem: Problem, device: DeviceProfile) -> Iterator[Choice]:
     for kernel in _preferred(problem, device):
         if problem.suits(kernel, device):
             yield Choice(kernel, _splits(problem, kernel, device))
@@ -45,7 +45,7 @@ def _rounded_up(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
-def _preferred(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
+def _preferred(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     form, m, n, k = problem.form, problem.m, problem.n, problem.k
     if form.quantized and not device.cpu and _is_brief(problem, device):
         yield _few_quantized_rows(problem, device, 4, "inline")
@@ -67,7 +67,7 @@ def _preferred(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
     yield from _tiles(problem, device)
 
 
-def _is_brief(problem: Problem, device: Capabilities) -> bool:
+def _is_brief(problem: Problem, device: DeviceProfile) -> bool:
     """Whether a launch that rounds x costs more than it saves, so that few_row takes 4 rows at a time."""
     if problem.m == 5 and problem.batch * problem.n > 8 * CORES and not problem.form.experts:
         return False  # a second pass for the fifth row would find no idle cores
@@ -76,7 +76,7 @@ def _is_brief(problem: Problem, device: Capabilities) -> bool:
     return 2 < problem.m <= 4 * FEW_ROWS and work <= (2 * BRIEF if problem.m <= unrivalled else BRIEF)
 
 
-def _is_narrow(problem: Problem, device: Capabilities) -> bool:
+def _is_narrow(problem: Problem, device: DeviceProfile) -> bool:
     """Whether a dense product has too few outputs for tiles, as the router of an expert model has."""
     form, outputs = problem.form, problem.batch * problem.m * problem.n
     if device.cpu or form.quantized or form.experts or not form.weights[0].along_k:
@@ -84,7 +84,7 @@ def _is_narrow(problem: Problem, device: Capabilities) -> bool:
     return FEW_ROWS // 2 < problem.m <= 4 * FEW_ROWS and outputs <= 8192 and 1024 <= problem.k <= 8192
 
 
-def few_rows(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
+def few_rows(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     form, rows = problem.form, _rounded_up(problem.m)
     if problem.m in (5, 6) and form.quantized and not form.experts and not device.cpu:  # a token and a draft
         rows = problem.m
@@ -105,7 +105,7 @@ def few_rows(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
     yield FewRow(form, False, rows, 8, 1, 4, 1, "none")
 
 
-def _few_quantized_rows(problem: Problem, device: Capabilities, rows: int, rounding: Rounding) -> FewRow:
+def _few_quantized_rows(problem: Problem, device: DeviceProfile, rows: int, rounding: Rounding) -> FewRow:
     """The fewer rows the weight has, the more threads share each."""
     form, runs, passes = problem.form, problem.k // 32, ceil_div(problem.m, rows)
     outputs = problem.batch * problem.n * passes
@@ -126,7 +126,7 @@ def _few_quantized_rows(problem: Problem, device: Capabilities, rows: int, round
     return FewRow(form, False, rows, 8, columns, max(slices, 1), unroll, rounding, ahead)
 
 
-def _matrix(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
+def _matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     """On NVIDIA a core has only one workgroup's limit of shared memory, so tiles leave room for others."""
     units, form, m = device.matrix, problem.form, problem.m
     assert units
@@ -190,7 +190,7 @@ def _needs_no_split(problem: Problem) -> bool:
     return problem.form.quantized and problem.m <= 16 and problem.k <= 5120
 
 
-def _has_large_fragments(device: Capabilities) -> bool:
+def _has_large_fragments(device: DeviceProfile) -> bool:
     units = device.matrix
     return bool(units and units.dtype == "f16" and units.m == 16 and not device.cpu)
 
@@ -201,7 +201,7 @@ def _tiled(form: Form, m: int, n: int, k: int, thread_m: int, thread_n: int, int
     return Tiled(form, False, m, n // gated, k, 1, thread_m, thread_n // gated, int8)
 
 
-def _tiles(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
+def _tiles(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     form, m = problem.form, problem.m
     tiled = partial(_tiled, form)
     if not device.cpu:
@@ -226,7 +226,7 @@ def _tiles(problem: Problem, device: Capabilities) -> Iterator[Matmul]:
     yield tiled(32, 32, 16, 4, 4, False)
 
 
-def _matrix_splits(problem: Problem, kernel: Matrix, device: Capabilities) -> int:
+def _matrix_splits(problem: Problem, kernel: Matrix, device: DeviceProfile) -> int:
     """As many as run in one wave, if that repays the launch that adds them up."""
     if _has_large_fragments(device) and _needs_no_split(problem):
         return 1
@@ -237,7 +237,7 @@ def _matrix_splits(problem: Problem, kernel: Matrix, device: Capabilities) -> in
     return splits if problem.k - problem.k // splits >= 1024 else 1
 
 
-def _splits(problem: Problem, kernel: Matmul, device: Capabilities) -> int:
+def _splits(problem: Problem, kernel: Matmul, device: DeviceProfile) -> int:
     if device.cpu or not kernel.tile or (isinstance(kernel, FewRow) and _is_narrow(problem, device)):
         return 1
     busy, shortest = BUSY, 512

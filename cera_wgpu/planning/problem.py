@@ -7,7 +7,7 @@ from cera_wgpu.kernels.few_row import FewRow
 from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.kernels.operands import Form
 from cera_wgpu.kernels.staged import Matrix
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 
 SHORTEST_INT8 = 256
 
@@ -24,7 +24,7 @@ class Problem:
     def tiles(self, kernel: Matmul) -> int:
         return self.batch * ceil_div(self.m, kernel.tile[0]) * ceil_div(self.n, kernel.tile[1])
 
-    def allows(self, kernel: Matmul, device: Capabilities) -> bool:
+    def allows(self, kernel: Matmul, device: DeviceProfile) -> bool:
         """Whether the kernel computes this, in arithmetic that the precision permits, on this device."""
         if isinstance(kernel, FewRow) and kernel.rows == 1 and self.m > 1 and not self.form.experts:
             return False
@@ -38,7 +38,7 @@ class Problem:
         exact = kernel.arithmetic == "f32" and not isinstance(kernel, Matrix)
         return (self.fast or exact) and kernel.fits(device)
 
-    def suits(self, kernel: Matmul, device: Capabilities) -> bool:
+    def suits(self, kernel: Matmul, device: DeviceProfile) -> bool:
         """Whether it may be chosen. Over too few blocks, int8's errors can exceed the bound."""
         return self.allows(kernel, device) and (kernel.arithmetic != "int8" or self.k >= SHORTEST_INT8)
 

@@ -7,7 +7,7 @@ from cera_wgpu.kernels.few_row import FewRow
 from cera_wgpu.kernels.matmul import Direct, Matmul, Tiny
 from cera_wgpu.kernels.operands import Form
 from cera_wgpu.kernels.staged import Matrix, Tiled
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 
 
 def _powers(first: int, last: int) -> tuple[int, ...]:
@@ -49,6 +49,6 @@ def settings_of(kernel: Matmul) -> dict[str, Any]:
     return {name: getattr(kernel, name) for name in SETTINGS[type(kernel)]}
 
 
-def build(kind: type[Matmul], settings: Mapping[str, Any], form: Form, device: Capabilities) -> Matmul:
+def build(kind: type[Matmul], settings: Mapping[str, Any], form: Form, device: DeviceProfile) -> Matmul:
     more: dict[str, Any] = {"units": device.matrix} if kind is Matrix else {}
     return kind(form=form, split=False, **settings, **more)

@@ -11,7 +11,7 @@ from typing import Any
 from cera_wgpu.planning import attention_defaults, attention_space, space
 from cera_wgpu.planning.attention_defaults import AttentionChoice, AttentionProblem
 from cera_wgpu.planning.problem import Choice, Problem
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.folder import cache_folder, write_atomically
 from cera_wgpu.runtime.pipelines import logger
@@ -67,7 +67,7 @@ class Table:
 
     def __init__(self, device: Device) -> None:
         self.routes = (device.route,) if device._route_was_named else device._routes
-        runtime, limits = device._stream.backend.package, device._capabilities
+        runtime, limits = device.stream.backend.package, device.profile
         self._basis = {
             "version": VERSION,
             "adapter": device.adapter.name,
@@ -108,7 +108,7 @@ class Table:
             "route": entry["route"],
         }
 
-    def choose(self, problem: AnyProblem, device: Capabilities) -> Any:
+    def choose(self, problem: AnyProblem, device: DeviceProfile) -> Any:
         """The stored choice, of the problem's kind, or None."""
         entry = self._entries.get(name_of(problem))
         if not entry:

@@ -74,5 +74,5 @@ def compile_ahead(device: Device, call: Callable[[], Any]) -> None:
     """
     if device.pipelines._compiles_ahead:
         trace = Trace()
-        trace.arena(device._executor)
+        trace.arena(device.executor)
         device.pipelines._compile_ahead(trace.follow(call).kernels)

@@ -31,7 +31,7 @@ class MatrixUnits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Capabilities:
+class DeviceProfile:
     """The defaults are WebGPU's, with no optional feature."""
 
     cpu: bool = False
@@ -46,7 +46,7 @@ class Capabilities:
     grid: int = 65535
     failed: frozenset[Hashable] = frozenset()  # kernels that did not compile, which planning passes over
 
-    def baseline(self) -> "Capabilities":
+    def baseline(self) -> "DeviceProfile":
         """The same device without optional features, within WebGPU's default workgroup limits."""
         return replace(
             self,
@@ -64,11 +64,11 @@ class Capabilities:
         return [name for name, value in zip(OPTIONAL, present) if value]
 
 
-def within(limits: Mapping[str, int], cpu: bool) -> Capabilities:
+def within(limits: Mapping[str, int], cpu: bool) -> DeviceProfile:
     """The capabilities that wgpu's limits give."""
     # Below 2 GiB, so that byte offsets fit a signed 32-bit integer, which some drivers use.
     binding = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31 - 1)
-    return Capabilities(
+    return DeviceProfile(
         cpu=cpu,
         threads=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
         workgroup_bytes=limits["max-compute-workgroup-storage-size"],

@@ -41,7 +41,7 @@ class Device:
         self._route_was_named = wanted is not None
         if route == routes.FASTEST and "matrix" not in off and self._open_dawn(adapter, backend, limits, off):
             checked = partial(Device, adapter, backend=backend, route="naga", limits=limits, disable=off)
-            self._executor.companion = lambda: checked().pipelines
+            self.executor.companion = lambda: checked().pipelines
         else:
             self._open(*adapters.choose(adapter, backend, dawn=wanted is routes.DAWN), wanted, limits, off)
         opened.add(self)
@@ -53,7 +53,7 @@ class Device:
         if found := _dawn_adapter(adapter, backend):
             try:
                 self._open(*found, routes.DAWN, limits, off)
-                return self._capabilities.matrix is not None
+                return self.profile.matrix is not None
             except Exception as error:  # of any kind, since the usual route remains
                 logger.info("Dawn did not open the adapter: %s", error)
         return False
@@ -74,23 +74,23 @@ class Device:
             raise DeviceError(f"cannot open {adapter.name}: {error}") from None
         granted = {**device.limits, **lowered}
         plain = capabilities.within(granted, adapter.kind == "cpu")
-        self._stream = Stream(runtime, device, plain.binding_bytes, plain.cpu)
-        self.pipelines = Pipelines(self._stream, granted, route)
+        self.stream = Stream(runtime, device, plain.binding_bytes, plain.cpu)
+        self.pipelines = Pipelines(self.stream, granted, route)
         self.route = self.pipelines._route.name
         self._routes = tuple(usable.name for usable in self.pipelines._routes)
-        self._capabilities: capabilities.Capabilities = probes.probe(
-            plain, adapter, self._stream, self.pipelines, off
+        self.profile: capabilities.DeviceProfile = probes.probe(
+            plain, adapter, self.stream, self.pipelines, off
         )
-        self._executor: Executor = Executor(self._stream, self.pipelines, self._capabilities)
+        self.executor: Executor = Executor(self.stream, self.pipelines, self.profile)
 
     def synchronize(self) -> None:
         """Waits for everything launched so far."""
-        self._stream.synchronize()
+        self.stream.synchronize()
 
     @property
     def memory_used(self) -> int:
         """This is the number of bytes that live Tensors hold, padding included."""
-        return self._executor.pool.used
+        return self.executor.pool.used
 
     def __repr__(self) -> str:
         return f"Device({self.adapter.name!r}, backend={self.adapter.backend!r}, route={self.route!r})"

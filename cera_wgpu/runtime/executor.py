@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from cera_wgpu.errors import CompileError, DeviceError, LimitError
 from cera_wgpu.runtime import companion
 from cera_wgpu.runtime.backend import Command
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.memory import Allocation, Buffer, Pool
 from cera_wgpu.runtime.pipelines import KernelFailure, Pipeline, Pipelines, logger
 from cera_wgpu.runtime.program import Launch, Program
@@ -78,7 +78,7 @@ recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 
 class Executor:
-    def __init__(self, stream: Stream, pipelines: Pipelines, capabilities: Capabilities) -> None:
+    def __init__(self, stream: Stream, pipelines: Pipelines, capabilities: DeviceProfile) -> None:
         self.stream, self.pipelines, self.capabilities = stream, pipelines, capabilities
         self.programs: dict[Hashable, Prepared] = {}
         self._commands: dict[tuple[object, ...], Command] = {}
@@ -96,7 +96,7 @@ class Executor:
         with self.stream.lock, self.stream.checked():  # the stream's lock always comes before the pool's
             return self.pool.allocate(size, reusable)
 
-    def prepare(self, key: Hashable, plan: Callable[[Capabilities], Program]) -> Prepared:
+    def prepare(self, key: Hashable, plan: Callable[[DeviceProfile], Program]) -> Prepared:
         """Plans a program and caches it. If a kernel does not compile, the next best takes its place."""
         if isinstance(tracer := recorder.get(), Tracer):
             return tracer.prepare((self, key), partial(plan, self.capabilities))
@@ -118,7 +118,7 @@ class Executor:
             self.programs[key] = prepared
         return prepared
 
-    def _replacement(self, plan: Callable[[Capabilities], Program], first: KernelFailure) -> Prepared | None:
+    def _replacement(self, plan: Callable[[DeviceProfile], Program], first: KernelFailure) -> Prepared | None:
         """Plans again without the kernels that failed: for the whole device, and then for its baseline."""
         failed = {first.shader}
         for device in self.capabilities, self.capabilities.baseline():
@@ -163,7 +163,7 @@ class Executor:
         steps = []
         for i, (launch, pipeline, slots) in enumerate(zip(program.launches, pipelines, used)):
             grid, parameters = self._fold(launch)
-            data, stream = _pack(pipeline.source.parameters, parameters), self._cache_for(launch)._stream
+            data, stream = _pack(pipeline.source.parameters, parameters), self._cache_for(launch).stream
             steps.append(
                 Step(
                     pipeline,

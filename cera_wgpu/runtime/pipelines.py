@@ -48,7 +48,7 @@ class Pipelines:
     def __init__(self, stream: Stream, limits: Mapping[str, int], wanted: Route | None) -> None:
         self.hits = 0
         self.misses = 0
-        self._stream, adapter = stream, stream.device.adapter
+        self.stream, adapter = stream, stream.device.adapter
         self._compiler = Compiler(stream.backend, stream.device, limits)
         self._cache: OrderedDict[Key, Pipeline | CompileError] = OrderedDict()
         self._evicted: list[Pipeline] = []  # until the executor has let go of them too
@@ -86,7 +86,7 @@ class Pipelines:
 
     def _get(self, shader: Shader, route: str | None = None) -> Pipeline:
         key = self._key(shader, route)
-        with self._stream.lock if self._exclusive else nullcontext(), self._stream.checked():
+        with self.stream.lock if self._exclusive else nullcontext(), self.stream.checked():
             found, compiled = self._find_or_compile(key)
             self.hits += not compiled
             if isinstance(found, CompileError):
@@ -104,7 +104,7 @@ class Pipelines:
 
     def _compile_unless_begun(self, key: Key) -> None:
         if key not in self._compiling:
-            with self._stream.checked():
+            with self.stream.checked():
                 self._find_or_compile(key)
 
     def _find_or_compile(self, key: Key) -> tuple[Pipeline | CompileError, bool]:

@@ -6,7 +6,7 @@ from typing import Any
 from cera_wgpu.errors import CompileError
 from cera_wgpu.runtime import capabilities, source, vulkan
 from cera_wgpu.runtime.adapters import Adapter
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.pipelines import Pipelines
 from cera_wgpu.runtime.stream import Stream
 
@@ -17,8 +17,8 @@ _SUBGROUPS = {"subgroup", "subgroups"}
 
 
 def probe(
-    plain: Capabilities, adapter: Adapter, stream: Stream, pipelines: Pipelines, off: set[str]
-) -> Capabilities:
+    plain: DeviceProfile, adapter: Adapter, stream: Stream, pipelines: Pipelines, off: set[str]
+) -> DeviceProfile:
     """`plain` with the optional features that are not `off`."""
     features, handle = set(stream.device.features), stream.device.adapter
     pipelines._flushes_f16 = not _passes("lib/probe_subnormals.wgsl", stream, pipelines)

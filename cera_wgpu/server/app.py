@@ -75,7 +75,7 @@ class Service:
                 await asyncio.to_thread(self._worker.stop)
 
     async def _health(self, request: Request) -> Response:
-        fault = self._worker.fault() if self._worker else self._model.device._stream.fault
+        fault = self._worker.fault() if self._worker else self._model.device.stream.fault
         return Refusal(503, fault).response() if fault else _json({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cera_wgpu.llm.generation.sequence import Token
 from cera_wgpu.llm.reply import Generation, Update
-from cera_wgpu.llm.text.tokenizer import Tokenizer
+from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

@@ -70,7 +70,7 @@ class Worker:
 
     def fault(self) -> str | None:
         """Returns why no request can be served, or None if they can."""
-        return self._failure or self._engine.device._stream.fault
+        return self._failure or self._engine.device.stream.fault
 
     @contextmanager
     def running(self, job: Job) -> Iterator[None]:

@@ -7,12 +7,12 @@ from cera_wgpu.kernels.attention import Decode, MatrixAttention
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.planning import attention_space
 from cera_wgpu.planning.attention_defaults import SETTINGS, AttentionChoice, AttentionProblem, choices
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 
 MOST_SPLITS = 128
 
 
-def seeds(problem: AttentionProblem, device: Capabilities) -> Iterator[AttentionChoice]:
+def seeds(problem: AttentionProblem, device: DeviceProfile) -> Iterator[AttentionChoice]:
     """The default, and what it would fall back to."""
     # Without a cache, keys are packed as f16 only for matrix units. Other kernels are asked for with f32.
     matrix_only = problem.form.layout == "dense" and problem.form.heads.dtype != "f32"
@@ -20,7 +20,7 @@ def seeds(problem: AttentionProblem, device: Capabilities) -> Iterator[Attention
 
 
 def neighbours(
-    choice: AttentionChoice, problem: AttentionProblem, device: Capabilities, routes: Sequence[str]
+    choice: AttentionChoice, problem: AttentionProblem, device: DeviceProfile, routes: Sequence[str]
 ) -> Iterator[AttentionChoice]:
     """Those that need little compiling come first."""
     kernel, values = choice.kernel, SETTINGS[type(choice.kernel)]

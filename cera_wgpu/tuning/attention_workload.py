@@ -97,7 +97,7 @@ class _Paged(AttentionWorkload):
         )
         self._count = problem.tokens // sequences
         page_bytes, own = PAGE * heads.token_bytes(problem.kv_heads), ceil_div(self._count, PAGE)
-        room = max(device._capabilities.binding_bytes // page_bytes - sequences * own, 0)
+        room = max(device.profile.binding_bytes // page_bytes - sequences * own, 0)
         shared = min(max(problem.depth - self._count, 0) // PAGE, room)
         histories = min(sequences, copies_for(device, shared * page_bytes or 1), room // max(shared, 1)) or 1
         pages = new_pages(device, heads, problem.kv_heads, histories * shared + sequences * own)

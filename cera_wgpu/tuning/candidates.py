@@ -9,7 +9,7 @@ from cera_wgpu.kernels.matmul import Direct, Matmul
 from cera_wgpu.kernels.staged import Matrix, Staged, Tiled
 from cera_wgpu.planning import defaults, space
 from cera_wgpu.planning.problem import Choice, Problem
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 
 # Settings that move together (+) or against each other (-), keeping a workgroup's size or a thread's work.
 _PAIRS = (
@@ -26,7 +26,7 @@ _PAIRS = (
 )
 
 
-def seeds(problem: Problem, device: Capabilities) -> Iterator[Choice]:
+def seeds(problem: Problem, device: DeviceProfile) -> Iterator[Choice]:
     """The default, what it would fall back to, and the kernels that are the default at nearby sizes."""
     yield from defaults.choices(problem, device)
     others: list[Matmul] = [Direct(problem.form, False, 4)] if problem.m <= 32 else []
@@ -36,7 +36,7 @@ def seeds(problem: Problem, device: Capabilities) -> Iterator[Choice]:
 
 
 def neighbours(
-    choice: Choice, problem: Problem, device: Capabilities, routes: Sequence[str]
+    choice: Choice, problem: Problem, device: DeviceProfile, routes: Sequence[str]
 ) -> Iterator[Choice]:
     """Those that need no compiling come first."""
     kernel = choice.kernel
@@ -58,7 +58,7 @@ def neighbours(
                     yield replace(choice, kernel=other)
 
 
-def worth_compiling(kernel: Matmul, problem: Problem, device: Capabilities) -> bool:
+def worth_compiling(kernel: Matmul, problem: Problem, device: DeviceProfile) -> bool:
     """Kernels are unrolled. One that outgrows the registers is slow, and can take minutes to compile."""
     weights, room = len(problem.form.weights), 1 if device.cpu else 2
     if isinstance(kernel, FewRow):

@@ -10,7 +10,7 @@ from cera_wgpu.errors import CompileError, LimitError
 from cera_wgpu.planning import defaults, stored
 from cera_wgpu.planning.attention_defaults import AttentionProblem
 from cera_wgpu.planning.stored import AnyChoice, AnyProblem
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tuning import attention_candidates, candidates
 from cera_wgpu.tuning.attention_workload import attention_workload
@@ -22,7 +22,7 @@ SCREEN, FINAL = 3, 9  # pairs of samples
 HOPELESS = 1.3  # times the best, in a first pair
 
 
-def default_choice(problem: AnyProblem, device: Capabilities) -> AnyChoice | None:
+def default_choice(problem: AnyProblem, device: DeviceProfile) -> AnyChoice | None:
     """None if there is nothing to tune."""
     if isinstance(problem, AttentionProblem):
         return next(attention_candidates.seeds(problem, device), None)
@@ -34,7 +34,7 @@ class Climb:
         self, problem: AnyProblem, device: Device, deadline: float, tick: Callable[[], None]
     ) -> None:
         self.result = Result(stored.name_of(problem))
-        self._limits, self._table = device._capabilities, stored.table(device)
+        self._limits, self._table = device.profile, stored.table(device)
         self._deadline, self._tick = deadline, tick
         self._workload: Workload
         self._candidates: Any

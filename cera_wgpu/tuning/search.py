@@ -12,7 +12,7 @@ from cera_wgpu.errors import DeviceError, FormatError
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning import stored
 from cera_wgpu.planning.stored import AnyProblem
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.device import Device, opened
 from cera_wgpu.runtime.executor import recorder
 from cera_wgpu.runtime.recording import Recording
@@ -51,9 +51,9 @@ def tune(
             winner = climb.run()
             report.append(climb.result)
             del climb  # and its weights, before the next are made
-            with device._stream.lock:
+            with device.stream.lock:
                 stored.table(device).store({name: winner})
-                device._executor.programs.clear()
+                device.executor.programs.clear()
         bar.update(seconds - bar.n)
     return report
 
@@ -66,12 +66,12 @@ def check_seconds(seconds: object) -> None:
 def _problems(call: Callable[[], object]) -> tuple[Device | None, dict[str, AnyProblem]]:
     problems: dict[str, AnyProblem] = {}
 
-    def note(problem: AnyProblem, device: Capabilities) -> None:
+    def note(problem: AnyProblem, device: DeviceProfile) -> None:
         if default_choice(problem, device):
             problems.setdefault(stored.name_of(problem), problem)
 
     recording = Recording(memoizes=False)
     with recording.active(), forcing(note):
         call()
-    devices = (device for device in opened if problems and device._executor is recording.executor)
+    devices = (device for device in opened if problems and device.executor is recording.executor)
     return next(devices, None), problems

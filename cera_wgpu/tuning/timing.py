@@ -9,7 +9,7 @@ from typing import Any
 from cera_wgpu.errors import CompileError
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning.stored import AnyChoice
-from cera_wgpu.runtime.capabilities import Capabilities
+from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.timestamps import timed
 from cera_wgpu.tuning.workload import Workload
 
@@ -26,11 +26,11 @@ class Contender:
         self.workload, self.choice = workload, choice
         self._launches = 0
         device, kernel = workload.device, workload.kernel_of(choice)
-        with device._stream.guard():
+        with device.stream.guard():
             if device.pipelines._get(kernel, choice.route).route != (choice.route or device.route):
                 raise CompileError(f"the {choice.route} route cannot compile it")
 
-    def _choose(self, problem: Any, device: Capabilities) -> Any:
+    def _choose(self, problem: Any, device: DeviceProfile) -> Any:
         kernel: Any = self.choice.kernel
         return replace(self.choice, kernel=replace(kernel, form=problem.form))
 
@@ -54,7 +54,7 @@ class Contender:
 
     def _time(self, launches: int) -> float:
         """By the host's clock, where the device has no timestamps or leaves them at zero."""
-        stream = self.workload.device._stream
+        stream = self.workload.device.stream
         stream.synchronize()
         with self._forced(), ExitStack() as stack:
             stamps = "timestamp-query" in stream.device.features

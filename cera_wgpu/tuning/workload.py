@@ -40,16 +40,16 @@ def sample(size: int, count: int) -> NDArray[np.intp]:
 
 def copies_for(device: Device, size: int) -> int:
     """How many copies of `size` bytes are more than the device's cache holds."""
-    return min(ceil_div(CPU_CACHE if device._capabilities.cpu else GPU_CACHE, size), MOST_COPIES)
+    return min(ceil_div(CPU_CACHE if device.profile.cpu else GPU_CACHE, size), MOST_COPIES)
 
 
 def copy_of(tensor: Tensor) -> Tensor:
     device = tensor.device
-    shards = tuple(device._executor.allocate(shard.size, False) for shard in tensor._shards)
-    with device._stream.guard():
-        for source, target in zip(tensor._shards, shards):
-            device._stream.copy(source.buffer, target.buffer, source.size)
-    return Tensor(device, tensor._layout, shards)
+    shards = tuple(device.executor.allocate(shard.size, False) for shard in tensor.shards)
+    with device.stream.guard():
+        for source, target in zip(tensor.shards, shards):
+            device.stream.copy(source.buffer, target.buffer, source.size)
+    return Tensor(device, tensor.layout, shards)
 
 
 def _plan_experts(plan: Builder, x: View, ids: View, *rest: Any) -> View:
@@ -87,8 +87,8 @@ class Workload(ABC):
 
     def _spoil(self) -> None:
         """Fills the output's buffer with NaN. The pool hands it out next, with a right result in it."""
-        for shard in self.call()._shards:
-            self.device._stream.write(shard.buffer, 0, memoryview(b"\xff" * shard.size))
+        for shard in self.call().shards:
+            self.device.stream.write(shard.buffer, 0, memoryview(b"\xff" * shard.size))
 
 
 class MatmulWorkload(Workload):

@@ -44,7 +44,7 @@ def test_one_token_reads_only_its_experts(dtype, k):
 def test_views_of_experts_and_tokens_larger_than_a_binding(open_device, variant):
     small = open_device(max_storage_buffer_binding_size=8192)
     (w, values), x, bias = weights("q8_0", E + 1, N, K, device=small), normal(24, K), normal(E, N)
-    assert len(w._shards) > E
+    assert len(w.shards) > E
     ids = cw.array(SKEWED.T.copy(), device=small).T
     with forced(variant):
         y = expert_linear(cw.array(x, device=small)[1:], w[:0:-1], ids, bias)

@@ -14,7 +14,7 @@ from cera_wgpu.runtime.capabilities import MatrixUnits
 
 
 def test_the_default_for_512_rows_of_an_8b_model(device):
-    if not device._capabilities.matrix:
+    if not device.profile.matrix:
         pytest.skip("needs matrix units")
 
     def as_for_a_prompt(problem, limits):

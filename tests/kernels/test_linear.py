@@ -64,7 +64,7 @@ def test_the_kernels_that_a_gpu_gets(m, precision):
     ids=["4 rows at a time", "the 16-row tile", "8 rows at a time"],
 )
 def test_several_rows_on_a_large_weight_as_on_a_gpu(device, dtype, m, subgroups, kernel):
-    if not device._capabilities.int8_dot or subgroups > device._capabilities.subgroups:
+    if not device.profile.int8_dot or subgroups > device.profile.subgroups:
         pytest.skip("needs subgroups and int8 dot products")
     w, values = weights(dtype, 2093, 2304)
     x = normal(m, 2304)
@@ -80,7 +80,7 @@ def test_several_rows_on_a_large_weight_as_on_a_gpu(device, dtype, m, subgroups,
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 896, 4864), (4, 512, 4096), (40, 576, 1536)])
 def test_a_small_product_is_one_launch_on_a_gpu(device, m, n, k):
-    if not {"subgroups", "int8-dot"} <= set(device._capabilities.features):
+    if not {"subgroups", "int8-dot"} <= set(device.profile.features):
         pytest.skip("needs subgroups and int8 dot products")
     with as_on_a_gpu():
         assert len(cw.explain(cw.linear, normal(m, k), weights("q4_0", n, k)[0], precision="fast")) == 1
@@ -88,7 +88,7 @@ def test_a_small_product_is_one_launch_on_a_gpu(device, m, n, k):
 
 @pytest.mark.parametrize(("dtype", "m", "n", "rows"), [("q4_0", 5, 1061, 5), ("f32", 13, 37, 4)])
 def test_a_draft_and_a_router_are_one_launch_on_a_gpu(device, dtype, m, n, rows):
-    if not {"subgroups", "int8-dot"} <= set(device._capabilities.features):
+    if not {"subgroups", "int8-dot"} <= set(device.profile.features):
         pytest.skip("needs subgroups and int8 dot products")
     x, (w, values) = normal(m, 2880), weights(dtype, n, 2880)
     with as_on_a_gpu():

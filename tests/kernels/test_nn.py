@@ -29,7 +29,7 @@ def test_a_norm_ahead_of_a_product(device, m, precision):
     )
     y = cw.nn.normed_swiglu(x, gains, gate, up, **options).numpy()
     assert row_error(y, ACTIVATIONS["silu"](h @ g.T) * (h @ u.T)) <= 3 * BOUNDS[precision]
-    if m == 1 and precision == "fast" and device._capabilities.subgroups and device._capabilities.int8_dot:
+    if m == 1 and precision == "fast" and device.profile.subgroups and device.profile.int8_dot:
         assert len(cw.explain(cw.nn.normed_swiglu, x, gains, gate, up, **options)) == 1
 
 

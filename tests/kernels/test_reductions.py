@@ -26,7 +26,7 @@ def small(open_device):
 def gpu(open_device):
     """A device of its own, whose plans are those of a GPU."""
     device = open_device(max_compute_workgroups_per_dimension=999)
-    device._capabilities = device._executor.capabilities = replace(device._capabilities, cpu=False)
+    device.profile = device.executor.capabilities = replace(device.profile, cpu=False)
     return device
 
 

@@ -12,7 +12,7 @@ Q, K, V = normal(2, 6, 21, 20), normal(2, 2, 75, 20, seed=1), normal(2, 2, 75, 1
 
 @pytest.fixture(params=KERNELS)
 def precision(request, device):
-    if request.param == "matrix" and not device._capabilities.matrix:
+    if request.param == "matrix" and not device.profile.matrix:
         pytest.skip("needs matrix units")
     with attention_on(request.param) as precision:
         yield precision

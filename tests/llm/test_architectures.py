@@ -14,7 +14,7 @@ from tiny import assert_logits, decoded
 
 import cera_wgpu as cw
 from cera_wgpu.cli import main
-from cera_wgpu.llm.loading.entries import floats
+from cera_wgpu.llm.checkpoint.entries import floats
 from cera_wgpu.llm.loading.files import model_files
 
 pytestmark = pytest.mark.models

@@ -15,11 +15,11 @@ from tiny import VOCABULARY_KEYS, Tiny
 import cera_wgpu as cw
 from cera_wgpu.io.gguf import open_gguf
 from cera_wgpu.io.safetensors import open_safetensors
-from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.loading.sources import locate
 from cera_wgpu.llm.text.chat import chat_parts
-from cera_wgpu.llm.text.tokenizer_gguf import gguf_tokenizer
-from cera_wgpu.llm.text.tokenizer_json import configured_ends, json_tokenizer
+from cera_wgpu.llm.text.tokenizers.from_gguf import gguf_tokenizer
+from cera_wgpu.llm.text.tokenizers.from_json import configured_ends, json_tokenizer
 
 ROUNDS = int(os.environ.get("CERA_WGPU_FUZZ_ROUNDS", 60))
 ODD = [

@@ -9,9 +9,9 @@ from tiny_bert import IDS, TEXTS, TOKENS, WEIGHTS, folder, states
 
 import cera_wgpu as cw
 from cera_wgpu.cli import main
-from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.packing import packed
-from cera_wgpu.llm.text.wordpiece import wordpiece
+from cera_wgpu.llm.text.tokenizers.wordpiece import wordpiece
 
 
 @pytest.fixture(scope="module")

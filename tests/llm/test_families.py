@@ -11,10 +11,10 @@ from tiny import assert_logits, decoded
 import cera_wgpu as cw
 from cera_wgpu.formats.table import F32
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.llm.loading import entries
-from cera_wgpu.llm.loading.checkpoint import Checkpoint
-from cera_wgpu.llm.loading.quantizing import quantized
-from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.checkpoint import entries
+from cera_wgpu.llm.checkpoint.config import Checkpoint
+from cera_wgpu.llm.checkpoint.quantizing import quantized
+from cera_wgpu.llm.checkpoint.settings import Settings
 
 
 def load(family, folder):

@@ -12,11 +12,11 @@ from tiny import BASE, HEAD, IDS, WIDTH, Tiny, assert_logits, rounding
 
 import cera_wgpu as cw
 from cera_wgpu.io.safetensors import open_safetensors
+from cera_wgpu.llm.checkpoint.config import Checkpoint
+from cera_wgpu.llm.checkpoint.entries import floats
+from cera_wgpu.llm.checkpoint.quantizing import quantized
 from cera_wgpu.llm.loading.assembly import default_context
-from cera_wgpu.llm.loading.checkpoint import Checkpoint
-from cera_wgpu.llm.loading.entries import floats
 from cera_wgpu.llm.loading.files import model_files
-from cera_wgpu.llm.loading.quantizing import quantized
 
 LLAMA3 = {
     "factor": 8.0,

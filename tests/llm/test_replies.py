@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from tiny import TOKENS, VOCABULARY_KEYS
 
 import cera_wgpu as cw
-from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.text.calls import ToolCall
 from cera_wgpu.llm.text.forms import CALL_FORMS
 from cera_wgpu.llm.text.grammar import Grammars
 from cera_wgpu.llm.text.streaming import Detokenizer, Marks
-from cera_wgpu.llm.text.tokenizer_gguf import gguf_tokenizer
+from cera_wgpu.llm.text.tokenizers.from_gguf import gguf_tokenizer
 from cera_wgpu.llm.text.turn import Turn, chat_turn
 
 HI = [{"role": "user", "content": "hi"}]

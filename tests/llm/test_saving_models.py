@@ -10,7 +10,7 @@ from tiny import CHATML, HIDDEN, IDS, TOKENIZER_JSON, VOCABULARY, Tiny, assert_l
 
 import cera_wgpu as cw
 from cera_wgpu.cli import main
-from cera_wgpu.llm.text import gguf_vocabulary
+from cera_wgpu.llm.text.tokenizers import to_gguf
 
 TEXT = "hello hello!! <think><|im_end|>é"
 
@@ -62,7 +62,7 @@ def test_weights_that_changed_since_loading_are_not_saved(tmp_path, kind):
 
 
 def test_a_tokenizer_that_gguf_cannot_name_is_refused(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(gguf_vocabulary, "PRETOKENIZERS", {"gpt-2": gguf_vocabulary.PRETOKENIZERS["gpt-2"]})
+    monkeypatch.setattr(to_gguf, "PRETOKENIZERS", {"gpt-2": to_gguf.PRETOKENIZERS["gpt-2"]})
     by_letter = {"type": "Split", "pattern": {"Regex": "l"}, "behavior": "Isolated", "invert": False}
     cutter = {"type": "Sequence", "pretokenizers": [by_letter, TOKENIZER_JSON["pre_tokenizer"]]}
     source = Tiny().folder(
@@ -73,8 +73,8 @@ def test_a_tokenizer_that_gguf_cannot_name_is_refused(tmp_path, capsys, monkeypa
 
 
 def test_gpt_osss_pretokenizer_gets_the_name_that_llama_cpp_gives_it(tmp_path, monkeypatch):
-    families = {name: gguf_vocabulary.PRETOKENIZERS[name] for name in ("gpt-4o", "inkling2")}
-    monkeypatch.setattr(gguf_vocabulary, "PRETOKENIZERS", families)
+    families = {name: to_gguf.PRETOKENIZERS[name] for name in ("gpt-4o", "inkling2")}
+    monkeypatch.setattr(to_gguf, "PRETOKENIZERS", families)
     (pattern,) = families["gpt-4o"].patterns
     words = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     steps = [words, TOKENIZER_JSON["pre_tokenizer"] | {"use_regex": False}]

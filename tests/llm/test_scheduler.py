@@ -33,7 +33,7 @@ def continued(ids, count, switch=0):
 
 class Runner:
     vocabulary = VOCABULARY
-    device = SimpleNamespace(_stream=SimpleNamespace(flush=lambda: None))
+    device = SimpleNamespace(stream=SimpleNamespace(flush=lambda: None))
 
     def __init__(self, limits):
         self.limits, self.states, self.chosen, self.fed = limits, {}, [], 0

@@ -392,7 +392,7 @@ def test_grammars_that_are_being_compiled_hold_up_no_plain_request(client, monke
 
 
 def test_a_lost_device_fails_health(client, monkeypatch):
-    monkeypatch.setattr(loaded().device._stream, "fault", "the device is lost")
+    monkeypatch.setattr(loaded().device.stream, "fault", "the device is lost")
     for response in fetch(client, "/health"), fetch(client, "/v1/completions", ENDLESS):
         assert (response.status, "lost" in response.text) == (503, True)
 

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from tiny import CHATML, ID, TOKENIZER_JSON, TOKENS, VOCABULARY, VOCABULARY_KEYS, Tiny, without_none
 
 import cera_wgpu as cw
-from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.loading.sources import locate
-from cera_wgpu.llm.text.gguf_vocabulary import gguf_vocabulary
-from cera_wgpu.llm.text.pretokenizers import PRETOKENIZERS
 from cera_wgpu.llm.text.streaming import Detokenizer, Marks
-from cera_wgpu.llm.text.tokenizer_gguf import gguf_tokenizer
-from cera_wgpu.llm.text.tokenizer_json import configured_ends, json_tokenizer
+from cera_wgpu.llm.text.tokenizers.from_gguf import gguf_tokenizer
+from cera_wgpu.llm.text.tokenizers.from_json import configured_ends, json_tokenizer
+from cera_wgpu.llm.text.tokenizers.pretokenizers import PRETOKENIZERS
+from cera_wgpu.llm.text.tokenizers.to_gguf import gguf_vocabulary
 
 PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), "bc", "ab", "▁a", "▁", "a", "b", "c"]
 SENTENCEPIECE = {

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from support import ACTIVATIONS
 
 from cera_wgpu.llm.generation.sequence import Sequence
-from cera_wgpu.llm.text.tokenizer import BYTE_CHARACTERS
+from cera_wgpu.llm.text.tokenizers.tokenizer import BYTE_CHARACTERS
 
 WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD, LAYERS, EPS, BASE = 64, 96, 4, 2, 32, 2, 1e-3, 500.0
 MERGES = ["h e", "l l", "he ll", "hell o", "Ġ hello", "! !"]

@@ -16,10 +16,10 @@ from cera_wgpu.llm.architectures import (
     qwen35,
 )
 from cera_wgpu.llm.blocks import Cache, Head
-from cera_wgpu.llm.loading.checkpoint import Config
-from cera_wgpu.llm.loading.conversion import Conversion
-from cera_wgpu.llm.loading.settings import Settings
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint.config import Config
+from cera_wgpu.llm.checkpoint.conversion import Conversion
+from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.tensor import Tensor
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from cera_wgpu import nn
-from cera_wgpu.llm.loading.settings import Settings
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.ops.copies import concat
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.take import take

@@ -22,11 +22,11 @@ from cera_wgpu.llm.blocks import (
     plain_rope,
     rope_of,
 )
-from cera_wgpu.llm.loading import entries
-from cera_wgpu.llm.loading.checkpoint import Config, optional_number, optional_size
-from cera_wgpu.llm.loading.conversion import Conversion
-from cera_wgpu.llm.loading.settings import Settings
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint import entries
+from cera_wgpu.llm.checkpoint.config import Config, optional_number, optional_size
+from cera_wgpu.llm.checkpoint.conversion import Conversion
+from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.nn.experts import route
 from cera_wgpu.nn.joins import add_normed, gated

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from cera_wgpu.llm.architectures import llama
 from cera_wgpu.llm.blocks import Attention, Cache, Embedding, Head, feed_forward, rope_of
-from cera_wgpu.llm.loading.checkpoint import Config, optional_number, optional_size
-from cera_wgpu.llm.loading.conversion import Conversion
-from cera_wgpu.llm.loading.settings import Settings
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint.config import Config, optional_number, optional_size
+from cera_wgpu.llm.checkpoint.conversion import Conversion
+from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.tensor import Tensor
 

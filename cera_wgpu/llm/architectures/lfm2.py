@@ -3,11 +3,11 @@
 from gguf import ExpertGatingFuncType
 
 from cera_wgpu.llm.blocks import Attention, Cache, Embedding, Experts, GatedMLP, Head, ShortConv, rope_of
-from cera_wgpu.llm.loading import entries
-from cera_wgpu.llm.loading.checkpoint import Config, optional_size
-from cera_wgpu.llm.loading.conversion import Conversion
-from cera_wgpu.llm.loading.settings import Settings
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint import entries
+from cera_wgpu.llm.checkpoint.config import Config, optional_size
+from cera_wgpu.llm.checkpoint.conversion import Conversion
+from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.tensor import Tensor
 

@@ -1,10 +1,10 @@
 """Phi-3, Phi-3.5 and Phi-4: Llama with fused projections, and perhaps a window, partial RoPE and LongRoPE."""
 
 from cera_wgpu.llm.blocks import Attention, Cache, Embedding, GatedMLP, Head, rope_of
-from cera_wgpu.llm.loading.checkpoint import Config
-from cera_wgpu.llm.loading.conversion import Conversion
-from cera_wgpu.llm.loading.settings import Settings
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint.config import Config
+from cera_wgpu.llm.checkpoint.conversion import Conversion
+from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.tensor import Tensor
 

@@ -1,10 +1,10 @@
 """Qwen3, dense or with experts: Llama with an RMS norm of each head of Q and of K."""
 
 from cera_wgpu.llm.blocks import Attention, Cache, Embedding, Head, feed_forward, rope_of
-from cera_wgpu.llm.loading.checkpoint import Config
-from cera_wgpu.llm.loading.conversion import Conversion
-from cera_wgpu.llm.loading.settings import Settings
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint.config import Config
+from cera_wgpu.llm.checkpoint.conversion import Conversion
+from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.tensor import Tensor
 

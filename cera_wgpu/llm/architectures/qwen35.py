@@ -6,11 +6,11 @@ import numpy as np
 
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.llm.blocks import Attention, Cache, Embedding, GatedDeltaNet, Head, feed_forward, rope_of
-from cera_wgpu.llm.loading import entries
-from cera_wgpu.llm.loading.checkpoint import Config, optional_size
-from cera_wgpu.llm.loading.conversion import Conversion
-from cera_wgpu.llm.loading.settings import Settings
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint import entries
+from cera_wgpu.llm.checkpoint.config import Config, optional_size
+from cera_wgpu.llm.checkpoint.conversion import Conversion
+from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.nn.rope import ModelRope
 from cera_wgpu.tensor import Tensor

@@ -4,8 +4,8 @@ from typing import Literal
 
 from cera_wgpu.kernels.cache import Heads
 from cera_wgpu.llm.blocks.cache import Cache
-from cera_wgpu.llm.loading.checkpoint import Config
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint.config import Config
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.nn.fused import normed_projections
 from cera_wgpu.nn.joins import gated

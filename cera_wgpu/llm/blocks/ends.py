@@ -1,7 +1,7 @@
 """From ids to states, and from states to logits."""
 
-from cera_wgpu.llm.loading.checkpoint import Config
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint.config import Config
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.nn.joins import scaled_tanh
 from cera_wgpu.nn.norm import normed_linear
 from cera_wgpu.ops.take import take

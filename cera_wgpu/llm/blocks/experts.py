@@ -1,8 +1,8 @@
 """The feed-forward block of a mixture of experts."""
 
 from cera_wgpu.llm.blocks.mlp import GatedMLP, mlp_matrices
-from cera_wgpu.llm.loading.checkpoint import Config, optional_size
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint.config import Config, optional_size
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.nn.experts import expert_mlp, route
 from cera_wgpu.nn.joins import gated
 from cera_wgpu.nn.norm import rms_norm

@@ -1,7 +1,7 @@
 """The feed-forward block, and the norm that some models put after a block."""
 
-from cera_wgpu.llm.loading.checkpoint import Config
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint.config import Config
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.nn.fused import gated_mlp
 from cera_wgpu.nn.joins import add_normed
 from cera_wgpu.tensor import Tensor

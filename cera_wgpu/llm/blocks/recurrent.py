@@ -1,8 +1,8 @@
 """The layers that mix tokens through a state of a fixed size."""
 
 from cera_wgpu.llm.blocks.cache import Cache
-from cera_wgpu.llm.loading.checkpoint import Config
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint.config import Config
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.nn.batch import Batch
 from cera_wgpu.nn.fused import normed_projections
 from cera_wgpu.nn.recurrent import gated_delta_rule, short_conv

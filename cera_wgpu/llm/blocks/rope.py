@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from cera_wgpu.errors import LimitError
 from cera_wgpu.kernels.cache import LARGEST_HEAD
-from cera_wgpu.llm.loading.checkpoint import Config, optional_number
-from cera_wgpu.llm.loading.conversion import yarn_magnitude
-from cera_wgpu.llm.loading.settings import Settings
-from cera_wgpu.llm.loading.weights import Weights
+from cera_wgpu.llm.checkpoint.config import Config, optional_number
+from cera_wgpu.llm.checkpoint.conversion import yarn_magnitude
+from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.nn.rope import ModelRope
 
 

@@ -143,7 +143,7 @@ class Engine:
         self.steps += 1
         self.runner.forward(step)
         if any(draw.sequence.needs_history for draw in step.draws):
-            self.device._stream.flush()
+            self.device.stream.flush()
             self._collect()
         for read in step.reads:
             self._read(read)

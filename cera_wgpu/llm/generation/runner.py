@@ -82,7 +82,7 @@ class Runner:
                 del sizes[0]
         self._recordings.move_to_end(key)
         recording, result = self._recordings[key]
-        with self.device._stream.lock, self.device._stream.checked():
+        with self.device.stream.lock, self.device.stream.checked():
             recording.replay()
         return result
 
@@ -92,7 +92,7 @@ class Runner:
     def sample(self, rows: list[RowSettings], alternatives: int | None) -> Results:
         """Draws from the table's first rows. `alternatives` is None if no log-probabilities are wanted."""
         if not rows:
-            return partial(_nothing_after, partial(self.device._stream.wait, self.device._stream.flush()))
+            return partial(_nothing_after, partial(self.device.stream.wait, self.device.stream.flush()))
         count = min(padded(len(rows)), self._limits.sequences)
         stages = self._configure(rows, count, alternatives)
         launches = partial(self._sample, 0, count, stages, alternatives, self._chosen)
@@ -127,8 +127,8 @@ class Runner:
         arrays += [
             np.empty((count, t.shape[1]), dtype) for t, dtype in zip(outputs[1:], (np.float32, np.int32))
         ]
-        start = self.device._stream.start_read
-        readings = [start(t._shards[0].buffer, a.nbytes) for t, a in zip(outputs, arrays)]
+        start = self.device.stream.start_read
+        readings = [start(t.shards[0].buffer, a.nbytes) for t, a in zip(outputs, arrays)]
 
         def results() -> list[Token]:
             for finish, target in zip(readings, arrays):

@@ -6,13 +6,13 @@ from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import PAGE
 from cera_wgpu.llm.architectures import ARCHITECTURES, Network
 from cera_wgpu.llm.blocks import Cache
+from cera_wgpu.llm.checkpoint.config import Checkpoint
+from cera_wgpu.llm.checkpoint.refusals import GGUF, refuse_unread, unread
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.engine import Engine
 from cera_wgpu.llm.generation.runner import Runner
 from cera_wgpu.llm.generation.step import Limits
-from cera_wgpu.llm.loading.checkpoint import Checkpoint
-from cera_wgpu.llm.loading.refusals import GGUF, refuse_unread, unread
-from cera_wgpu.llm.loading.weights import Weights
 from cera_wgpu.runtime.ahead import compile_ahead
 from cera_wgpu.runtime.device import Device
 
@@ -59,7 +59,7 @@ def default_context(trained: int, token_bytes: int) -> int:
 def _limits(cache: Cache, context: int, shape: tuple[int, ...]) -> Limits:
     """The logits of a step, and the table of final states, each have to fit one binding."""
     pages, (vocabulary, width), device = ceil_div(context, PAGE), shape, cache.device
-    rows = max(device._capabilities.binding_bytes // (4 * max(vocabulary, 4 * width + 16)), 1)
+    rows = max(device.profile.binding_bytes // (4 * max(vocabulary, 4 * width + 16)), 1)
     # A discrete GPU stays far from its watchdog, but a step's buffers have to fit among the pool's idle ones.
     longer = 4 if width <= 2048 else 2 if width <= 4096 else 1
     tokens = min(STEP_TOKENS * (longer if device.adapter.kind == "discrete" else 1), pages * PAGE)
@@ -72,6 +72,6 @@ def _limits(cache: Cache, context: int, shape: tuple[int, ...]) -> Limits:
     if cache.state_sizes:  # 24 slots where 1 GiB holds them, and more if they are small
         size = sum(cache.state_sizes)
         wanted = max((256 << 20) // size, min((1 << 30) // size, 24), 8)
-        most = device._capabilities.binding_bytes // max(cache.state_sizes)
+        most = device.profile.binding_bytes // max(cache.state_sizes)
         limits = limits._replace(slots=max(min(wanted, most, 3 * sequences), 2))
     return limits

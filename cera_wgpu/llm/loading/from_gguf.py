@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.llm.architectures import ARCHITECTURES, ENCODER
-from cera_wgpu.llm.loading.checkpoint import Checkpoint
-from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.checkpoint.config import Checkpoint
+from cera_wgpu.llm.checkpoint.settings import Settings
 
 
 def gguf_checkpoint(metadata: Settings, entries: Mapping[str, Entry]) -> Checkpoint:

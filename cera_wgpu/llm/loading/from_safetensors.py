@@ -13,12 +13,12 @@ from cera_wgpu.formats.transfer import PIECE_BYTES
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.io.safetensors import BYTES, FLOATS, Dtypes, open_safetensors
 from cera_wgpu.llm.architectures import ENCODER, MODEL_TYPES
-from cera_wgpu.llm.loading.checkpoint import Checkpoint
-from cera_wgpu.llm.loading.conversion import Conversion
-from cera_wgpu.llm.loading.entries import joined
-from cera_wgpu.llm.loading.quantizing import converted
-from cera_wgpu.llm.loading.refusals import TRANSFORMERS, refuse_unread, unread
-from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.checkpoint.config import Checkpoint
+from cera_wgpu.llm.checkpoint.conversion import Conversion
+from cera_wgpu.llm.checkpoint.entries import joined
+from cera_wgpu.llm.checkpoint.quantizing import converted
+from cera_wgpu.llm.checkpoint.refusals import TRANSFORMERS, refuse_unread, unread
+from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.loading.sources import Folder
 
 INDEX = "model.safetensors.index.json"

@@ -6,16 +6,16 @@ from typing import Literal
 from cera_wgpu.errors import FormatError
 from cera_wgpu.kernels.cache import CACHE_DTYPES
 from cera_wgpu.llm.architectures import ENCODER
+from cera_wgpu.llm.checkpoint.config import Checkpoint
+from cera_wgpu.llm.checkpoint.quantizing import target_format
 from cera_wgpu.llm.embedding import EmbeddingModel
 from cera_wgpu.llm.encoder import Encoder
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.sampling import whole_number
 from cera_wgpu.llm.loading.assembly import assembled
-from cera_wgpu.llm.loading.checkpoint import Checkpoint
 from cera_wgpu.llm.loading.files import model_files
-from cera_wgpu.llm.loading.quantizing import target_format
 from cera_wgpu.llm.model import Model
-from cera_wgpu.llm.text.tokenizer import Tokenizer
+from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer
 from cera_wgpu.ops.checks import is_fast
 from cera_wgpu.runtime.device import Device, model_device
 from cera_wgpu.tensor import resolve_device

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from cera_wgpu.errors import Error, FormatError
 from cera_wgpu.io.text import decoded, json_object, refuse_pointer
+from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.extras import extra
-from cera_wgpu.llm.loading.settings import Settings
 
 REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 GGUF_ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)

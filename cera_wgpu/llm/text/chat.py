@@ -17,7 +17,7 @@ from cera_wgpu.llm.text.calls import ToolCall
 from cera_wgpu.llm.text.forms import find_call_form
 from cera_wgpu.llm.text.messages import Message, Tool, checked_messages, checked_tools
 from cera_wgpu.llm.text.sandbox import render
-from cera_wgpu.llm.text.tokenizer import Tokenizer, checked_text
+from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
 
 ROLES = {"system", "developer", "user", "assistant", "tool"}
 OWN_WORDS = ROLES | {"messages", "tools", "role", "content", "tool_calls", "function", "name", "arguments"}

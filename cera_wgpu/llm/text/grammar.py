@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cera_wgpu.errors import FormatError, LimitError
 from cera_wgpu.llm.extras import extra
-from cera_wgpu.llm.text.tokenizer import Tokenizer
+from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer
 
 _INTERRUPTED = re.compile(r"panic: .*PyErr \{ type: <class 'KeyboardInterrupt'>")
 

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterable, Sequence
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.llm.text.tokenizer import Tokenizer, checked_text
+from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
 
 
 def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from cera_wgpu.llm.text.lark import Lark
 from cera_wgpu.llm.text.messages import checked_tools, chosen_tools, parameters
 from cera_wgpu.llm.text.parser import HarmonyParser, Parser
 from cera_wgpu.llm.text.streaming import Marks
-from cera_wgpu.llm.text.tokenizer import Tokenizer, checked_text
+from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ import numpy as np
 from cera_wgpu.errors import FormatError
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.kernels.cache import LARGEST_HEAD
-from cera_wgpu.llm.loading import entries
-from cera_wgpu.llm.loading.checkpoint import optional_size
-from cera_wgpu.llm.loading.refusals import noting
-from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.checkpoint import entries
+from cera_wgpu.llm.checkpoint.config import optional_size
+from cera_wgpu.llm.checkpoint.refusals import noting
+from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.nn.rope import llama3_divisors
 
 ORIGINAL = "original_max_position_embeddings"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.checkpoint.settings import Settings
 
 Features = Mapping[str, tuple[str, tuple[object, ...]]]
 """For each key, what it stands for, and the values that change nothing."""

@@ -7,11 +7,11 @@ from typing import Any
 from gguf import TokenType
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.loading.sources import Folder
-from cera_wgpu.llm.text.pretokenizers import PRETOKENIZERS, Pretokenizer
-from cera_wgpu.llm.text.tokenizer import BYTE_CHARACTERS, BYTE_TOKEN, Tokenizer, encoder
-from cera_wgpu.llm.text.tokenizer_gguf import NAMED_TOKENS, gguf_tokenizer
+from cera_wgpu.llm.text.tokenizers.from_gguf import NAMED_TOKENS, gguf_tokenizer
+from cera_wgpu.llm.text.tokenizers.pretokenizers import PRETOKENIZERS, Pretokenizer
+from cera_wgpu.llm.text.tokenizers.tokenizer import BYTE_CHARACTERS, BYTE_TOKEN, Tokenizer, encoder
 
 # GGUF names its pre-tokenizer, so the one is looked for that cuts this text as the folder's does.
 PROBE = (

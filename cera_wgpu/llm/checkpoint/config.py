@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.llm.loading.refusals import noting
-from cera_wgpu.llm.loading.settings import Settings
+from cera_wgpu.llm.checkpoint.refusals import noting
+from cera_wgpu.llm.checkpoint.settings import Settings
 
 
 def optional_size(settings: Settings, key: str) -> int:

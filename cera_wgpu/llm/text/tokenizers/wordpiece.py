@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from gguf import TokenType
 
-from cera_wgpu.llm.loading.settings import Settings
-from cera_wgpu.llm.text.tokenizer import SPACE, checked_text, encoder
+from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.text.tokenizers.tokenizer import SPACE, checked_text, encoder
 
 # GGUF's names, with transformers' names, their usual spellings, and llama.cpp's default ids.
 SPECIALS = {

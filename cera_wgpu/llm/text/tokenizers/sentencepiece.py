@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from heapq import heapify, heappop, heappush
 
-from cera_wgpu.llm.text.tokenizer import SPACE
+from cera_wgpu.llm.text.tokenizers.tokenizer import SPACE
 
 LONGEST_CACHED_WORD = 64
 

@@ -6,8 +6,8 @@ from gguf import TokenType
 
 from cera_wgpu.errors import FormatError
 from cera_wgpu.llm.loading.sources import Folder
-from cera_wgpu.llm.text.tokenizer import SPACE
-from cera_wgpu.llm.text.wordpiece import SPECIALS
+from cera_wgpu.llm.text.tokenizers.tokenizer import SPACE
+from cera_wgpu.llm.text.tokenizers.wordpiece import SPECIALS
 
 
 def wordpiece_metadata(folder: Folder) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from cera_wgpu.errors import FormatError, MissingTensorError
 from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.table import F32
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.llm.loading import entries
-from cera_wgpu.llm.loading.entries import FLOATS, Indices
-from cera_wgpu.llm.loading.quantizing import converted
+from cera_wgpu.llm.checkpoint import entries
+from cera_wgpu.llm.checkpoint.entries import FLOATS, Indices
+from cera_wgpu.llm.checkpoint.quantizing import converted
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor
 
@@ -36,7 +36,7 @@ class Weights:
 
     def __init__(self, tensors: Mapping[str, Entry], device: Device, precision: str, rehearsal: bool) -> None:
         self.device, self.precision, self._left = device, precision, dict(tensors)
-        self._blank = device._executor.allocate(16) if rehearsal else None
+        self._blank = device.executor.allocate(16) if rehearsal else None
         self._progress = byte_progress("loading", tensors.values(), hidden=rehearsal)
 
     def __contains__(self, name: str) -> bool:
@@ -82,7 +82,7 @@ class Weights:
     def _upload(self, entry: Entry) -> Tensor:
         if self._blank is None:
             return entry.upload(self.device)
-        layout = lay_out(entry.format, entry.shape, self.device._capabilities.binding_bytes)
+        layout = lay_out(entry.format, entry.shape, self.device.profile.binding_bytes)
         return Tensor(self.device, layout, (self._blank,) * (len(layout.bounds) - 1))
 
     def matrix(self, name: str, *shape: int) -> Tensor:

@@ -12,8 +12,8 @@ from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.quantizers import QUANTIZERS, check_finite, encode
 from cera_wgpu.formats.table import FORMATS, Format, lookup
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.llm.loading.checkpoint import Checkpoint
-from cera_wgpu.llm.loading.entries import FLOATS, floats
+from cera_wgpu.llm.checkpoint.config import Checkpoint
+from cera_wgpu.llm.checkpoint.entries import FLOATS, floats
 
 SUBSTITUTES = tuple(
     FORMATS[name] for name in ("q4_0", "q5_0", "q5_1", "q8_0")

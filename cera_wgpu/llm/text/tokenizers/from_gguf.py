@@ -8,10 +8,10 @@ from typing import Any
 
 from gguf import TokenType
 
-from cera_wgpu.llm.loading.settings import Settings
-from cera_wgpu.llm.text.pretokenizers import PRETOKENIZERS, Pretokenizer
-from cera_wgpu.llm.text.sentencepiece import sentencepiece_encoder
-from cera_wgpu.llm.text.tokenizer import (
+from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.text.tokenizers.pretokenizers import PRETOKENIZERS, Pretokenizer
+from cera_wgpu.llm.text.tokenizers.sentencepiece import sentencepiece_encoder
+from cera_wgpu.llm.text.tokenizers.tokenizer import (
     BYTE_CHARACTERS,
     FRAMING_TOKEN,
     SPACE,

@@ -1,0 +1,1 @@
+"""A model's settings and weights in GGUF's layout, which architectures are built from."""

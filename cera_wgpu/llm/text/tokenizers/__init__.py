@@ -1,0 +1,1 @@
+"""Tokenizers, from GGUF metadata or from a folder's files."""
