@@ -162,13 +162,9 @@ def check_serving(model, logits):
     assert tokens_fed(turns, 1) == 6
     (whole,) = checked(turns[:1], 12)
 
-    def guess(prompts, counts):
-        return [
-            [
-                (id + (i > len(prompts[0]) % 2)) % VOCABULARY
-                for i, id in enumerate(whole[len(prompts[0]) :][:3])
-            ]
-        ]
+    def guess(sequences, counts):
+        length = len(sequences[0].ids)
+        return [[(id + (i > length % 2)) % VOCABULARY for i, id in enumerate(whole[length:][:3])]]
 
     model._engine.drafter = drafter = Drafter(guess)
     assert checked(turns[:1], 12) == [whole]

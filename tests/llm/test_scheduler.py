@@ -106,10 +106,10 @@ def engine_of(pages=8, size=4, sequences=4, tokens=16, drafter=None, **layers):
     return Engine(Runner(limits), limits, pages * size, drafter)
 
 
-def sometimes_right(prompts, counts):
+def sometimes_right(sequences, counts):
     return [
         [(id + (len(p) % 3 == 0)) % VOCABULARY for id in continued(p, n)[len(p) :]]
-        for p, n in zip(prompts, counts)
+        for p, n in zip((s.ids for s in sequences), counts)
     ]
 
 
@@ -218,6 +218,17 @@ def test_a_common_start_is_computed_once():
     assert engine.runner.fed == len(start) + 3 * 2
 
 
+@pytest.mark.parametrize("layers", [{}, {"slots": 8}, {"window": 6, "window_pages": 30}], ids=str)
+def test_only_equal_cache_keys_share(layers):
+    engine, prompt = engine_of(pages=60, tokens=64, **layers), [1, 2, 0] * 6
+    engine.run(together := [Sequence(prompt, 1, cache_key=key) for key in ("a", "b")])
+    assert (engine.steps, engine.runner.fed) == (1, 36)
+    for key in "c", None, "a":
+        engine.run([sequence := Sequence(prompt, 1, cache_key=key)])
+        together.append(sequence)
+    assert [sequence.reused for sequence in together] == [0, 0, 0, 0, 18]
+
+
 @pytest.mark.parametrize("length", [3, 8, 13])
 def test_a_repeated_call_computes_no_prompt_and_decodes_in_the_same_steps(length):
     engine, rows = engine_of(pages=40, tokens=10), []
@@ -250,10 +261,10 @@ def test_one_sequences_failure_is_its_own():
 
 @pytest.mark.parametrize(("right", "most_steps", "most_guesses"), [(True, 30, 200), (False, 200, 12)])
 def test_drafts_grow_when_right_and_pause_when_wrong(right, most_steps, most_guesses):
-    def guess(prompts, counts):
+    def guess(sequences, counts):
         return [
             [(id + (not right)) % VOCABULARY for id in continued(p, n)[len(p) :]]
-            for p, n in zip(prompts, counts)
+            for p, n in zip((s.ids for s in sequences), counts)
         ]
 
     engine = engine_of(pages=64, sequences=16, drafter=Drafter(guess))

@@ -11,8 +11,8 @@ MOST_ROWS = 16  # of a step with guesses; beyond them, a row costs about as much
 LONGEST_NGRAM, SHORTEST_NGRAM = 4, 2
 LONGEST_PAUSE = 127  # steps
 
-Continuer = Callable[[list[list[int]], list[int]], list[list[int]]]
-"""Returns up to so many likely next ids for each list of ids."""
+Continuer = Callable[[list[Sequence], list[int]], list[list[int]]]
+"""Returns up to so many likely next ids for each sequence."""
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Drafter:
         sequences = self.candidates(running)
         lengths = [min(self._records[s].length, MOST_ROWS // len(running) - 1) for s in sequences]
         if self._model:
-            drafts = self._model([sequence.ids for sequence in sequences], lengths)
+            drafts = self._model(sequences, lengths)
         else:
             starts = [_follower(sequence.ids, self._records[sequence]) for sequence in sequences]
             drafts = [(s.ids[at : at + n] * n)[:n] for s, at, n in zip(sequences, starts, lengths)]

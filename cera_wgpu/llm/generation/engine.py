@@ -192,9 +192,9 @@ class Engine:
         if stop == sequence.wanted and not sequence.max_tokens:
             sequence.end("length")
 
-    def continuations(self, prompts: list[list[int]], counts: list[int]) -> list[list[int]]:
+    def continuations(self, prompts: list[Sequence], counts: list[int]) -> list[list[int]]:
         """Returns the likeliest next ids after each prompt, or none if this model cannot take it."""
-        sequences = [Sequence(prompt, count) for prompt, count in zip(prompts, counts)]
+        sequences = [Sequence(s.ids, count, cache_key=s.cache_key) for s, count in zip(prompts, counts)]
         taken = [s for s in sequences if s.prompt_length <= self.context and max(s.ids) < self.vocabulary]
         with suppress(Error):  # such as NaN: replies that would only be guessed at must not fail with it
             self.run(taken)

@@ -62,7 +62,7 @@ class Memory:
     def _start(self, sequence: Sequence) -> Start:
         ids, size = sequence.ids, self.size
         reusable = ids[: sequence.scheduled] if sequence.scheduled < sequence.wanted else ids
-        levels = self.pool.match(reusable, sequence.second_rope)
+        levels = self.pool.match(reusable, (sequence.cache_key, sequence.second_rope))
         common = (len(levels) - 1) * size + max(levels[-1].values()) if levels else 0
 
         def usable(page: Page, end: int, length: int) -> bool:
@@ -137,7 +137,8 @@ class Memory:
     def publish(self, sequence: Sequence) -> None:
         """Lets later sequences find the tokens that this one has computed."""
         if (known := min(sequence.computed, len(sequence.ids))) > sequence.published:
-            self.pool.publish(sequence.pages, sequence.ids, sequence.published, known, sequence.second_rope)
+            key = sequence.cache_key, sequence.second_rope
+            self.pool.publish(sequence.pages, sequence.ids, sequence.published, known, key)
             sequence.published = known
 
     def evict(self, sequence: Sequence) -> None:

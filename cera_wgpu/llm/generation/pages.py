@@ -1,7 +1,7 @@
 """The books of the KV cache's pages: who uses each, and which tokens it holds for whoever comes next."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 
@@ -13,7 +13,8 @@ class Page:
     users: int = 0
     tokens: list[int] = field(default_factory=list)
     parent: "Page | None" = None
-    children: dict[int, list["Page"]] = field(default_factory=dict)  # by their first token
+    children: dict[Hashable, list["Page"]] = field(default_factory=dict)  # by their labels
+    label: Hashable = None  # the cache key and the first token
     written: int = -1  # the last step that was to write it
     window: int | None = None  # the number of the page with the same tokens in the window layers
     window_users: int = 0
@@ -35,7 +36,7 @@ class PagePool:
 
     def __init__(self, count: int, size: int, listeners: list[Callable[[Page, int], None]]) -> None:
         self.count, self.size, self._listeners = count, size, listeners
-        self._roots = Page(-1), Page(-1)  # a tree for each RoPE
+        self._root = Page(-1)
         self._empty = [Page(number) for number in reversed(range(count))]
         self._idle: dict[Page, None] = OrderedDict()  # a page always comes before its parent
 
@@ -65,33 +66,34 @@ class PagePool:
     def truncate(self, page: Page, length: int) -> None:
         """Forgets all but the first tokens of a page that has no children."""
         if page.parent and not length:
-            siblings = page.parent.children[page.tokens[0]]
+            siblings = page.parent.children[page.label]
             siblings.remove(page)
             if not siblings:
-                del page.parent.children[page.tokens[0]]
+                del page.parent.children[page.label]
             page.parent = None
         del page.tokens[length:]
         for forget in self._listeners:
             forget(page, length)
 
-    def publish(self, pages: list[Page], ids: list[int], start: int, stop: int, tree: int) -> None:
+    def publish(self, pages: list[Page], ids: list[int], start: int, stop: int, key: Hashable) -> None:
         """Notes that a sequence's pages now also hold its ids from `start` to `stop`."""
         for index in range(start // self.size, -(-stop // self.size)):
             page = pages[index]
             page.tokens = ids[index * self.size : min((index + 1) * self.size, stop)]
             if not page.parent:
-                page.parent = pages[index - 1] if index else self._roots[tree]
-                page.parent.children.setdefault(page.tokens[0], []).append(page)
+                page.parent = pages[index - 1] if index else self._root
+                page.label = key, page.tokens[0]
+                page.parent.children.setdefault(page.label, []).append(page)
 
-    def match(self, ids: list[int], tree: int) -> list[dict[Page, int]]:
+    def match(self, ids: list[int], key: Hashable) -> list[dict[Page, int]]:
         """Returns the cached pages for each place in a block table, with how many of the ids each has."""
-        levels, parents = [], [self._roots[tree]]
+        levels, parents = [], [self._root]
         for start in range(0, len(ids), self.size):
             wanted = ids[start : start + self.size]
             shared = {
                 page: len(wanted) if page.tokens == wanted else _common(page.tokens, wanted)
                 for parent in parents
-                for page in parent.children.get(wanted[0], ())
+                for page in parent.children.get((key, wanted[0]), ())
             }
             if not shared:
                 break

@@ -136,7 +136,9 @@ class Scheduler:
             sequence, index = self.sequences[index], index + 1
             if index > self.running:
                 # A prompt that this step completes is found in the cache by the next one.
-                if budget <= 0 or any(other.ids == sequence.ids for other in finished):
+                if budget <= 0 or any(
+                    s.ids == sequence.ids and s.cache_key == sequence.cache_key for s in finished
+                ):
                     pending.add(sequence.cohort)
                     break
                 if not admits or sequence.in_flight or not self.memory.admit(sequence, step, self.running):

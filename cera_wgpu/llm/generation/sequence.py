@@ -1,6 +1,6 @@
 """One prompt and its reply, as token ids."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from queue import SimpleQueue
 from typing import Literal, NamedTuple
 
@@ -37,6 +37,7 @@ class Sequence:
 
     With `scores`, `prompt_tokens` receives the prompt's tokens but the first, with their log-probabilities.
     `logits`, of shape (len(prompt), vocabulary), is filled with the logits after each of the prompt's tokens.
+    Sequences share what is cached only if their `cache_key`s are equal.
     """
 
     def __init__(
@@ -50,12 +51,13 @@ class Sequence:
         listener: Listener | None = None,
         scores: bool = False,
         logits: NDArray[np.float32] | None = None,
+        cache_key: Hashable = None,
     ) -> None:
         self.ids = list(prompt)  # and then the reply's
         self.prompt_length, self.max_tokens = len(self.ids), max_tokens
         self.sampling, self.ends, self.constraint, self.listener = sampling, ends, constraint, listener
         self.renew: Callable[[], tuple[Constraint | None, Listener | None]] | None = None
-        self.logits = logits
+        self.logits, self.cache_key = logits, cache_key
         self.tokens: list[Token] = []
         self.prompt_tokens: list[Token] = []
         self.finish: Finish | None = None
