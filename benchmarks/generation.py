@@ -164,7 +164,7 @@ def speeds(tests: Tests, path: Path) -> Figures:
         drafted = cw.llm.load(path, context=1024, device=device, draft=small)
         background.wait()
         figures["a wrong draft"] = _best(partial(decode_rate, drafted, 256), 2)
-        drafter = drafted._engine.drafter
+        drafter = drafted.engine.drafter
         drafter._model, drafter.note = lambda prompts, _: [[5, 6, 7, 8]], lambda *_: None
         figures["steps with 4 guesses"] = _best(partial(decode_rate, drafted, 64), 2)
     return figures

@@ -20,7 +20,7 @@ COPYING = f"Rename the function to average_price, and reply with the whole code:
 
 def _tokens_a_step(model: cw.llm.Model, question: str) -> dict[str, Any]:
     (reply,) = model.complete([[{"role": "user", "content": question}]], 64)
-    return {"tokens": len(reply.ids), "value": round(len(reply.ids) / model._engine.steps, 2)}
+    return {"tokens": len(reply.ids), "value": round(len(reply.ids) / model.engine.steps, 2)}
 
 
 def rows() -> Iterator[dict[str, Any]]:

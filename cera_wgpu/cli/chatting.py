@@ -90,7 +90,7 @@ class Chat:
         for dropped in range(len(self._turns) + 1):
             kept = [message for turn in self._turns[dropped:] for message in turn]
             try:
-                prompt = self._model._prompter.chat([*self._system, *kept, question], self._options)
+                prompt = self._model.prompter.chat([*self._system, *kept, question], self._options)
             except ContextError:
                 if not kept:
                     raise

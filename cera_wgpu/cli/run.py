@@ -59,7 +59,7 @@ def main(args: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="replace")  # a model can write what the terminal cannot encode
 
     model = load_model(args)
-    chats = bool(model._prompter.needed_tokenizer().chat_template) and not args.raw
+    chats = bool(model.prompter.needed_tokenizer().chat_template) and not args.raw
     if not chats and (not once or args.system is not None):
         raise FormatError("this model has no chat template, so it needs --prompt and takes no --system")
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
@@ -67,10 +67,10 @@ def main(args: argparse.Namespace) -> int:
         return Chat(model, options, system, documents).run()
     text = "\n\n".join(documents + ([] if args.prompt is None else [args.prompt]))
     if chats:
-        show(model, model._prompter.chat([*system, {"role": "user", "content": text}], options), options, [])
+        show(model, model.prompter.chat([*system, {"role": "user", "content": text}], options), options, [])
     else:
         options.refuse_chat_options()
-        show(model, model._prompter.plain(text, options), options, [])
+        show(model, model.prompter.plain(text, options), options, [])
     return 0
 
 

@@ -16,10 +16,10 @@ from cera_wgpu.llm.reply import Update
 
 def show(model: Model, prompt: Prompt, options: Checked, updates: list[Update]) -> None:
     """Prints a reply as it comes, and then its speed. `updates` keeps what was shown before a Ctrl-C."""
-    generation = model._prompter.generation(prompt, options)
+    generation = model.prompter.generation(prompt, options)
     sequence, started, times, thinking = generation.sequence, perf_counter(), [], False
     try:
-        with closing(generation.updates(model._engine, lambda: _show_progress(model, sequence))) as stream:
+        with closing(generation.updates(model.engine, lambda: _show_progress(model, sequence))) as stream:
             for update in stream:
                 times += [perf_counter()] * len(update.tokens)
                 updates.append(update)
@@ -43,7 +43,7 @@ def _show_progress(model: Model, sequence: Sequence) -> None:
     length = sequence.prompt_length
     with tqdm(desc="prompt", total=length, unit="token", leave=False, disable=None, delay=0.5) as bar:
         while not (bar.disable or sequence.finish or sequence.computed >= length):
-            model._engine.step()
+            model.engine.step()
             if sequence.computed < length:
                 model.device.synchronize()
                 bar.update(sequence.computed - bar.n)

@@ -18,30 +18,30 @@ class EmbeddingModel(Model):
     """What `load` returns for an encoder. It has no engine, so whatever would generate raises."""
 
     def __init__(self, encoder: Encoder, files: ModelFiles) -> None:
-        self._encoder, self._files = encoder, files
+        self.encoder, self.files = encoder, files
 
     def _cannot_generate(self) -> NoReturn:
         raise FormatError("this is an embedding model, which has `embed` but predicts no tokens")
 
-    _engine = _prompter = _tokenizer = property(_cannot_generate)
+    engine = prompter = tokenizer = property(_cannot_generate)
 
     @property
     def context(self) -> int:
         """The most tokens of one text."""
-        return self._encoder.context
+        return self.encoder.context
 
     @property
     def device(self) -> Device:
-        return self._encoder.device
+        return self.encoder.device
 
     def __repr__(self) -> str:
-        return f"Model(vocabulary={self._encoder.vocabulary}, context={self.context})"
+        return f"Model(vocabulary={self.encoder.vocabulary}, context={self.context})"
 
     def tokenize(self, text: str) -> list[int]:
-        return self._encoder.needed_tokenizer().encode(text)
+        return self.encoder.needed_tokenizer().encode(text)
 
     def detokenize(self, ids: Ids) -> str:
-        return self._encoder.needed_tokenizer().decode(id_array(ids, self._encoder.vocabulary).tolist())
+        return self.encoder.needed_tokenizer().decode(id_array(ids, self.encoder.vocabulary).tolist())
 
     def embed(self, texts: Iterable[str | Ids], *, truncate: bool = False) -> NDArray[np.float32]:
-        return self._encoder.embed(self._encoder.ids(texts, truncate))
+        return self.encoder.embed(self.encoder.ids(texts, truncate))

@@ -37,31 +37,31 @@ class Model:
         ends: frozenset[int],
         files: ModelFiles | None = None,
     ) -> None:
-        self._engine, self._tokenizer, self._ends, self._files = engine, tokenizer, ends, files
-        self._prompter = Prompter(engine, tokenizer, ends)
+        self.engine, self.tokenizer, self.ends, self.files = engine, tokenizer, ends, files
+        self.prompter = Prompter(engine, tokenizer, ends)
 
     @property
     def context(self) -> int:
         """The tokens that the KV cache has room for, which all sequences share."""
-        return self._engine.context
+        return self.engine.context
 
     @property
     def device(self) -> Device:
-        return self._engine.device
+        return self.engine.device
 
     def __repr__(self) -> str:
-        return f"Model(vocabulary={self._engine.vocabulary}, context={self.context})"
+        return f"Model(vocabulary={self.engine.vocabulary}, context={self.context})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise FormatError("a Model cannot be pickled or copied; call load in each process")
 
     def tokenize(self, text: str) -> list[int]:
         """Returns the text's ids. Special tokens in it are parsed, and none is added."""
-        return self._prompter.needed_tokenizer().encode(checked_text(text))
+        return self.prompter.needed_tokenizer().encode(checked_text(text))
 
     def detokenize(self, ids: Ids) -> str:
         """Returns the text of the ids, with special tokens spelled out."""
-        return self._prompter.needed_tokenizer().decode(self._prompter.checked_ids(ids))
+        return self.prompter.needed_tokenizer().decode(self.prompter.checked_ids(ids))
 
     def chat_ids(
         self,
@@ -71,14 +71,14 @@ class Model:
         variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """Returns the ids that a chat sends to the model."""
-        tokenizer = self._prompter.needed_tokenizer()
+        tokenizer = self.prompter.needed_tokenizer()
         return tokenizer.with_bos(tokenizer.encode_parts(chat_parts(tokenizer, messages, tools, variables)))
 
     def logits(self, ids: Ids) -> NDArray[np.float32]:
         """Returns the next token's logits after each of the ids, as a (len(ids), vocabulary) array."""
-        prompt = self._prompter.checked_ids(ids)
-        logits = np.empty((min(len(prompt), self.context), self._engine.vocabulary), np.float32)
-        self._engine.run([sequence.Sequence(prompt, 0, logits=logits)] if prompt else [])
+        prompt = self.prompter.checked_ids(ids)
+        logits = np.empty((min(len(prompt), self.context), self.engine.vocabulary), np.float32)
+        self.engine.run([sequence.Sequence(prompt, 0, logits=logits)] if prompt else [])
         return logits
 
     def perplexity(self, text: str) -> float:
@@ -86,9 +86,9 @@ class Model:
 
         A text that is longer than the context is scored in windows that overlap by half.
         """
-        tokenizer = self._prompter.needed_tokenizer()
+        tokenizer = self.prompter.needed_tokenizer()
         ids = tokenizer.prompt(checked_text(text))
-        return perplexity(self._engine, ids, bos=ids[:1] == [tokenizer.bos] and tokenizer.add_bos)
+        return perplexity(self.engine, ids, bos=ids[:1] == [tokenizer.bos] and tokenizer.add_bos)
 
     def embed(self, texts: Iterable[str | Ids], *, truncate: bool = False) -> NDArray[np.float32]:
         """Returns a vector for each text, as an (n, width) array, pooled and normalized as the files say.
@@ -102,9 +102,9 @@ class Model:
 
         The weights are read again from the files that the model was loaded from.
         """
-        if self._files is None:
+        if self.files is None:
             raise FormatError("only a model that `load` returned can be saved")
-        save_model(self._files, path)
+        save_model(self.files, path)
 
     @overload
     def generate(
@@ -156,10 +156,10 @@ class Model:
         checked.refuse_chat_options()
         if checked.stops and not isinstance(prompt, str):
             raise FormatError("stop strings need a prompt that is text, not ids")
-        generation = self._prompter.generation(self._prompter.plain(prompt, checked), checked)
+        generation = self.prompter.generation(self.prompter.plain(prompt, checked), checked)
         if isinstance(prompt, str):
             return self._pieces(generation)
-        return (token.id for token in self._engine.stream(generation.sequence) if token.id not in self._ends)
+        return (token.id for token in self.engine.stream(generation.sequence) if token.id not in self.ends)
 
     def chat(
         self,
@@ -174,13 +174,13 @@ class Model:
         `tool_choice="auto"` and `variables=None`.
         """
         checked = checked_options(max_tokens, temperature, **options)
-        prompt = self._prompter.chat(messages, checked)
-        hidden = self._prompter.needed_tokenizer().control_ids
+        prompt = self.prompter.chat(messages, checked)
+        hidden = self.prompter.needed_tokenizer().control_ids
         if prompt.grammar or prompt.turn.form or hidden.keys() & prompt.turn.markers():
-            return self._pieces(self._prompter.generation(prompt, checked))
+            return self._pieces(self.prompter.generation(prompt, checked))
         # Reasoning that is ordinary text is shown as it is written, with its opening if the prompt had that.
         opening = f"{prompt.turn.thought.opening}\n" if prompt.turn.thought and prompt.turn.thinking else ""
-        return self._pieces(self._prompter.generation(prompt._replace(turn=Turn()), checked), opening)
+        return self._pieces(self.prompter.generation(prompt._replace(turn=Turn()), checked), opening)
 
     def complete(
         self,
@@ -202,17 +202,17 @@ class Model:
         if given and not any(map(_is_chat, given)):
             checked.refuse_chat_options()
         generations = [self._generation(prompt, checked, index) for index, prompt in enumerate(given)]
-        self._engine.run([generation.sequence for generation in generations])
+        self.engine.run([generation.sequence for generation in generations])
         return [generation.reply() for generation in generations]
 
     def tune(self, *, seconds: float = 60.0, progress: bool = True) -> Report:
         """Searches for the fastest kernels for this model's shapes on its device, and stores them."""
-        return self._engine.tune(seconds=seconds, progress=progress)
+        return self.engine.tune(seconds=seconds, progress=progress)
 
     def _generation(self, given: object, options: Checked, index: int) -> Generation:
         try:
-            prompt = (self._prompter.chat if _is_chat(given) else self._prompter.plain)(given, options)
-            return self._prompter.generation(prompt, options, index)
+            prompt = (self.prompter.chat if _is_chat(given) else self.prompter.plain)(given, options)
+            return self.prompter.generation(prompt, options, index)
         except Exception as error:
             error.add_note(f"This is prompt {index}.")
             raise
@@ -220,7 +220,7 @@ class Model:
     def _pieces(self, generation: Generation, opening: str = "") -> Iterator[str]:
         if opening:
             yield opening
-        for update in generation.updates(self._engine):
+        for update in generation.updates(self.engine):
             if update.text:
                 yield update.text
             for call in update.calls:

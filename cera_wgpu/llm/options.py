@@ -19,6 +19,7 @@ class Options(TypedDict, total=False):
     frequency_penalty: float
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
+    cache_salt: str | None
     stop: str | Iterable[str] | None
     schema: Mapping[str, Any] | None
     regex: str | None
@@ -38,6 +39,7 @@ class Checked:
     max_tokens: int | None
     sampling: Sampling
     stops: tuple[str, ...]
+    cache_salt: str | None = None
     schema: object = None
     regex: object = None
     tools: object = None
@@ -53,6 +55,8 @@ def checked_options(max_tokens: int | None, temperature: float, **options: Any) 
     if unknown := [name for name in options if name not in Options.__annotations__]:
         known = ", ".join(["max_tokens", "temperature", *Options.__annotations__])
         raise UnknownOptionError(f"unknown option {unknown[0]!r:.80}; the options are {known}")
+    if not isinstance(salt := options.get("cache_salt"), str | None):
+        raise FormatError(f"cache_salt must be a string or None, got a {type(salt).__name__}")
     sampling = {field.name: options.pop(field.name) for field in fields(Sampling) if field.name in options}
     return Checked(
         None if max_tokens is None else whole_number("max_tokens", max_tokens),

@@ -97,6 +97,7 @@ class Prompter:
             ends=self._ends,
             constraint=prompt.grammar,  # which Generation replaces with a copy
             scores=scores,
+            cache_key=options.cache_salt,
         )
         self._engine.check(sequence)
         tokenizer = self.needed_tokenizer() if options.stops else self.tokenizer

@@ -14,13 +14,13 @@ _seeds = count()
 def random_ids(model: Model, tokens: int, seed: int | None = None) -> list[int]:
     """Without a seed they are new each time, so that the cache does not hold them."""
     rng = np.random.default_rng([0, next(_seeds)] if seed is None else [1, seed])
-    ids: list[int] = rng.integers(0, model._engine.vocabulary, tokens).tolist()
+    ids: list[int] = rng.integers(0, model.engine.vocabulary, tokens).tolist()
     return ids
 
 
 def _seconds(model: Model, prompts: list[list[int]], new: int, **options: Any) -> float:
     """End tokens are ignored, as in llama-bench."""
-    endless, start = Model(model._engine, None, frozenset()), time.perf_counter()
+    endless, start = Model(model.engine, None, frozenset()), time.perf_counter()
     endless.complete(prompts, new, **options)
     return time.perf_counter() - start
 

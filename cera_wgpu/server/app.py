@@ -42,7 +42,7 @@ class Service:
     def __init__(self, model: Model, name: str) -> None:
         self._model, self._name, self._created = model, name, int(time.time())
         self.metrics = Metrics()
-        self._worker = None if isinstance(model, EmbeddingModel) else Worker(model._engine, self.metrics)
+        self._worker = None if isinstance(model, EmbeddingModel) else Worker(model.engine, self.metrics)
         self._preparing = ThreadPoolExecutor(PREPARING_THREADS, "cera-wgpu prepare")
         self._compiling = ThreadPoolExecutor(PREPARING_THREADS, "cera-wgpu grammar")
 
@@ -106,7 +106,7 @@ class Service:
         await self._answer(request, shape, exchange)
 
     def _prepare_chat(self, request: requests.ChatRequest) -> Shape:
-        prompter = self._model._prompter
+        prompter = self._model.prompter
         if request.top_logprobs and not request.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         options = checked_options(
@@ -123,7 +123,7 @@ class Service:
         return ChatShape(self._name, prompter.tokenizer, generations, request.n)
 
     def _prepare_completion(self, request: requests.CompletionRequest) -> Shape:
-        prompter = self._model._prompter
+        prompter = self._model.prompter
         options = checked_options(
             request.max_tokens, request.temperature, logprobs=request.logprobs, **request.options()
         )
@@ -167,7 +167,7 @@ class Service:
         request = requests.parsed(requests.EmbeddingRequest, body)
         if not isinstance(self._model, EmbeddingModel):
             raise Refusal(400, f"{self._name} gives no embeddings; serve an embedding model for those")
-        encoder = self._model._encoder
+        encoder = self._model.encoder
         if request.dimensions not in (None, encoder.width):
             raise Refusal(400, f"dimensions can only be {encoder.width} with this model", "dimensions")
         return request, encoder.ids(requests.listed(request.input), request.truncate)

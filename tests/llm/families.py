@@ -151,7 +151,7 @@ def check_serving(model, logits):
         return [prompt + reply.ids for prompt, reply in zip(prompts, replies)]
 
     def tokens_fed(prompts, count):
-        runner, forward, fed = model._engine.runner, model._engine.runner.forward, []
+        runner, forward, fed = model.engine.runner, model.engine.runner.forward, []
         runner.forward = lambda step: fed.extend(len(span.ids) for span in step.spans) or forward(step)
         model.complete(prompts, count)
         del runner.forward
@@ -166,6 +166,6 @@ def check_serving(model, logits):
         length = len(sequences[0].ids)
         return [[(id + (i > length % 2)) % VOCABULARY for i, id in enumerate(whole[length:][:3])]]
 
-    model._engine.drafter = drafter = Drafter(guess)
+    model.engine.drafter = drafter = Drafter(guess)
     assert checked(turns[:1], 12) == [whole]
     assert 0 < drafter.accepted < drafter.guessed

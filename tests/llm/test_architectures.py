@@ -106,7 +106,7 @@ def test_saved_as_gguf(saved, tmp_path, caplog, family):
 def test_serving_with_windows_and_recurrent_states(saved, family):
     folder, reference = saved[family]
     model = cw.llm.load(folder, context=4096, precision="exact")
-    assert model._engine.scheduler.limits.window_pages or model._engine.scheduler.limits.slots
+    assert model.engine.scheduler.limits.window_pages or model.engine.scheduler.limits.slots
     check_serving(model, partial(logits, reference))
     assert_logits(model.logits(IDS * 14), logits(reference, IDS * 14), 1e-3)  # in two steps
 

@@ -30,7 +30,7 @@ def load(path, context=512, **options):
 
 
 def all_pages_are_free(model):
-    return model._engine.scheduler.pool.available == model._engine.scheduler.pool.count
+    return model.engine.scheduler.pool.available == model.engine.scheduler.pool.count
 
 
 @pytest.mark.parametrize("context", [512, 96])
@@ -40,7 +40,7 @@ def test_a_batch_gives_what_each_gives_alone(path, context):
     assert [(r.ids, r.finish, r.prompt_tokens) for r in replies] == [
         (ids, "length", len(prompt)) for ids, prompt in zip(GREEDY, PROMPTS)
     ]
-    assert (model._engine.steps == 30) == (context == 512)
+    assert (model.engine.steps == 30) == (context == 512)
     alone = [model.generate(prompt, 6, **SAMPLED, seed=5 + i) for i, prompt in enumerate(PROMPTS)]
     assert [reply.ids for reply in model.complete(PROMPTS, 6, **SAMPLED, seed=5)] == alone
     assert all_pages_are_free(model)
@@ -51,7 +51,7 @@ def test_a_cancelled_neighbour_changes_nothing_and_frees_its_pages(path):
     kept, dropped = model.stream(PROMPTS[0], 30), model.stream(PROMPTS[2], 30)
     ids = [next(kept), *list(islice(dropped, 3))[:0], next(kept)]
     del dropped
-    assert len(model._engine.scheduler.sequences) == 1
+    assert len(model.engine.scheduler.sequences) == 1
     assert ids + list(islice(kept, 20)) == GREEDY[0][:22]
     del kept
     gc.collect()
@@ -68,7 +68,7 @@ def test_threads_share_steps(path):
 
     with ThreadPoolExecutor(len(PROMPTS)) as threads:
         assert list(threads.map(generate, PROMPTS)) == GREEDY
-    assert model._engine.steps < 45
+    assert model.engine.steps < 45
 
 
 def test_penalties_bias_and_logprobs(path):
@@ -98,7 +98,7 @@ def test_a_draft_changes_no_token(path, options):
     expected = plain.complete(prompts, 20, **options)
     model = load(path, draft=plain)
     assert model.complete(prompts, 20, **options) == expected
-    assert model._engine.steps < 12
+    assert model.engine.steps < 12
 
 
 def test_an_ngram_draft_copies_from_the_prompt(path):
@@ -106,7 +106,7 @@ def test_an_ngram_draft_copies_from_the_prompt(path):
     expected = load(path).generate(IDS, 8, **options)
     model = load(path, draft="ngram")
     assert model.generate(IDS, 8, **options) == expected
-    assert model._engine.drafter.accepted
+    assert model.engine.drafter.accepted
 
 
 def test_a_draft_with_another_vocabulary_is_refused(tmp_path):
@@ -144,4 +144,4 @@ def test_recordings_keep_to_their_memory(path, monkeypatch):
     model = load(path)
     monkeypatch.setattr(runner, "RECORDED_BYTES", 1)
     assert model.generate([1, 2, 3], 3) == TINY.greedy([1, 2, 3], 3)
-    assert len(model._engine.runner._recordings) == 2
+    assert len(model.engine.runner._recordings) == 2

@@ -33,12 +33,12 @@ def test_texts_that_share_rows_keep_to_themselves(model):
 
 
 def test_steps_of_one_shape_are_replayed_on_their_own_texts(model, monkeypatch):
-    monkeypatch.setattr(model._encoder, "_step_tokens", 8)
+    monkeypatch.setattr(model.encoder, "_step_tokens", 8)
     texts = [[2, first, 4, 5, 6, 7, 8, 3] for first in range(4, 8)] + [[2, 3]]
     means = np.array([states(ids).mean(0) for ids in texts])
     expected = means / np.linalg.norm(means, axis=1, keepdims=True)
     np.testing.assert_allclose(model.embed(texts), expected, atol=1e-5)
-    assert model._encoder._recorded[0] == ((1, 1, 8), False)
+    assert model.encoder._recorded[0] == ((1, 1, 8), False)
 
 
 @pytest.mark.parametrize(("pooling", "place"), [("cls_token", 0), ("lasttoken", -1)])

@@ -36,13 +36,13 @@ def model(path):
 @pytest.fixture
 def fed(model, monkeypatch):
     """The number of tokens in each chunk of a prompt."""
-    sizes, forward = [], model._engine.runner.forward
+    sizes, forward = [], model.engine.runner.forward
 
     def counting(step):
         sizes.extend(len(span.ids) for span in step.spans if len(span.ids) > 1)
         forward(step)
 
-    monkeypatch.setattr(model._engine.runner, "forward", counting)
+    monkeypatch.setattr(model.engine.runner, "forward", counting)
     return sizes
 
 
@@ -64,14 +64,14 @@ def test_a_chat_runs_only_its_new_tokens(model, fed):
     messages = [{"role": "user", "content": "hello"}]
     messages += [{"role": "assistant", "content": "".join(model.chat(messages, 3))}, messages[0]]
     second = list(model.chat(messages, 6))
-    model._engine.scheduler.reset()
+    model.engine.scheduler.reset()
     assert list(model.chat(messages, 6)) == second
     opening, continued, whole = fed
     assert continued <= whole - opening
 
 
 def test_a_long_prompt_runs_in_chunks(model, fed):
-    model._engine.scheduler.limits = model._engine.scheduler.limits._replace(tokens=12)
+    model.engine.scheduler.limits = model.engine.scheduler.limits._replace(tokens=12)
     assert_logits(model.logits(IDS * 3), Tiny().logits(IDS * 3))
     assert fed == [12, 12, 12]
 
@@ -112,7 +112,7 @@ def test_after_ctrl_c_anywhere_the_next_call_is_right(model, options):
                 if seen[place] <= 3 and (count := count + 1) >= interruption:
                     raise KeyboardInterrupt
 
-        model._engine.scheduler.reset()
+        model.engine.scheduler.reset()
         model.logits(other)
         sys.setprofile(hook)
         try:
@@ -147,8 +147,8 @@ def test_ctrl_c_in_another_call_leaves_a_reply_as_it_is_alone(
     """It arrives just before or just after a change to the reply's own state."""
     expected, real = model.complete(["hi"], 6, **options), getattr(kind, method)
     generation = model._generation("hi", checked_options(6, 0, **options), 0)
-    model._engine.submit([generation.sequence])
-    model._engine.wait(generation.sequence, 2)
+    model.engine.submit([generation.sequence])
+    model.engine.wait(generation.sequence, 2)
 
     def interrupted(*arguments):
         monkeypatch.setattr(kind, method, real)
@@ -159,7 +159,7 @@ def test_ctrl_c_in_another_call_leaves_a_reply_as_it_is_alone(
     monkeypatch.setattr(kind, method, interrupted)
     with pytest.raises(KeyboardInterrupt):
         model.generate(IDS, 10)
-    model._engine.wait(generation.sequence, 99)
+    model.engine.wait(generation.sequence, 99)
     assert [generation.reply()] == expected
 
 

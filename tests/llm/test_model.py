@@ -57,10 +57,10 @@ def test_an_end_token_ends_a_reply(model, end):
 
 
 def test_a_stop_string_ends_the_work_too(model):
-    steps = model._engine.steps
+    steps = model.engine.steps
     (reply,) = model.complete(["a"], None, regex="abcdefghijklmnopqrstuvwxyz", stop="cd")
     assert (reply.text, reply.ids, reply.finish) == ("ab", [*b"abcd"], "stop")
-    assert model._engine.steps - steps <= 6
+    assert model.engine.steps - steps <= 6
     assert list(model.stream("a", regex="é EN END.", stop=["END"])) == ["é", " ", "EN "]
     assert model.generate("a", regex="ab\n", stop="\n<|im_end|>", logit_bias={ID["<|im_end|>"]: 100}) == "ab"
     assert model.generate("a", regex="ab\n", stop="\nx") == "ab\n"
@@ -106,7 +106,7 @@ def test_complete_separates_reasoning_and_chat_shows_it(model):
 
 def test_sentencepieces_first_space_belongs_to_a_continuation_but_not_to_a_turn(model):
     text = tokenizer(SENTENCEPIECE)
-    model, says = cw.llm.Model(model._engine, text, text.ends), {"logit_bias": {text.encode("a")[0]: 100}}
+    model, says = cw.llm.Model(model.engine, text, text.ends), {"logit_bias": {text.encode("a")[0]: 100}}
     assert (model.generate("b", 2, **says), "".join(model.chat(HI, 2, **says))) == (" a a", "a a")
     assert model.chat_ids(HI) == [1, *text.encode("hi"), 2]
     assert "".join(model.chat(HI, regex=" ab c")) == " ab c"
@@ -114,7 +114,7 @@ def test_sentencepieces_first_space_belongs_to_a_continuation_but_not_to_a_turn(
 
 def test_a_broken_template_fails_only_chat(model):
     text = tokenizer(template="{% if")
-    broken = cw.llm.Model(model._engine, text, text.ends)
+    broken = cw.llm.Model(model.engine, text, text.ends)
     with pytest.raises(cw.FormatError, match="TemplateSyntaxError"):
         broken.chat(HI)
     assert broken.generate("x", 2) == model.generate("x", 2)

@@ -106,6 +106,6 @@ def test_structure_reasoning_and_scores(command, tmp_path):
 
 def test_without_a_chat_template(command, monkeypatch):
     text = tokenizer(template="")
-    monkeypatch.setattr(run, "load_model", lambda args: cw.llm.Model(loaded()._engine, text, text.ends))
+    monkeypatch.setattr(run, "load_model", lambda args: cw.llm.Model(loaded().engine, text, text.ends))
     assert command("-p", "hello")[1] == loaded().generate("hello", 5) + "\n"
     assert "no chat template" in command()[2]

@@ -26,7 +26,7 @@ def test_a_saved_folder_is_the_same_model(tmp_path):
     model.save(tmp_path / "tiny.gguf")
     saved = cw.llm.load(tmp_path / "tiny.gguf", precision="exact")
     assert_logits(saved.logits(IDS), tiny.logits(IDS, rounding("q8_0")))
-    assert (saved.tokenize(TEXT), saved._ends) == (model.tokenize(TEXT), model._ends)
+    assert (saved.tokenize(TEXT), saved.ends) == (model.tokenize(TEXT), model.ends)
     metadata = cw.load_gguf(tmp_path / "tiny.gguf").metadata
     keys = "llama.feed_forward_length", "tokenizer.ggml.pre", "tokenizer.chat_template", "general.file_type"
     assert [metadata[key] for key in keys] == [HIDDEN, "gpt-2", CHATML, 7]

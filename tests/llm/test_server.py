@@ -94,7 +94,7 @@ def until(condition):
 @contextmanager
 def paused():
     """No step runs meanwhile."""
-    with loaded()._engine._lock:
+    with loaded().engine._lock:
         yield
 
 
@@ -131,7 +131,7 @@ def test_a_chat_whole_and_streamed(client):
         assert (choice.finish_reason, deltas[0].delta.role) == (reply.finish, "assistant")
         for scores in choice.logprobs.content, [score for d in deltas for score in d.logprobs.content]:
             assert [score.logprob for score in scores] == pytest.approx(reply.logprobs, abs=1e-4)
-            assert [bytes(score.bytes) for score in scores] == list(map(loaded()._tokenizer.piece, reply.ids))
+            assert [bytes(score.bytes) for score in scores] == list(map(loaded().tokenizer.piece, reply.ids))
             assert {len(score.top_logprobs) for score in scores} == {2}
     for chunk in *chunks, last:
         ChatCompletionChunk.model_validate(chunk.to_dict())
@@ -182,10 +182,10 @@ def test_echo_scores_the_prompt_and_the_end_token(client, count):
 )
 def test_offsets_point_into_the_text(adds, prompt, offsets):
     """A tokenizer can add a BOS token and a space, and the reply's control tokens are not shown."""
-    real = loaded()._tokenizer
+    real = loaded().tokenizer
     tokenizer = replace(real, add_bos=adds, encode=lambda text: real.encode(" " * adds + text))
     fields = {"max_tokens": 2, "echo": True, "logprobs": 0, "logit_bias": {str(ID["<|im_start|>"]): 100}}
-    with serving(cw.llm.Model(loaded()._engine, tokenizer, frozenset())) as (_, client):
+    with serving(cw.llm.Model(loaded().engine, tokenizer, frozenset())) as (_, client):
         (choice,) = client.completions.create(**TEXT, prompt=prompt, **fields).choices
     assert (choice.logprobs.text_offset, len(choice.text)) == (offsets, offsets[-1])
 
@@ -252,13 +252,13 @@ def test_texts_are_embedded_a_few_at_a_time_and_a_fault_is_the_servers(tmp_path,
         assert (counts, [item.index for item in data]) == ([2, 2, 1], [0, 1, 2, 3, 4])
         np.testing.assert_allclose([item.embedding for item in data], expected, atol=1e-6)
         assert metric(client, "cera_prompt_tokens_total") == sum(map(len, tiny_bert.IDS))
-        monkeypatch.setattr(model._encoder._network, "types", model._encoder._network.types * np.nan)
+        monkeypatch.setattr(model.encoder._network, "types", model.encoder._network.types * np.nan)
         with pytest.raises(openai.InternalServerError, match="NaN"):
             client.embeddings.create(model="tiny", input="play")
 
 
 def test_a_model_without_a_vocabulary():
-    with serving(cw.llm.Model(loaded()._engine, None, frozenset())) as (_, client):
+    with serving(cw.llm.Model(loaded().engine, None, frozenset())) as (_, client):
         chunks = client.completions.create(**TEXT, prompt=[1, 2], max_tokens=3, stream=True)
         assert [id for chunk in chunks for id in chunk.choices[0].token_ids] == Tiny().greedy([1, 2], 3)
         with pytest.raises(openai.BadRequestError, match="no tokenizer"):
@@ -346,7 +346,7 @@ def test_limits_answer_while_the_engine_is_busy(client, monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_is_cancelled(client, stream):
-    sequences = loaded()._engine.scheduler.sequences
+    sequences = loaded().engine.scheduler.sequences
     with paused():
         connection = HTTPConnection("127.0.0.1", urlsplit(str(client.base_url)).port)
         connection.request(
@@ -411,7 +411,7 @@ def test_a_reply_that_outlasts_the_shutdown_gets_an_error(caplog):
         server.config.timeout_graceful_shutdown = 0
         with paused(), ThreadPoolExecutor(1) as thread:
             reply = thread.submit(client.completions.create, **ENDLESS)
-            until(lambda: loaded()._engine.scheduler.sequences)
+            until(lambda: loaded().engine.scheduler.sequences)
             server.should_exit = True
             with pytest.raises(openai.InternalServerError, match=r"503.*shutting down"):
                 reply.result()

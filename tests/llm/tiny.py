@@ -198,7 +198,7 @@ def assert_logits(actual, expected, bound=1e-4):
 
 def decoded(model, prompt, rest):
     """The logits that generation sees one token at a time, when it is made to take the given tokens."""
-    runner, rows = model._engine.runner, []
+    runner, rows = model.engine.runner, []
 
     class Follow:
         def mask(self):
@@ -210,5 +210,5 @@ def decoded(model, prompt, rest):
         def accept(self, id):
             assert id == rest[len(rows) - 1]
 
-    model._engine.run([Sequence(prompt, len(rest), constraint=Follow())])
+    model.engine.run([Sequence(prompt, len(rest), constraint=Follow())])
     return np.stack(rows)

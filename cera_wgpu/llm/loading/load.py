@@ -56,24 +56,22 @@ def load(
     drafter = Drafter(None) if draft else None
     if isinstance(draft, Model):
         _check_draft(draft, checkpoint, tokenizer)
-        drafter = Drafter(draft._engine.continuations)
+        drafter = Drafter(draft.engine.continuations)
     engine = assembled(checkpoint, device, precision, cache_dtype, context, drafter)
     return Model(engine, tokenizer, files.ends, files)
 
 
 def _check_draft(draft: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:
     """Models of one family can pad the same vocabulary to different sizes."""
-    if tokenizer and draft._tokenizer:
-        theirs = draft._tokenizer.tokens
+    if tokenizer and draft.tokenizer:
+        theirs = draft.tokenizer.tokens
         for id, token in tokenizer.tokens.items():
             if theirs.get(id, token) != token:
                 raise FormatError(
                     f"the draft has another vocabulary: its token {id} is {theirs[id]!r:.80}, "
                     f"not {token!r:.80}"
                 )
-    elif (table := checkpoint.tensors.get("token_embd.weight")) and table.shape[
-        0
-    ] != draft._engine.vocabulary:
+    elif (table := checkpoint.tensors.get("token_embd.weight")) and table.shape[0] != draft.engine.vocabulary:
         raise FormatError(
-            f"the draft has another vocabulary, of {draft._engine.vocabulary} tokens and not {table.shape[0]}"
+            f"the draft has another vocabulary, of {draft.engine.vocabulary} tokens and not {table.shape[0]}"
         )
