@@ -218,7 +218,7 @@ def test_a_common_start_is_computed_once():
     assert engine.runner.fed == len(start) + 3 * 2
 
 
-@pytest.mark.parametrize("layers", [{}, {"slots": 8}, {"window": 6, "window_pages": 30}], ids=str)
+@pytest.mark.parametrize("layers", [{}, {"slots": 16}, {"window": 6, "window_pages": 30}], ids=str)
 def test_only_equal_cache_keys_share(layers):
     engine, prompt = engine_of(pages=60, tokens=64, **layers), [1, 2, 0] * 6
     engine.run(together := [Sequence(prompt, 1, cache_key=key) for key in ("a", "b")])
