@@ -15,8 +15,8 @@ from workers import Job
 import cera_wgpu as cw
 from cera_wgpu.kernels.cache import PAGE, Heads
 from cera_wgpu.kernels.staged import Tiled
-from cera_wgpu.nn.batch import Batch, Span
-from cera_wgpu.nn.paged import paged_attention
+from cera_wgpu.model_ops.batch import Batch, Span
+from cera_wgpu.model_ops.paged import paged_attention
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning.attention import AttentionLayer
 from cera_wgpu.planning.problem import Choice, Problem

@@ -14,11 +14,11 @@ from cera_wgpu.planning.attention_defaults import AttentionChoice, choices
 BOUNDS = {"exact": 1e-5, "fast": 5e-3}
 
 
-def reference(q, k, v, keep=True, added=0.0, scale=None, softcap=None, sinks=None):
+def reference(q, k, v, keep=True, added=0.0, scale=None, sinks=None):
     """For (..., heads, tokens, size). What is not kept cannot reach the result, even if it is NaN."""
     k, v = (a.astype(np.float64).repeat(q.shape[-3] // a.shape[-3], axis=-3) for a in (k, v))
     scores = q.astype(np.float64) @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    scores = np.where(keep, (softcap * np.tanh(scores / softcap) if softcap else scores) + added, -np.inf)
+    scores = np.where(keep, scores + added, -np.inf)
     largest = scores.max(axis=-1, keepdims=True, initial=-1e300)
     weights = np.exp(scores - largest)
     total = weights.sum(axis=-1, keepdims=True) + (

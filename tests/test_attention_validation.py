@@ -21,11 +21,11 @@ GPUS = {
 }
 FORMS = [
     AttentionForm(Heads(128, "f16"), "paged"),
-    AttentionForm(Heads(64, "q8_0"), "paged", softcap=True, sinks=True),
+    AttentionForm(Heads(64, "q8_0"), "paged", sinks=True),
     AttentionForm(Heads(80, "f16"), "dense", "explicit", I32, shifted=True),
     AttentionForm(Heads(18, "f16"), "dense", "explicit", F16, aligned=False),
     AttentionForm(Heads(256, "f16"), "paged"),
-    AttentionForm(Heads(512, "f32"), "running"),
+    AttentionForm(Heads(512, "f32"), "paged"),
 ]
 
 

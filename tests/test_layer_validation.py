@@ -13,8 +13,8 @@ KERNELS = [
     DeltaRule(key_size=256, value_size=100, parts=4, tokens=4),
     GatedNorm(size=100),
     AddNormed(size=2560, width=256),
-    Append(Heads(512, "f16"), "paged", Preparation(True, "halves", 512, value_norm=True, given="q"), rows=2),
-    Append(Heads(96, "q8_0"), "paged", Preparation(False, "halves", 72, two_ropes=True), rows=1),
+    Append(Heads(512, "f16"), Preparation(True, "halves", 512, value_norm=True, given="q"), rows=2),
+    Append(Heads(96, "q8_0"), Preparation(False, "halves", 72, offsets=True), rows=1),
 ]
 
 

@@ -75,7 +75,7 @@ def test_a_wrong_candidate_is_excluded_however_fast(fresh, monkeypatch):
 
 def test_a_workload_of_several_sequences_agrees_with_the_default_kernel(device, monkeypatch):
     monkeypatch.setattr("cera_wgpu.tuning.workload.MOST_COPIES", 2)
-    form = AttentionForm(Heads(16, "f32"), "paged", softcap=True, sinks=True)
+    form = AttentionForm(Heads(16, "f32"), "paged", sinks=True)
     problem = AttentionProblem(form, 3, 0, 2, 1, 100, False, Preparation(True, "halves", 8))
     assert attention_workload(problem, device).excess() <= 1
 

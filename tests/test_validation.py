@@ -14,7 +14,7 @@ import cera_wgpu as cw
 from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.table import lookup
 from cera_wgpu.kernels.operands import Form, Operand
-from cera_wgpu.nn.experts import expert_mlp, route
+from cera_wgpu.model_ops.experts import expert_mlp, route
 from cera_wgpu.planning import defaults
 from cera_wgpu.planning.problem import Problem
 from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits

@@ -8,7 +8,7 @@ from cera_wgpu.cli.selftest_survey import Case, Check, Inputs, cover
 from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.kernels.attention import AttentionForm
 from cera_wgpu.kernels.cache import CACHE_DTYPES, Heads, Preparation
-from cera_wgpu.nn.batch import FEW_TOKENS
+from cera_wgpu.model_ops.batch import FEW_TOKENS
 from cera_wgpu.planning.attention_defaults import AttentionProblem
 from cera_wgpu.planning.attention_space import name_of
 from cera_wgpu.runtime.device import Device

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from cera_wgpu.cli.selftest_survey import RMS, Case, Check, Inputs, against
 from cera_wgpu.formats.table import F32, I32
-from cera_wgpu.nn.batch import Batch, Span, mutable
-from cera_wgpu.nn.experts import expert_mlp, route
-from cera_wgpu.nn.joins import add_normed
-from cera_wgpu.nn.recurrent import gated_delta_rule, short_conv
-from cera_wgpu.nn.sampling import CHOSEN, RowSettings, encoded, sample
+from cera_wgpu.model_ops.batch import Batch, Span
+from cera_wgpu.model_ops.buffers import mutable
+from cera_wgpu.model_ops.experts import expert_mlp, route
+from cera_wgpu.model_ops.joins import add_normed
+from cera_wgpu.model_ops.recurrent import gated_delta_rule, short_conv
+from cera_wgpu.model_ops.sampling import CHOSEN, RowSettings, encoded, sample
 from cera_wgpu.tensor import Tensor, array
 from cera_wgpu.tuning.reference import BOUNDS, normed, row_error, silu, softmax
 

@@ -18,7 +18,6 @@ class AttentionForm:
     layout: BatchLayout
     rule: Literal["none", "causal", "explicit"] = "causal"
     mask: Format | None = None  # of an explicit mask: i32 keeps, and floats are added
-    softcap: bool = False
     sinks: bool = False
     shifted: bool = False  # the values were scaled into f16's range
     aligned: bool = True  # the output's rows are whole vectors of four

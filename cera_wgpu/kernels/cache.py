@@ -10,7 +10,7 @@ PAGE = 32  # tokens
 LARGEST_HEAD = 512
 CACHE_DTYPES = ("f32", "f16", "q8_0")
 
-BatchLayout = Literal["paged", "running", "dense"]
+BatchLayout = Literal["paged", "dense"]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Preparation:
     norm: bool
     pairing: str | None
     rotary: int
-    two_ropes: bool = False  # the word before a sequence's block table says which it uses
+    offsets: bool = False  # the word before a sequence's block table is added to its positions
     value_norm: bool = False  # v is normalized too, without a weight
     given: Literal["qkv", "qk", "q"] = "qkv"  # without v, it is the raw k; without k, the cache has both
 
@@ -62,7 +62,6 @@ class Preparation:
 @dataclass(frozen=True)
 class Append(BuiltIn):
     heads: Heads
-    layout: BatchLayout
     preparation: Preparation
     rows: int
 
@@ -113,6 +112,11 @@ class Rotate(BuiltIn):
 @dataclass(frozen=True)
 class Advance(BuiltIn):
     template = "attention/advance.wgsl"
+
+
+@dataclass(frozen=True)
+class Describe(BuiltIn):
+    template = "attention/describe.wgsl"
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ from itertools import accumulate
 from math import prod
 
 from cera_wgpu.errors import FormatError, ShapeError
-from cera_wgpu.formats.table import F32
-from cera_wgpu.kernels.cache import Preparation
-from cera_wgpu.nn.batch import FEW_TOKENS
+from cera_wgpu.formats.table import F32, I32
+from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.kernels.cache import PAGE, Describe, Preparation
+from cera_wgpu.model_ops.batch import FEW_TOKENS
+from cera_wgpu.model_ops.buffers import in_one_binding
 from cera_wgpu.nn.cache import KVCache
-from cera_wgpu.nn.checks import amount, count, in_one_binding, tokens_in
+from cera_wgpu.nn.checks import amount, count, tokens_in
 from cera_wgpu.nn.rope import Rope
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
@@ -41,18 +43,16 @@ def attention(
     """
     if not isinstance(cache, KVCache) or not isinstance(rope, Rope | None):
         raise FormatError(f"attention needs a KVCache and a Rope or None, got {type(cache)} and {type(rope)}")
-    heads = cache._heads
-    if count("layer", layer, 0) >= len(cache._layers):
-        raise ShapeError(f"layer {layer} is out of range for a cache of {len(cache._layers)} layers")
-    if rope and rope._head_size != heads.size:
-        raise ShapeError(
-            f"the RoPE is for heads of {rope._head_size}, and the cache for heads of {heads.size}"
-        )
-    effect(partial(cache._check_room, tokens_in(q)))
-    operands = q, k, v, gains, rope and rope._turns, cache._layers[layer], cache._position
+    heads = cache.heads
+    if count("layer", layer, 0) >= len(cache.layers):
+        raise ShapeError(f"layer {layer} is out of range for a cache of {len(cache.layers)} layers")
+    if rope and rope.size != heads.size:
+        raise ShapeError(f"the RoPE is for heads of {rope.size}, and the cache for heads of {heads.size}")
+    effect(partial(cache.check_room, tokens_in(q)))
+    operands = q, k, v, gains, rope and rope.turns, cache.layers[layer], cache.table
     scale = heads.size**-0.5 if scale is None else amount("scale", scale)
-    settings = AttentionLayer(heads, cache._kv_heads, scale, amount("eps", eps))
-    preparation = Preparation(gains is not None, rope._pairing if rope else None, heads.size if rope else 0)
+    settings = AttentionLayer(heads, cache.kv_heads, scale, amount("eps", eps))
+    preparation = Preparation(gains is not None, rope.pairing if rope else None, heads.size if rope else 0)
     result: Tensor = launch(_plan, operands, settings, preparation, cache.context)
     return result
 
@@ -65,13 +65,13 @@ def _plan(
     gains: View | None,
     turns: View | None,
     cache: View,
-    position: View,
+    table: View,
     layer: AttentionLayer,
     preparation: Preparation,
     context: int,
 ) -> View:
     size = layer.heads.size
-    views = {"qkv": _side_by_side(plan, q, k, v, size, layer.kv_heads), "cache": cache, "position": position}
+    views = {"qkv": _side_by_side(plan, q, k, v, size, layer.kv_heads), "cache": cache, "batch": table}
     if turns:
         views["turns"] = turns
     if gains:
@@ -82,8 +82,12 @@ def _plan(
     views = {name: in_one_binding(view) for name, view in views.items()}
     tokens = q.shape[0]
     singles = tokens if tokens <= FEW_TOKENS else 0
+    if tokens > FEW_TOKENS:  # which is all that the cache's own table describes
+        vectors = tokens + 1 + ceil_div(context, 4 * PAGE)
+        views["batch"] = plan.tensor(I32, (4 * vectors,))
+        plan.launch_each(Describe(), vectors, {"next": table, "batch": views["batch"]}, {"tokens": tokens})
     shape = BatchShape(tokens, singles, int(not singles), context, tokens == 1)
-    out = append_and_attend(plan, views, layer, shape, "running", preparation, context)
+    out = append_and_attend(plan, views, layer, shape, preparation)
     return out.reshaped(tokens, out.shape[1] // size, size) if len(q.shape) == 3 else out
 
 

@@ -4,13 +4,16 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cera_wgpu.errors import DeviceError, FormatError, LimitError, ShapeError
 from cera_wgpu.formats.table import F16, F32, I32, lookup
-from cera_wgpu.kernels.cache import LARGEST_HEAD, Advance, Heads
-from cera_wgpu.nn.batch import mutable, overwrite
+from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.kernels.cache import LARGEST_HEAD, PAGE, Advance, Heads
+from cera_wgpu.model_ops.batch import FEW_TOKENS
+from cera_wgpu.model_ops.buffers import mutable, overwrite
+from cera_wgpu.model_ops.paged import check_cache_size
 from cera_wgpu.nn.checks import count
-from cera_wgpu.nn.paged import check_cache_size
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.views import View
@@ -40,19 +43,20 @@ class KVCache:
     ) -> None:
         if lookup(dtype) not in (F16, F32):
             raise FormatError(f"a KV cache is 'f16' or 'f32', got {dtype!r}")
-        self._heads = Heads(count("head_size", head_size), lookup(dtype).name)
+        self.heads = Heads(count("head_size", head_size), lookup(dtype).name)
         kv_heads, context = count("kv_heads", kv_heads), count("context", context)
-        self._kv_heads, self._context = kv_heads, context
+        self.kv_heads, self._context = kv_heads, context
         device = resolve_device(device)
         if head_size > LARGEST_HEAD or context > LONGEST_CONTEXT:
             raise LimitError(
                 f"a KV cache takes a head size up to {LARGEST_HEAD} and a context up to {LONGEST_CONTEXT}, "
                 f"got {head_size} and {context}"
             )
-        check_cache_size(device, self._heads, kv_heads, context, step=1)
-        words = context * self._heads.token_bytes(kv_heads) // 4
-        self._layers = [mutable(device, I32, words) for _ in range(count("layers", layers))]
-        self._position = array([0], device=device)
+        check_cache_size(device, self.heads, kv_heads, context, step=1)
+        words = context * self.heads.token_bytes(kv_heads) // 4
+        self.layers = [mutable(device, I32, words) for _ in range(count("layers", layers))]
+        # A Batch's table for the next few tokens. The pages follow each other, so token i lies in slot i.
+        self.table = array(np.append(_next_tokens(0), np.arange(ceil_div(context, PAGE))), device=device)
         self._length = 0
 
     @property
@@ -69,7 +73,7 @@ class KVCache:
         """Keeps the first `tokens` of those that `attention` last wrote."""
         tokens = count("tokens", tokens, 0)
         effect(partial(self._count, tokens))
-        launch(_plan_advance, (self._position,), tokens)
+        launch(_plan_advance, (self.table,), tokens)
 
     def truncate(self, length: int = 0) -> None:
         """Forgets all but the first `length` tokens."""
@@ -77,21 +81,26 @@ class KVCache:
             raise DeviceError("a KV cache cannot be truncated inside a compiled function")
         if count("length", length, 0) > self._length:
             raise ShapeError(f"cannot truncate a cache of {self._length} tokens to {length}")
-        overwrite(self._position, np.array([length], np.int32).data)
+        overwrite(self.table, _next_tokens(length).data)
         self._length = int(length)
 
-    def _check_room(self, tokens: int) -> None:
+    def check_room(self, tokens: int) -> None:
+        """Raises unless so many more tokens fit."""
         if self._length + tokens > self._context:
             raise LimitError(
                 f"{tokens} tokens after {self._length} exceed the cache's context of {self._context}"
             )
 
     def _count(self, tokens: int) -> Callable[[], None]:
-        self._check_room(tokens)
+        self.check_room(tokens)
         undo = partial(setattr, self, "_length", self._length)
         self._length += tokens
         return undo
 
 
-def _plan_advance(plan: Builder, position: View, tokens: int) -> None:
-    plan.launch(Advance(), 1, {"position": position}, {"tokens": tokens})
+def _next_tokens(length: int) -> NDArray[np.int32]:
+    return np.array([(length + i, 4 * FEW_TOKENS, 0, 0) for i in range(FEW_TOKENS)], np.int32).ravel()
+
+
+def _plan_advance(plan: Builder, table: View, tokens: int) -> None:
+    plan.launch_each(Advance(), FEW_TOKENS, {"batch": table}, {"tokens": tokens})

@@ -2,9 +2,8 @@
 
 from numbers import Integral, Real
 
-from cera_wgpu.errors import FormatError, LimitError, ShapeError
+from cera_wgpu.errors import FormatError, ShapeError
 from cera_wgpu.formats import host
-from cera_wgpu.planning.views import View
 from cera_wgpu.tensor import Operand, Tensor
 
 
@@ -23,9 +22,3 @@ def amount(name: str, value: object, least: float = 0.0) -> float:
 def tokens_in(x: Operand) -> int:
     """The size of the first axis, or 0 if there is none."""
     return sum((x if isinstance(x, Tensor) else host.numbers(x)).shape[:1])
-
-
-def in_one_binding(view: View) -> View:
-    if view.cut():
-        raise LimitError(f"a Tensor of shape {view.shape} exceeds one binding; pass fewer tokens at a time")
-    return view

@@ -1,11 +1,10 @@
 """RMS norm, alone and ahead of a matmul."""
 
-from cera_wgpu.errors import ShapeError
+from cera_wgpu.model_ops.fused import check_norm, plan_normed_gated
 from cera_wgpu.nn.checks import amount
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.ops.linear import arrange
-from cera_wgpu.ops.swiglu import fusable, plan_gated
 from cera_wgpu.planning import rows
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.matmul import Options, multiply
@@ -43,12 +42,6 @@ def normed_swiglu(
     return result
 
 
-def check_norm(x: View, weight: View) -> None:
-    checks.floats(x=x, gains=weight)
-    if not x.shape or weight.shape != x.shape[-1:]:
-        raise ShapeError(f"gains must have the shape of x's last axis, got {weight.shape} and {x.shape}")
-
-
 def _plan_norm(plan: Builder, x: View, weight: View, eps: float) -> View:
     check_norm(x, weight)
     return rows.rms_norm(plan, x, weight, eps)
@@ -60,16 +53,4 @@ def _plan_linear(
     check_norm(x, norm)
     out, views = arrange(plan, x, {"w": w}, bias)
     multiply(plan, views, Options(fast=fast, norm=Norm(norm, eps)))
-    return out
-
-
-def plan_normed_gated(
-    plan: Builder, x: View, norm: View, gate: View, up: View, activation: str, eps: float, fast: bool
-) -> View:
-    """act(gate(n)) * up(n) of the normed x."""
-    check_norm(x, norm)
-    if not fusable(plan, gate, up):
-        return plan_gated(plan, rows.rms_norm(plan, x, norm, eps), gate, up, activation, fast)
-    out, views = arrange(plan, x, {"gate": gate, "up": up})
-    multiply(plan, views, Options(activation, fast, Norm(norm, eps)))
     return out

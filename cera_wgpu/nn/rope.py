@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.formats.table import F32
 from cera_wgpu.kernels.cache import Rotate
-from cera_wgpu.nn.checks import amount, count, in_one_binding, tokens_in
+from cera_wgpu.model_ops.buffers import in_one_binding
+from cera_wgpu.model_ops.rope import POSITIONS, Rotation, base_frequencies, llama3_divisors
+from cera_wgpu.nn.checks import amount, count, tokens_in
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
@@ -18,11 +19,10 @@ from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Operand, Tensor, array
 
-POSITIONS = 1 << 24
 LARGEST_HEAD = 1 << 14
 
 
-class Rope:
+class Rope(Rotation):
     """Rotates pair i of a head by position * base ** (-2i / head_size).
 
     `pairing` is "adjacent" (elements 2i and 2i + 1) or "halves" (i and i + head_size / 2). `scaling` is
@@ -45,49 +45,21 @@ class Rope:
             raise LimitError(f"RoPE takes a head size up to {LARGEST_HEAD}, got {head_size}")
         if pairing not in ("adjacent", "halves"):
             raise FormatError(f"unknown RoPE pairing {pairing!r}; it is 'adjacent' or 'halves'")
-        frequencies = amount("base", base, 1e-30) ** (-np.arange(0, head_size, 2) / head_size)
+        frequencies = base_frequencies(int(head_size), amount("base", base, 1e-30))
         if scaling is not None:
-            frequencies = _scaled(frequencies, scaling)
-        self._turns = array(_turns(frequencies), device=device)
-        self._head_size, self._pairing = int(head_size), pairing
+            frequencies /= _divisors(frequencies, scaling)
+        super().__init__(frequencies, pairing, device)
 
     def __call__(self, x: Operand, position: int = 0) -> Tensor:
         """Returns x, of shape (tokens, heads, head_size), rotated. Its first token is at `position`."""
         if count("position", position, 0) + tokens_in(x) > POSITIONS:
             raise LimitError(f"RoPE takes positions below {POSITIONS}, got {position}")
-        first = array([position], device=self._turns.device)
-        result: Tensor = launch(_plan, (x, self._turns, first), self._head_size, self._pairing)
+        first = array([position], device=self.turns.device)
+        result: Tensor = launch(_plan, (x, self.turns, first), self.size, self.pairing)
         return result
 
 
-class ModelRope(Rope):
-    """A RoPE of any frequencies, whose rotated pairs are also multiplied by `magnitude`.
-
-    With a second row of frequencies, that is for the sequences of more than `switch` tokens.
-    """
-
-    def __init__(
-        self, frequencies: NDArray[Any], magnitude: float, pairing: str, device: Device, switch: int = 0
-    ) -> None:
-        self._turns = array(np.concatenate([_turns(row, magnitude) for row in frequencies]), device=device)
-        self._head_size, self._pairing, self.switch = 2 * frequencies.shape[1], pairing, switch
-
-
-def _turns(frequencies: NDArray[Any], magnitude: float = 1.0) -> NDArray[Any]:
-    """The table that templates/attention/turn.wgsl reads."""
-    angles = np.outer(np.outer([1, 1 << 8, 1 << 16], np.arange(256)), frequencies)
-    table = np.stack([np.cos(angles), np.sin(angles)], axis=-1)
-    table[:256] *= magnitude
-    return table
-
-
-def llama3_divisors(frequencies: NDArray[Any], factor: float, low: float, high: float, context: float) -> Any:
-    """Pairs that turn under `low` times in the context are slowed by the factor, and none above `high`."""
-    kept = np.interp(context * frequencies / (2 * np.pi), [low, high], [0, 1])
-    return 1 / (kept + (1 - kept) / factor)
-
-
-def _scaled(frequencies: NDArray[Any], scaling: Mapping[str, Any]) -> NDArray[Any]:
+def _divisors(frequencies: NDArray[Any], scaling: Mapping[str, Any]) -> Any:
     def field(name: str) -> float:
         return amount(f"the RoPE scaling's {name}", scaling.get(name), 1e-30)
 
@@ -95,17 +67,17 @@ def _scaled(frequencies: NDArray[Any], scaling: Mapping[str, Any]) -> NDArray[An
         raise FormatError(f"a RoPE scaling is a mapping with a 'type', got {scaling!r}")
     kind = scaling.get("type")
     if kind == "linear":
-        return np.asarray(frequencies / field("factor"))
+        return field("factor")
     if kind == "llama3":
         names = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
-        return np.asarray(frequencies / llama3_divisors(frequencies, *map(field, names)))
+        return llama3_divisors(frequencies, *map(field, names))
     if kind == "divisors":
         if not isinstance(given := scaling.get("divisors"), Iterable):
             raise FormatError(f"RoPE needs a list of divisors, got {given!r}")
         divisors = [amount("a RoPE divisor", divisor, 1e-30) for divisor in given]
         if len(divisors) != len(frequencies):
             raise ShapeError(f"RoPE needs {len(frequencies)} divisors, got {len(divisors)}")
-        return np.asarray(frequencies / divisors)
+        return divisors
     raise FormatError(f"unknown RoPE scaling {kind!r}; the scalings are linear, llama3 and divisors")
 
 

@@ -6,7 +6,7 @@ from math import e, log2
 from cera_wgpu.formats.table import F32
 from cera_wgpu.kernels.attention import AttentionForm, Combine, Decode
 from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.kernels.cache import Append, BatchLayout, Heads, Preparation
+from cera_wgpu.kernels.cache import Append, Heads, Preparation
 from cera_wgpu.planning.attention_choice import attention_choice
 from cera_wgpu.planning.attention_defaults import AttentionChoice, AttentionProblem
 from cera_wgpu.planning.builder import Bindings, Builder, Parameters
@@ -35,7 +35,6 @@ class AttentionLayer:
     scale: float
     eps: float = 1e-5  # of the norm of q and k
     window: int | None = None  # the latest tokens that a query sees, itself included
-    softcap: float | None = None
     fast: bool = False
 
 
@@ -74,32 +73,28 @@ def append_and_attend(
     views: dict[str, View],
     layer: AttentionLayer,
     shape: BatchShape,
-    layout: BatchLayout,
     preparation: Preparation,
-    context: int = UNBOUNDED,
 ) -> View:
     """Returns causal attention of shape (tokens, heads * head size).
 
-    `views` has `qkv`, an f32 matrix with a token's heads of q, k and v side by side; `cache`; what the layout
-    reads (`batch` or `position`); and where they apply `turns`, `norm` and `sinks`.
+    `views` has `qkv`, an f32 matrix with a token's heads of q, k and v side by side; `cache`; `batch`, a
+    Batch's table; and where they apply `turns`, `norm` and `sinks`.
     """
     heads, tokens = layer.heads, shape.tokens
     count = views["qkv"].shape[1] // heads.size - (len(preparation.given) - 1) * layer.kv_heads
     out = plan.tensor(F32, (tokens, count * heads.size))
     if not tokens:
         return out
-    form = AttentionForm(
-        heads, layout, softcap=bool(layer.softcap), sinks="sinks" in views, aligned=heads.size % 4 == 0
-    )
+    form = AttentionForm(heads, "paged", sinks="sinks" in views, aligned=heads.size % 4 == 0)
     bindings: dict[str, View | int] = {**views, "out": out}
     parameters: dict[str, int | float] = {f"{name}_base": view.base for name, view in views.items()}
     parameters |= {
         "tokens": tokens,
         "length": tokens,
-        "context": context,
+        "context": UNBOUNDED,
         "window": layer.window or UNBOUNDED,
     }
-    parameters |= {"scale": layer.scale * log2(e), "eps": layer.eps, "softcap": layer.softcap or 0.0}
+    parameters |= {"scale": layer.scale * log2(e), "eps": layer.eps}
     parameters |= {"qkv_stride": views["qkv"].strides[0], "out_base": 0, "out_size": heads.size}
     parameters |= {"out_stride0": 0, "out_stride1": heads.size, "out_stride2": out.shape[1]}
     depth = min(shape.depth, layer.window or UNBOUNDED)
@@ -111,9 +106,7 @@ def append_and_attend(
 
     bindings["queries"] = plan.scratch(32 * tokens * count * heads.octets)
     row_tiles = ceil_div(singles.ratio, max(min(1024 // heads.pitch, 8), 1))
-    append = Append(
-        heads=heads, layout=layout, preparation=preparation, rows=ceil_div(singles.ratio, row_tiles)
-    )
+    append = Append(heads=heads, preparation=preparation, rows=ceil_div(singles.ratio, row_tiles))
     sizes = {"heads": count, "kv_heads": layer.kv_heads, "ratio": singles.ratio, "row_tiles": row_tiles}
     plan.launch(append, tokens * layer.kv_heads * row_tiles, bindings, parameters | sizes)
     if shape.chunks:  # first, because merging its parts writes every token's output

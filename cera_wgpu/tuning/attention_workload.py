@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from cera_wgpu.formats.table import I32
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import PAGE
-from cera_wgpu.nn.batch import FEW_TOKENS, Batch, Span
-from cera_wgpu.nn.paged import copy_rows, new_pages, paged_attention
+from cera_wgpu.model_ops.batch import FEW_TOKENS, Batch, Span
+from cera_wgpu.model_ops.paged import copy_rows, new_pages, paged_attention
 from cera_wgpu.nn.rope import Rope
 from cera_wgpu.nn.sdpa import scaled_dot_product_attention
 from cera_wgpu.ops.take import take
@@ -25,17 +25,13 @@ from cera_wgpu.tuning.reference import BOUNDS, normed, rotated, row_error, softm
 from cera_wgpu.tuning.workload import Values, Workload, copies_for, copy_of, sample
 
 DISTINCT = 1024  # tokens, from which a history of any length is drawn
-SOFTCAP = 3.0
 
 
 def attention_workload(problem: AttentionProblem, device: Device, turns: bool = True) -> "AttentionWorkload":
-    """A paged cache stands in for a `KVCache`, which differs only in where a token lies.
-
-    With `turns`, calls take turns among more copies of the cache than the device's own cache holds.
-    """
+    """With `turns`, calls take turns among more copies of the cache than the device's own cache holds."""
     if problem.form.layout == "dense":
         return _Dense(problem, device)
-    return _Paged(replace(problem, form=replace(problem.form, layout="paged")), device, turns)
+    return _Paged(problem, device, turns)
 
 
 def bound_of(problem: AttentionProblem) -> float:
@@ -66,7 +62,7 @@ class AttentionWorkload(Workload):
         problem = self.problem
         grouped = q.reshape(problem.kv_heads, problem.ratio, -1)
         scores = grouped @ k.transpose(1, 2, 0) / q.shape[-1] ** 0.5
-        scores = (SOFTCAP * np.tanh(scores / SOFTCAP) if problem.form.softcap else scores) + added
+        scores = scores + added
         if sinks is not None:
             scores = np.concatenate([scores, sinks.reshape(*grouped.shape[:2], 1)], axis=-1)
         result: Values = softmax(scores)[..., : len(k)] @ v.swapaxes(0, 1)
@@ -126,7 +122,6 @@ class _Paged(AttentionWorkload):
             self._options["norm"] = array(self._norm, device=device)
         if prepared and prepared.pairing:
             self._options["rope"] = Rope(prepared.rotary, pairing=prepared.pairing, device=device)
-        self._layer = replace(self._layer, softcap=SOFTCAP if problem.form.softcap else None)
         self.copies = copies_for(device, pages.nbytes) if turns else 1
         self._pages = cycle([pages, *(copy_of(pages) for _ in range(self.copies - 1))])
 

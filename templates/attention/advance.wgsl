@@ -1,10 +1,10 @@
-{# Moves a KV cache's position on by p.tokens. #}
+{# Moves the token records in a KVCache's table on by p.tokens. A thread takes a record. #}
 {% extends "lib/kernel.wgsl" %}
 
 {% block declarations %}
-var<storage, read_write> position: array<u32>;
+var<storage, read_write> batch: array<u32>;
 {% endblock %}
 
 {% block main %}
-    if thread == 0u { position[0] += p.tokens; }
+    if thread < p.count { batch[4u * thread] += p.tokens; }
 {% endblock %}

@@ -1,7 +1,7 @@
 {# Writes new tokens' keys and values to the cache, and their queries to `queries`, padded like a key.
-   A workgroup takes `rows` query heads of one token and KV head. Parameters: heads, layout, preparation, rows. #}
+   A workgroup takes `rows` query heads of one token and KV head. Parameters: heads, preparation, rows. #}
 {% extends "lib/kernel.wgsl" %}
-{% set access = "read_write" %}
+{% set layout, access = "paged", "read_write" %}
 
 {% block declarations %}
 {% include "attention/batch.wgsl" %}

@@ -1,7 +1,6 @@
 {# Where a step's tokens and their keys are. A chunk is some consecutive tokens of one sequence.
 
-   paged     `batch` holds a record for each token, one for each chunk, and the block tables (see nn/batch.py)
-   running   one sequence, whose slots are its positions, and whose new tokens start at position[0]
+   paged     `batch` holds a record for each token, one for each chunk, and the block tables (see model_ops/batch.py)
    dense     sequences of p.length tokens and p.context keys each
 
    Needs: layout. #}
@@ -26,17 +25,9 @@ fn slot_of(table: u32, position: u32) -> u32 {
     return batch[entry / 4u][entry % 4u] * {{ kernel.page }}u + position % {{ kernel.page }}u;
 }
 {% else %}
-{% if layout == "running" %}
-var<storage, read> position: array<u32>;
+fn token_at(token: u32) -> Chunk { return Chunk(token, 1u, token % p.length, token / p.length); }
 
-fn first_position() -> u32 { return min(position[0], p.context - p.length); }
-{% else %}
-fn first_position() -> u32 { return 0u; }
-{% endif %}
-
-fn token_at(token: u32) -> Chunk { return Chunk(token, 1u, first_position() + token % p.length, token / p.length); }
-
-fn chunk_at(i: u32) -> Chunk { return Chunk(i * p.length, p.length, first_position(), i); }
+fn chunk_at(i: u32) -> Chunk { return Chunk(i * p.length, p.length, 0u, i); }
 
 fn slot_of(table: u32, key: u32) -> u32 { return table * p.context + key; }
 {% endif %}

@@ -58,7 +58,7 @@ fn score_of(row: u32, key: u32) -> f32 {
 fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
 {% if preparation %}
     let own = (own_scores[4u * row] + own_scores[4u * row + 1u]) + (own_scores[4u * row + 2u] + own_scores[4u * row + 3u]);
-    let first = select(MASKED, capped(own), part == 0u);
+    let first = select(MASKED, own, part == 0u);
 {% else %}
     let first = MASKED;
 {% endif %}

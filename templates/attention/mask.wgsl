@@ -23,31 +23,18 @@ fn row_of(sequence: u32, head: u32, position: u32) -> Row {
 {% endif %}
 }
 
-fn capped(score: f32) -> f32 {
-{% if form.softcap %}
-    // cap * tanh(score / cap), in a form that cannot overflow.
-    let cap = bitcast<f32>(p.softcap) * LOG2_E;
-    let t = abs(score) / cap;
-    let decay = exp(-2.0 * t);
-    let size = cap * select((1.0 - decay) / (1.0 + decay), t * (1.0 + t * t * (t * t * 2.0 / 15.0 - 1.0 / 3.0)), t < 0.1);
-    return select(size, -size, score < 0.0);
-{% else %}
-    return score;
-{% endif %}
-}
-
 fn masked(score: f32, row: Row, key: u32) -> f32 {
     let inside = key - row.first < row.end - row.first;
 {% if form.rule != "explicit" %}
-    return select(MASKED, capped(score), inside);
+    return select(MASKED, score, inside);
 {% else %}
     let at = row.mask + min(key, p.context - 1u) * p.mask_stride3;
     {% if form.mask.name == "i32" %}
-    return select(MASKED, capped(score), inside & (mask_bits(at) != 0u));
+    return select(MASKED, score, inside & (mask_bits(at) != 0u));
     {% else %}
     let added = mask_at(at);
     let bounded = select(added, -1e37, added < -1e37);
-    return select(MASKED, capped(score) + bounded * LOG2_E, inside & (bitcast<u32>(added) != 0xff800000u));
+    return select(MASKED, score + bounded * LOG2_E, inside & (bitcast<u32>(added) != 0xff800000u));
     {% endif %}
 {% endif %}
 }

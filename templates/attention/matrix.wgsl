@@ -180,7 +180,7 @@ fn masked4(scores: vec4<f32>, rule: Row, key: u32) -> vec4<f32> {
 {% for j in range(own // 4) %}
         var score{{ j }} = bitcast<vec4<f32>>(lines[own_line + {{ j }}u]) * from_range;
 {% endfor %}
-        if {{ "true" if form.rule == "explicit" or form.softcap else "key0 < rule.first || key0 + %du > rule.end" % keys }} {
+        if {{ "true" if form.rule == "explicit" else "key0 < rule.first || key0 + %du > rule.end" % keys }} {
 {% for j in range(own // 4) %}
             score{{ j }} = masked4(score{{ j }}, rule, key0 + column + {{ 4 * j }}u);
 {% endfor %}

@@ -2,7 +2,7 @@
    Queries and the key are normalized and rotated, and queries are scaled. `cached_octet` gives the key and the
    value as the cache will, so that a token's result does not depend on which kernel wrote them.
    Needs: heads, rows, preparation, and cache.wgsl. #}
-{% set pairing, rotary, two_ropes = preparation.pairing, preparation.rotary, preparation.two_ropes %}
+{% set pairing, rotary, offsets = preparation.pairing, preparation.rotary, preparation.offsets %}
 const PITCH = {{ heads.pitch }}u;
 const KEY = {{ rows }}u;
 const VALUE = {{ rows + 1 }}u;
@@ -66,9 +66,9 @@ fn ready_pair(i: u32, token: Chunk, kv_head: u32, row0: u32) {
     let weights = p.norm_base + select({{ heads.size * (preparation.given != "q") }}u, 0u, row < KEY) + element;
     values *= vec2(norm[weights.x], norm[weights.y]);
 {% endif %}
-{% if two_ropes %}
-    let second = min(batch[(token.table - 1u) / 4u][(token.table - 1u) % 4u], 1u);
-    values = turned(values, pair, token.position | (second << 24u));
+{% if offsets %}
+    let offset = batch[(token.table - 1u) / 4u][(token.table - 1u) % 4u];
+    values = turned(values, pair, token.position + select(offset, 0u, token.count == 0u));
 {% elif pairing %}
     values = turned(values, pair, token.position);
 {% endif %}

@@ -1,4 +1,4 @@
-{# Where the tokens of a step find a recurrent layer's state, and where they leave it (see nn/batch.py).
+{# Where the tokens of a step find a recurrent layer's state, and where they leave it (see model_ops/batch.py).
    Only a span's last token may store to the slot that the span starts from. #}
 struct Token { offset: u32, count: u32, source: u32, store: u32 }
 struct Span { first: u32, count: u32, source: u32, unused: u32 }

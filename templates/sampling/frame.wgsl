@@ -1,5 +1,5 @@
 {# The frame of the sampling kernels. A workgroup takes one of p.parts parts of a row of p.vocabulary logits.
-   `settings` is laid out in nn/sampling.py. #}
+   `settings` is laid out in model_ops/sampling.py. #}
 {% extends "lib/kernel.wgsl" %}
 
 {% block declarations %}

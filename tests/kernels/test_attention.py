@@ -97,7 +97,7 @@ def test_a_full_cache_refuses_more_also_in_a_replay():
     two_steps(qkv)
     with pytest.raises(cw.LimitError, match="context of 5"):
         two_steps(qkv)
-    assert cache.length == cache._position.numpy()[0] == 4
+    assert cache.length == cache.table.numpy()[0] == 4
     with pytest.raises(cw.LimitError, match="2 tokens after 4"):
         cw.nn.attention(cache, normal(2, 3, 8))
 

@@ -5,7 +5,7 @@ import pytest
 from support import ACTIVATIONS, assert_product, forced, normal, sigmoid, weights
 
 import cera_wgpu as cw
-from cera_wgpu.nn.experts import expert_mlp, route
+from cera_wgpu.model_ops.experts import expert_mlp, route
 from cera_wgpu.ops.expert_linear import expert_linear
 from cera_wgpu.tuning.reference import BOUNDS, row_error
 

@@ -5,7 +5,7 @@ import pytest
 from support import ACTIVATIONS, forced, normal, normed, weights
 
 import cera_wgpu as cw
-from cera_wgpu.nn.fused import gated_mlp, normed_projections
+from cera_wgpu.model_ops.fused import gated_mlp, normed_projections
 from cera_wgpu.tuning.reference import BOUNDS, row_error
 
 K = 256

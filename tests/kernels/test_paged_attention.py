@@ -7,8 +7,8 @@ from support import normal, normed, rotated
 
 import cera_wgpu as cw
 from cera_wgpu.kernels.cache import PAGE, Heads
-from cera_wgpu.nn.batch import FEW_TOKENS, Batch, Span
-from cera_wgpu.nn.paged import copy_rows, new_pages, paged_attention
+from cera_wgpu.model_ops.batch import FEW_TOKENS, Batch, Span
+from cera_wgpu.model_ops.paged import copy_rows, new_pages, paged_attention
 from cera_wgpu.planning.attention import AttentionLayer
 from cera_wgpu.tuning.reference import row_error
 
@@ -17,11 +17,11 @@ BOUNDS = {"f32": 1e-5, "f16": 5e-3, "q8_0": 3e-2}
 STEPS = [(70, 0, 9), (1, 37, 3), (1, 1, 1)]
 
 
-def check(dtype, heads, kv_heads, size, *, window=None, softcap=None, sinks=None, rotary=0, steps=STEPS):
+def check(dtype, heads, kv_heads, size, *, window=None, sinks=None, rotary=0, steps=STEPS):
     device, lengths = cw.default_device(), np.sum(steps, axis=0).tolist()
     each = max(lengths) // PAGE + 1
     tables = np.random.default_rng(0).permutation(3 * each).reshape(3, each).tolist()
-    layer = AttentionLayer(Heads(size, dtype), kv_heads, size**-0.5, 1e-5, window, softcap, dtype != "f32")
+    layer = AttentionLayer(Heads(size, dtype), kv_heads, size**-0.5, 1e-5, window, dtype != "f32")
     pages, batch = new_pages(device, layer.heads, kv_heads, 3 * each), Batch(device, sum(lengths), 3, each)
     inputs = [2 * normal(length, heads + 2 * kv_heads, size, seed=i) for i, length in enumerate(lengths)]
     norm = 1 + normal(2, size) / 4
@@ -47,7 +47,7 @@ def check(dtype, heads, kv_heads, size, *, window=None, softcap=None, sinks=None
                     a[..., :rotary], 0, 100.0 ** -(np.arange(0, rotary, 2) / rotary), "halves"
                 )
         keep = np.tri(len(x), dtype=bool) & ~np.tri(len(x), k=-(window or len(x)), dtype=bool)
-        expected = reference(*(a.swapaxes(0, 1) for a in (q, k, v)), keep, softcap=softcap, sinks=sinks)
+        expected = reference(*(a.swapaxes(0, 1) for a in (q, k, v)), keep, sinks=sinks)
         assert row_error(result, expected.swapaxes(0, 1).reshape(len(x), -1)) <= BOUNDS[dtype]
     return np.concatenate(results)
 
@@ -76,9 +76,9 @@ def test_a_token_meets_its_own_key_and_value_as_the_cache_rounds_them(dtype, spl
 
 
 @pytest.mark.parametrize(("kernel", "dtype"), [("tiled", "f32"), ("matrix", "f16")])
-def test_window_softcap_sinks_norm_and_partial_rope(kernel, dtype):
+def test_window_sinks_norm_and_partial_rope(kernel, dtype):
     with attention_on(kernel):
-        check(dtype, 3, 1, 18, window=33, softcap=2.0, sinks=normal(3), rotary=8)
+        check(dtype, 3, 1, 18, window=33, sinks=normal(3), rotary=8)
 
 
 @pytest.mark.parametrize(

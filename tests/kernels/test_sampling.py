@@ -8,8 +8,8 @@ from support import normal
 
 import cera_wgpu as cw
 from cera_wgpu.formats.table import I32
-from cera_wgpu.nn.batch import mutable
-from cera_wgpu.nn.sampling import CHOSEN, EDIT, RowSettings, encoded, sample
+from cera_wgpu.model_ops.buffers import mutable
+from cera_wgpu.model_ops.sampling import CHOSEN, EDIT, RowSettings, encoded, sample
 
 
 def sampled(logits, rows, logprobs=False):

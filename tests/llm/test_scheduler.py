@@ -12,7 +12,7 @@ from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.engine import Engine
 from cera_wgpu.llm.generation.sequence import Sequence, Token
 from cera_wgpu.llm.generation.step import Limits
-from cera_wgpu.nn.batch import NO_SLOT
+from cera_wgpu.model_ops.batch import NO_SLOT
 
 VOCABULARY = 3
 
@@ -67,21 +67,21 @@ class Runner:
         size, before, written, histories = self.limits.page_size, dict(cache), set(), []
         apart = all(len(span.ids) == 1 for span in spans)
         for span, table in zip(spans, tables):
-            first = max(span.position + 1 - window, 0)
-            places = [(table[i // size], i % size) for i in range(span.position + len(span.ids))]
-            seen = [(before if apart else cache)[place] for place in places[first : span.position]]
+            first = max(span.start + 1 - window, 0)
+            places = [(table[i // size], i % size) for i in range(span.start + len(span.ids))]
+            seen = [(before if apart else cache)[place] for place in places[first : span.start]]
             history = seen[-1] if seen else ()
-            assert seen == [history[: i + 1] for i in range(first, span.position)]
+            assert seen == [history[: i + 1] for i in range(first, span.start)]
             histories.append([])
-            for id, place in zip(span.ids, places[span.position :]):
+            for id, place in zip(span.ids, places[span.start :]):
                 id = id if id >= 0 else self.chosen[-1 - id]
-                history = cache[place] = (*history, id + 10 * span.second_rope)
+                history = cache[place] = (*history, id + 10 * bool(span.position_offset))
                 histories[-1].append(history)
-            pages = {page for page, _ in places[span.position :]}
+            pages = {page for page, _ in places[span.start :]}
             assert not pages & written, "a page has two writers"
             written |= pages
         for span, table, its in zip(spans, tables, histories):  # all tokens are written before any attends
-            for i in range(max(span.position + 1 - window, 0), len(its[-1])):
+            for i in range(max(span.start + 1 - window, 0), len(its[-1])):
                 assert cache[table[i // size], i % size] == its[-1][: i + 1]
         return histories
 

@@ -27,9 +27,9 @@ from cera_wgpu.llm.checkpoint.config import Config, optional_number, optional_si
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.nn.batch import Batch
-from cera_wgpu.nn.experts import route
-from cera_wgpu.nn.joins import add_normed, gated
+from cera_wgpu.model_ops.batch import Batch
+from cera_wgpu.model_ops.experts import route
+from cera_wgpu.model_ops.joins import add_normed, gated
 from cera_wgpu.nn.norm import normed_linear, rms_norm
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.take import take

@@ -8,7 +8,7 @@ from cera_wgpu.llm.checkpoint.config import Config, optional_size
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.nn.batch import Batch
+from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.tensor import Tensor
 
 KV_HEADS = "attention.head_count_kv"  # 0 for a convolution layer

@@ -5,7 +5,7 @@ from cera_wgpu.llm.checkpoint.config import Config
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.nn.batch import Batch
+from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.tensor import Tensor
 
 

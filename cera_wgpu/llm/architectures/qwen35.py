@@ -11,8 +11,8 @@ from cera_wgpu.llm.checkpoint.config import Config, optional_size
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.nn.batch import Batch
-from cera_wgpu.nn.rope import ModelRope
+from cera_wgpu.model_ops.batch import Batch
+from cera_wgpu.model_ops.rope import Rotation
 from cera_wgpu.tensor import Tensor
 
 RECURRENT = "attention.recurrent_layers"
@@ -52,9 +52,7 @@ def _is_recurrent(config: Config, layer: int) -> bool:
     return (layer + 1) % config.settings.size("full_attention_interval", 4) != 0
 
 
-def _gated_attention(
-    config: Config, weights: Weights, layer: int, cache: Cache, rope: ModelRope
-) -> Attention:
+def _gated_attention(config: Config, weights: Weights, layer: int, cache: Cache, rope: Rotation) -> Attention:
     """Each head's rows of Q are followed by those of its gate."""
     query, gate, size = f"blk.{layer}.attn_q.weight", f"blk.{layer}.attn_gate.weight", config.head_size
     keys = {f"blk.{layer}.attn_{name}.weight": config.kv_heads(layer) * size for name in "kv"}

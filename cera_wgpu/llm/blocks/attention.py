@@ -4,13 +4,14 @@ from typing import Literal
 
 from cera_wgpu.kernels.cache import Heads
 from cera_wgpu.llm.blocks.cache import Cache
+from cera_wgpu.llm.blocks.rope import LongRope
 from cera_wgpu.llm.checkpoint.config import Config
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.nn.batch import Batch
-from cera_wgpu.nn.fused import normed_projections
-from cera_wgpu.nn.joins import gated
-from cera_wgpu.nn.paged import paged_attention
-from cera_wgpu.nn.rope import ModelRope
+from cera_wgpu.model_ops.batch import Batch
+from cera_wgpu.model_ops.fused import normed_projections
+from cera_wgpu.model_ops.joins import gated
+from cera_wgpu.model_ops.paged import paged_attention
+from cera_wgpu.model_ops.rope import Rotation
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.planning.attention import AttentionLayer
 from cera_wgpu.tensor import Tensor
@@ -32,7 +33,7 @@ class Attention:
         weights: Weights,
         layer: int,
         cache: Cache,
-        rope: ModelRope | None,
+        rope: Rotation | None,
         *,
         bias: bool = False,
         qk_norm: bool = False,
@@ -69,7 +70,8 @@ class Attention:
         self.layer: AttentionLayer = AttentionLayer(
             heads, kv_heads, scale or size**-0.5, config.eps, window=window, fast=fast
         )
-        cache.switch = max(cache.switch, rope.switch if rope else 0)
+        if isinstance(rope, LongRope):
+            cache.switch = rope.short_context
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         qkv = normed_projections(

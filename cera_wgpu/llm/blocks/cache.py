@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from cera_wgpu.formats.table import F32
 from cera_wgpu.kernels.cache import PAGE, Heads
-from cera_wgpu.nn.batch import mutable
-from cera_wgpu.nn.paged import check_cache_size, new_pages
+from cera_wgpu.model_ops.buffers import mutable
+from cera_wgpu.model_ops.paged import check_cache_size, new_pages
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor
 

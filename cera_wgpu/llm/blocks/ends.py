@@ -2,7 +2,7 @@
 
 from cera_wgpu.llm.checkpoint.config import Config
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.nn.joins import scaled_tanh
+from cera_wgpu.model_ops.joins import scaled_tanh
 from cera_wgpu.nn.norm import normed_linear
 from cera_wgpu.ops.take import take
 from cera_wgpu.tensor import Tensor

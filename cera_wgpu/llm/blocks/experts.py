@@ -3,8 +3,8 @@
 from cera_wgpu.llm.blocks.mlp import GatedMLP, mlp_matrices
 from cera_wgpu.llm.checkpoint.config import Config, optional_size
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.nn.experts import expert_mlp, route
-from cera_wgpu.nn.joins import gated
+from cera_wgpu.model_ops.experts import expert_mlp, route
+from cera_wgpu.model_ops.joins import gated
 from cera_wgpu.nn.norm import rms_norm
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.swiglu import swiglu

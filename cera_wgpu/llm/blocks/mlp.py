@@ -2,8 +2,8 @@
 
 from cera_wgpu.llm.checkpoint.config import Config
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.nn.fused import gated_mlp
-from cera_wgpu.nn.joins import add_normed
+from cera_wgpu.model_ops.fused import gated_mlp
+from cera_wgpu.model_ops.joins import add_normed
 from cera_wgpu.tensor import Tensor
 
 

@@ -3,9 +3,9 @@
 from cera_wgpu.llm.blocks.cache import Cache
 from cera_wgpu.llm.checkpoint.config import Config
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.nn.batch import Batch
-from cera_wgpu.nn.fused import normed_projections
-from cera_wgpu.nn.recurrent import gated_delta_rule, short_conv
+from cera_wgpu.model_ops.batch import Batch
+from cera_wgpu.model_ops.fused import normed_projections
+from cera_wgpu.model_ops.recurrent import gated_delta_rule, short_conv
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.tensor import Tensor
 

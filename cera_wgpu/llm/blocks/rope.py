@@ -12,17 +12,28 @@ from cera_wgpu.llm.checkpoint.config import Config, optional_number
 from cera_wgpu.llm.checkpoint.conversion import yarn_magnitude
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.nn.rope import ModelRope
+from cera_wgpu.model_ops.rope import Rotation, base_frequencies
+from cera_wgpu.runtime.device import Device
 
 
-def plain_rope(config: Config, weights: Weights, base: float) -> ModelRope:
+class LongRope(Rotation):
+    """Has a second row of frequencies, for all tokens of a sequence that is longer than `short_context`."""
+
+    def __init__(
+        self, frequencies: NDArray[Any], pairing: str, device: Device, magnitude: float, short_context: int
+    ) -> None:
+        super().__init__(frequencies, pairing, device, magnitude)
+        self.short_context = short_context
+
+
+def plain_rope(config: Config, weights: Weights, base: float) -> Rotation:
     """Returns an unscaled RoPE that pairs the halves of whole heads."""
-    return ModelRope(_frequencies(config, config.head_size, base)[None], 1.0, "halves", weights.device)
+    return Rotation(_frequencies(config, config.head_size, base), "halves", weights.device)
 
 
 def rope_of(
     config: Config, weights: Weights, pairing: str = "halves", *, partial: bool = False, truncate: bool = True
-) -> ModelRope:
+) -> Rotation:
     """`partial` lets the file ask for only a part of each head, and `truncate` is the default of YaRN's."""
     settings, scaling = config.settings, config.settings.under("rope.scaling")
     if not partial:
@@ -55,10 +66,10 @@ def rope_of(
 
     if "rope_factors_long.weight" in weights:
         both = np.stack([divided(f"rope_factors_{length}.weight") for length in ("short", "long")])
-        return ModelRope(both, magnitude, pairing, weights.device, scaling.size("original_context_length"))
+        return LongRope(both, pairing, weights.device, magnitude, scaling.size("original_context_length"))
     if "rope_freqs.weight" in weights:
         frequencies = divided("rope_freqs.weight")
-    return ModelRope(frequencies[None], magnitude, pairing, weights.device)
+    return Rotation(frequencies, pairing, weights.device, magnitude)
 
 
 def _frequencies(config: Config, size: int, base: float) -> NDArray[Any]:
@@ -66,7 +77,7 @@ def _frequencies(config: Config, size: int, base: float) -> NDArray[Any]:
         raise LimitError(f"attention takes a head size up to {LARGEST_HEAD}, got {config.head_size}")
     if size % 2 or not 0 < size <= config.head_size:
         raise config.settings.error(f"RoPE cannot rotate {size} elements of a head of {config.head_size}")
-    return np.asarray(base ** -(np.arange(0, size, 2) / size))
+    return base_frequencies(size, base)
 
 
 def _yarn_ramp(scaling: Settings, size: int, base: float, context: int, truncate: bool) -> NDArray[Any]:

@@ -14,7 +14,7 @@ from cera_wgpu.llm.checkpoint import entries
 from cera_wgpu.llm.checkpoint.config import optional_size
 from cera_wgpu.llm.checkpoint.refusals import noting
 from cera_wgpu.llm.checkpoint.settings import Settings
-from cera_wgpu.nn.rope import llama3_divisors
+from cera_wgpu.model_ops.rope import llama3_divisors
 
 ORIGINAL = "original_max_position_embeddings"
 Edit = Callable[[str, Entry], dict[str, Entry]]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from cera_wgpu.llm.generation.sequence import Sequence
-from cera_wgpu.nn.batch import FEW_TOKENS
+from cera_wgpu.model_ops.batch import FEW_TOKENS
 
 MOST_ROWS = 16  # of a step with guesses; beyond them, a row costs about as much as it can save
 LONGEST_NGRAM, SHORTEST_NGRAM = 4, 2

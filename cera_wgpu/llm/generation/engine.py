@@ -12,7 +12,7 @@ from cera_wgpu.llm.generation.runner import Results, Runner
 from cera_wgpu.llm.generation.scheduler import Scheduler
 from cera_wgpu.llm.generation.sequence import Sequence, Token
 from cera_wgpu.llm.generation.step import Draw, Limits, Read, Step
-from cera_wgpu.nn.sampling import RowSettings
+from cera_wgpu.model_ops.sampling import RowSettings
 from cera_wgpu.tuning.report import Report
 from cera_wgpu.tuning.search import tune
 

@@ -14,10 +14,11 @@ from cera_wgpu.llm.architectures import Network
 from cera_wgpu.llm.blocks.cache import Cache
 from cera_wgpu.llm.generation.sequence import Token
 from cera_wgpu.llm.generation.step import Limits, Step
-from cera_wgpu.nn.batch import Batch, mutable, overwrite, padded, shape_of
-from cera_wgpu.nn.paged import copy_rows
+from cera_wgpu.model_ops.batch import Batch, padded, shape_of
+from cera_wgpu.model_ops.buffers import mutable, overwrite
+from cera_wgpu.model_ops.paged import copy_rows
+from cera_wgpu.model_ops.sampling import CHOSEN, RowSettings, Stages, encoded, sample
 from cera_wgpu.nn.rows import topk
-from cera_wgpu.nn.sampling import CHOSEN, RowSettings, Stages, encoded, sample
 from cera_wgpu.runtime.recording import Recording
 from cera_wgpu.tensor import Tensor, array
 
@@ -38,7 +39,7 @@ class Runner:
         self.network, self.device, self._cache, self._limits = network, cache.device, cache, limits
         self.vocabulary, self._width = network.head.shape
         sizes = limits.tokens + 2 * limits.sequences, limits.sequences, limits.pages
-        kinds = {"windows": limits.window > 0, "recurrent": limits.slots > 0, "two_ropes": limits.switch > 0}
+        kinds = {"windows": limits.window > 0, "recurrent": limits.slots > 0, "offsets": limits.switch > 0}
         self._batch = Batch(self.device, *sizes, **kinds)
         self._states = mutable(self.device, F32, limits.kept_rows.stop, ceil_div(self._width, 4) * 4)
         self._chosen = mutable(self.device, I32, limits.sequences, 4)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.nn.sampling import EDIT
+from cera_wgpu.model_ops.sampling import EDIT
 
 MOST_ALTERNATIVES = 100
 

@@ -5,7 +5,7 @@ from cera_wgpu.llm.generation.memory import Memory
 from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.generation.slots import Plan
 from cera_wgpu.llm.generation.step import Draw, Limits, Read, Step
-from cera_wgpu.nn.batch import NO_SLOT, Span
+from cera_wgpu.model_ops.batch import NO_SLOT, Span
 
 SHARED_STEP_TOKENS = 512  # of a step in which some sequences decode
 
@@ -119,7 +119,17 @@ class Scheduler:
         windows = [page.window or 0 for page in sequence.pages] if self.memory.windows else ()
         source, stores = slots or (NO_SLOT, None)
         step.spans.append(
-            Span(ids, position, sequence.table, outputs, row, windows, source, stores, sequence.second_rope)
+            Span(
+                ids,
+                position,
+                sequence.table,
+                outputs,
+                row,
+                windows,
+                source,
+                stores,
+                sequence.second_rope << 24,
+            )
         )
 
     def _draw(self, sequence: Sequence, step: Step, guesses: list[int]) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cera_wgpu.llm.generation.pages import Page
 from cera_wgpu.llm.generation.sampling import Constraint, Edits, Sampling
-from cera_wgpu.nn.sampling import RowSettings
+from cera_wgpu.model_ops.sampling import RowSettings
 
 Finish = Literal["stop", "length", "cancelled", "error"]
 GREEDY = Sampling()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from cera_wgpu.llm.generation.pages import Page
 from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.generation.states import StateRows
-from cera_wgpu.nn.batch import NO_SLOT
+from cera_wgpu.model_ops.batch import NO_SLOT
 
 PROMPT_ENDING = 8  # tokens, such as the start of a reasoning block, that a chat's next turn may leave out
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cera_wgpu.llm.generation.sequence import Sequence
-from cera_wgpu.nn.batch import Span
+from cera_wgpu.model_ops.batch import Span
 
 
 class Limits(NamedTuple):

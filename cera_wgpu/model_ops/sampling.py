@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.sampling import Adjust, Draw, Histogram, Pick, Scan
-from cera_wgpu.nn.checks import in_one_binding
+from cera_wgpu.model_ops.buffers import in_one_binding
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import as_f32

@@ -5,9 +5,9 @@ from typing import Literal
 from cera_wgpu.errors import LimitError
 from cera_wgpu.formats.table import I32
 from cera_wgpu.kernels.cache import PAGE, CopyRows, Heads, Preparation
-from cera_wgpu.nn.batch import Batch, mutable
-from cera_wgpu.nn.checks import in_one_binding
-from cera_wgpu.nn.rope import Rope
+from cera_wgpu.model_ops.batch import Batch
+from cera_wgpu.model_ops.buffers import in_one_binding, mutable
+from cera_wgpu.model_ops.rope import Rotation
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.attention import AttentionLayer, BatchShape, append_and_attend
 from cera_wgpu.planning.builder import Builder
@@ -37,7 +37,7 @@ def paged_attention(
     batch: Batch,
     layer: AttentionLayer,
     *,
-    rope: Rope | None = None,
+    rope: Rotation | None = None,
     norm: Tensor | None = None,
     sinks: Tensor | None = None,
     value_norm: bool = False,
@@ -50,9 +50,9 @@ def paged_attention(
     `value_norm` and `given` are those of Preparation.
     """
     table = batch.window_table if layer.window else batch.table
-    operands = qkv, pages, table, rope and rope._turns, norm, sinks
-    pairing, rotary = (rope._pairing, rope._head_size) if rope else (None, 0)
-    preparation = Preparation(norm is not None, pairing, rotary, batch.two_ropes, value_norm, given)
+    operands = qkv, pages, table, rope and rope.turns, norm, sinks
+    pairing, rotary = (rope.pairing, rope.size) if rope else (None, 0)
+    preparation = Preparation(norm is not None, pairing, rotary, batch.offsets, value_norm, given)
     result: Tensor = launch(_plan, operands, layer, batch.shape, preparation)
     return result
 
@@ -71,7 +71,7 @@ def _plan(
 ) -> View:
     named = {"qkv": qkv, "cache": cache, "batch": batch, "turns": turns, "norm": norm, "sinks": sinks}
     views = {name: in_one_binding(view) for name, view in named.items() if view}
-    return append_and_attend(plan, views, layer, shape, "paged", preparation)
+    return append_and_attend(plan, views, layer, shape, preparation)
 
 
 def copy_rows(table: Tensor, pairs: Tensor) -> None:

@@ -3,7 +3,7 @@
 from cera_wgpu.formats.table import F32
 from cera_wgpu.kernels.functions import Call, Expression, version
 from cera_wgpu.kernels.layers import AddNormed
-from cera_wgpu.nn.checks import in_one_binding
+from cera_wgpu.model_ops.buffers import in_one_binding
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import as_f32, evaluate, workgroup_size

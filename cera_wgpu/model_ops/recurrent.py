@@ -4,8 +4,8 @@ from math import gcd
 
 from cera_wgpu.formats.table import F32
 from cera_wgpu.kernels.layers import DeltaRule, GatedNorm, ShortConv
-from cera_wgpu.nn.batch import Batch
-from cera_wgpu.nn.checks import in_one_binding
+from cera_wgpu.model_ops.batch import Batch
+from cera_wgpu.model_ops.buffers import in_one_binding
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.views import View

@@ -6,15 +6,15 @@ from typing import Any
 
 from cera_wgpu.errors import FormatError, ShapeError
 from cera_wgpu.formats.table import F32
-from cera_wgpu.nn.checks import amount
-from cera_wgpu.nn.norm import check_norm, plan_normed_gated
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
-from cera_wgpu.ops.linear import check_operands, plan_linear
+from cera_wgpu.ops.linear import arrange, check_operands, plan_linear
+from cera_wgpu.ops.swiglu import fusable, plan_gated
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import whole_rows
 from cera_wgpu.planning.matmul import Options, multiply, spread
 from cera_wgpu.planning.rounding import Norm
+from cera_wgpu.planning.rows import rms_norm
 from cera_wgpu.planning.views import View
 from cera_wgpu.tensor import Operand, Tensor
 
@@ -34,7 +34,7 @@ def normed_projections(
     """
     if not weights:
         raise ShapeError("weights must hold one matrix or more")
-    options = amount("eps", eps), checks.is_fast(precision)
+    options = eps, checks.is_fast(precision)
     result: Tensor = launch(_plan_projections, (x, norm, bias, *weights), *options)
     return result
 
@@ -54,9 +54,27 @@ def gated_mlp(
     """Returns down(act(gate(n)) * up(n)) + residual, where n is rms_norm(x, norm)."""
     if activation not in ("silu", "gelu"):
         raise FormatError(f"unknown activation {activation!r}; a gate takes 'silu' or 'gelu'")
-    options = activation, amount("eps", eps), checks.is_fast(precision)
+    options = activation, eps, checks.is_fast(precision)
     result: Tensor = launch(_plan_mlp, (x, norm, gate, up, down, residual), *options)
     return result
+
+
+def check_norm(x: View, weight: View) -> None:
+    checks.floats(x=x, gains=weight)
+    if not x.shape or weight.shape != x.shape[-1:]:
+        raise ShapeError(f"gains must have the shape of x's last axis, got {weight.shape} and {x.shape}")
+
+
+def plan_normed_gated(
+    plan: Builder, x: View, norm: View, gate: View, up: View, activation: str, eps: float, fast: bool
+) -> View:
+    """act(gate(n)) * up(n) of the normed x."""
+    check_norm(x, norm)
+    if not fusable(plan, gate, up):
+        return plan_gated(plan, rms_norm(plan, x, norm, eps), gate, up, activation, fast)
+    out, views = arrange(plan, x, {"gate": gate, "up": up})
+    multiply(plan, views, Options(activation, fast, Norm(norm, eps)))
+    return out
 
 
 def _plan_projections(plan: Builder, x: View, norm: View, bias: View | None, *rest: Any) -> View:

@@ -4,11 +4,10 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from cera_wgpu.formats.storage import lay_out
-from cera_wgpu.formats.table import I32, Format
+from cera_wgpu.formats.table import I32
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.sampling import Feed, Keep
-from cera_wgpu.nn.checks import in_one_binding
+from cera_wgpu.model_ops.buffers import in_one_binding, mutable, overwrite
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.attention import BatchShape
 from cera_wgpu.planning.builder import Builder
@@ -22,18 +21,6 @@ NO_OUTPUT = NO_SLOT = -1
 _PADDED = (1, 2, 3, 4, 5, 6, 8, 16, 24, 32, 48, 64, 96, 128)
 
 
-def mutable(device: Device, format: Format, *shape: int) -> Tensor:
-    """Returns a Tensor of no content, which kernels or `overwrite` change in place."""
-    layout = lay_out(format, shape, device.profile.binding_bytes)
-    shards = tuple(device.executor.allocate(size, reusable=False) for size in layout.shard_bytes())
-    return Tensor(device, layout, shards)
-
-
-def overwrite(tensor: Tensor, data: memoryview) -> None:
-    """Replaces the first bytes of a mutable Tensor, after everything that was launched so far."""
-    tensor.device.stream.write(tensor.shards[0].buffer, 0, data.cast("B"))
-
-
 def padded(count: int) -> int:
     """Rounds a number of rows up to one of a few, so that a new number seldom needs a new plan."""
     return next((size for size in _PADDED if size >= count), ceil_div(count, 64) * 64) if count else 0
@@ -43,22 +30,22 @@ class Span(NamedTuple):
     """Consecutive tokens of one sequence."""
 
     ids: Sequence[int]  # -1 - i stands for the id that row i of the step before chose
-    position: int  # of the first
+    start: int  # the number of the sequence's tokens that the cache holds before them
     pages: Sequence[int]  # the sequence's block table
     outputs: int = 0  # how many of the last tokens have their final states kept
     first_output: int = 0  # the row that the first of those goes to
     window_pages: Sequence[int] = ()  # the block table of the layers that see only a window
     source: int = NO_SLOT  # the slot with the recurrent state before the first token, unless that is zero
     stores: Mapping[int, int] | None = None  # slots for the recurrent states after tokens, by their offsets
-    second_rope: bool = False
+    position_offset: int = 0  # a token's position, for RoPE, is this plus its index in the sequence
 
 
 class Batch:
     """`table` holds vectors of four integers, and `describe` rewrites it for each step.
 
-    A token's is (position, block table, id, output row), and then a chunk's is (first token, count, position,
-    block table). The block tables follow, and are named by their offsets in words. Offset 0 marks padding.
-    With `two_ropes`, the word before a block table is 1 if its sequence uses the second.
+    A token's is (index in its sequence, block table, id, output row), and then a chunk's is (first token,
+    count, index, block table). The block tables follow, each named by its first word, where 0 marks
+    padding. With `offsets`, the word before a block table is its span's `position_offset`.
 
     With `windows`, `window_table` is a second table, which names the pages of the window layers.
 
@@ -75,13 +62,13 @@ class Batch:
         *,
         windows: bool = False,
         recurrent: bool = False,
-        two_ropes: bool = False,
+        offsets: bool = False,
     ) -> None:
         size = 4 * padded(tokens) + 8 * sequences + 4 + sequences * (pages + 1)
         self.table = mutable(device, I32, size)
         self.window_table = mutable(device, I32, size) if windows else self.table
         self.slots = mutable(device, I32, 8 * padded(tokens) + 8 * sequences) if recurrent else None
-        self.shape, self.two_ropes = BatchShape(0, 0, 0, 0, False), two_ropes
+        self.shape, self.offsets = BatchShape(0, 0, 0, 0, False), offsets
 
     def describe(self, spans: Sequence[Span]) -> None:
         singles = [span for span in spans if len(span.ids) <= FEW_TOKENS]
@@ -89,15 +76,15 @@ class Batch:
         self.shape = shape = shape_of([len(span.ids) for span in spans], _depth(spans))
         tokens, records, tables = array("i"), array("i"), array("i")
         for span in singles + chunks:
-            if self.two_ropes:
-                tables.append(span.second_rope)
+            if self.offsets:
+                tables.append(span.position_offset)
             count, table = len(span.ids), 4 * (shape.tokens + shape.chunks) + len(tables)
             if count > FEW_TOKENS:
-                records.extend((len(tokens) // 4, count, span.position, table))
+                records.extend((len(tokens) // 4, count, span.start, table))
             for i, id in enumerate(span.ids):
                 output = i - count + span.outputs
                 tokens.extend(
-                    (span.position + i, table, id, span.first_output + output if output >= 0 else NO_OUTPUT)
+                    (span.start + i, table, id, span.first_output + output if output >= 0 else NO_OUTPUT)
                 )
             tables.extend(span.pages)
         tokens.extend((0, 0, 0, NO_OUTPUT) * (shape.tokens - len(tokens) // 4))
@@ -106,7 +93,7 @@ class Batch:
         if self.window_table is not self.table:
             del tables[:]
             for span in singles + chunks:
-                tables.extend([span.second_rope] * self.two_ropes)
+                tables.extend([span.position_offset] * self.offsets)
                 tables.extend(span.window_pages)
             overwrite(self.window_table, memoryview(tokens + records + tables))
         if self.slots is not None:
@@ -135,7 +122,7 @@ def _slot_records(spans: Sequence[Span], shape: BatchShape) -> "array[int]":
 
 
 def _depth(spans: Iterable[Span]) -> int:
-    return max(span.position + len(span.ids) for span in spans)
+    return max(span.start + len(span.ids) for span in spans)
 
 
 def shape_of(counts: Sequence[int], depth: int) -> BatchShape:
