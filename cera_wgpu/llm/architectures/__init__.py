@@ -1,7 +1,6 @@
 """The architectures: their networks by GGUF's names, and their conversions by transformers' model types."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 from cera_wgpu.llm.architectures import (
     gemma3,
@@ -15,41 +14,29 @@ from cera_wgpu.llm.architectures import (
     qwen3,
     qwen35,
 )
-from cera_wgpu.llm.blocks import Cache, Head
+from cera_wgpu.llm.blocks import Cache, Network
 from cera_wgpu.llm.checkpoint.config import Config
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.model_ops.batch import Batch
-from cera_wgpu.tensor import Tensor
-
-
-class Network(Protocol):
-    """What generation needs of a model."""
-
-    head: Head
-
-    def __call__(self, ids: Tensor, batch: Batch) -> Tensor:
-        """Returns the final state of each of the batch's tokens, for `head` to turn into logits."""
-
 
 ENCODER = "bert"  # in both kinds of file. It embeds, and all the others generate.
 
 ARCHITECTURES: dict[str, Callable[[Config, Weights, Cache], Network]] = {
-    "llama": llama.Llama,
-    "qwen2": qwen2.Qwen2,
-    "qwen3": qwen3.Qwen3,
-    "qwen3moe": qwen3.Qwen3,
-    "qwen35": qwen35.Qwen35,
-    "qwen35moe": qwen35.Qwen35,
-    "gemma3": gemma3.Gemma3,
-    "gemma4": gemma4.Gemma4,
-    "gpt-oss": gpt_oss.GptOss,
-    "granite": granite.Granite,
-    "granitemoe": granite.Granite,
-    "lfm2": lfm2.Lfm2,
-    "lfm2moe": lfm2.Lfm2,
-    "phi3": phi3.Phi3,
+    "llama": llama.network,
+    "qwen2": qwen2.network,
+    "qwen3": qwen3.network,
+    "qwen3moe": qwen3.network,
+    "qwen35": qwen35.network,
+    "qwen35moe": qwen35.network,
+    "gemma3": gemma3.network,
+    "gemma4": gemma4.network,
+    "gpt-oss": gpt_oss.network,
+    "granite": granite.network,
+    "granitemoe": granite.network,
+    "lfm2": lfm2.network,
+    "lfm2moe": lfm2.network,
+    "phi3": phi3.network,
 }
 
 MODEL_TYPES: dict[str, Callable[[Settings], Conversion]] = {

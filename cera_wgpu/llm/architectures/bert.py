@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from cera_wgpu import nn
+from cera_wgpu.llm.blocks import Linear
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.ops.copies import concat
-from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.take import take
 from cera_wgpu.tensor import Tensor
 
@@ -46,33 +45,21 @@ def _norm(config: BertConfig, weights: Weights, name: str) -> "partial[Tensor]":
     return partial(nn.layer_norm, weight=weight, bias=bias, eps=config.eps)
 
 
-def _projection(weights: Weights, name: str, rows: int, columns: int) -> "partial[Tensor]":
-    w, bias = weights.matrix(f"{name}.weight", rows, columns), weights.floats(f"{name}.bias", rows)
-    return partial(linear, w=w, bias=bias, precision=weights.precision)
-
-
 class Layer:
     def __init__(self, config: BertConfig, weights: Weights, block: str) -> None:
-        width, names = config.width, [f"{block}.attn_{name}" for name in "qkv"]
-        self.heads, self.precision = config.heads, weights.precision
-        self.qkv = weights.stacked({f"{name}.weight": width for name in names}, width)
-        self.qkv_bias = weights.joined({f"{name}.bias": width for name in names})
-        self.output = _projection(weights, f"{block}.attn_output", width, width)
+        width, self.heads, self.precision = config.width, config.heads, weights.precision
+        self.qkv = Linear.joined(weights, {f"{block}.attn_{name}": width for name in "qkv"}, width, bias=True)
+        self.output = Linear.load(weights, f"{block}.attn_output", width, width, bias=True)
         self.attention_norm = _norm(config, weights, f"{block}.attn_output_norm")
-        self.up = _projection(weights, f"{block}.ffn_up", config.hidden, width)
-        self.down = _projection(weights, f"{block}.ffn_down", width, config.hidden)
+        self.up = Linear.load(weights, f"{block}.ffn_up", config.hidden, width, bias=True)
+        self.down = Linear.load(weights, f"{block}.ffn_down", width, config.hidden, bias=True)
         self.output_norm = _norm(config, weights, f"{block}.layer_output_norm")
         # A matmul applies only GELU's tanh form, which is within 5e-4 of the exact one.
         self.exact_gelu = config.activation == "gelu" and weights.precision == "exact"
         self.activation = config.activation.removesuffix("_tanh")
 
     def __call__(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        parts, start = [], 0
-        for w in self.qkv:  # one matrix, unless their formats differ
-            parts.append(linear(x, w, self.qkv_bias[start : start + len(w)], precision=self.precision))
-            start += len(w)
-        qkv = parts[0] if len(parts) == 1 else concat(parts, -1)
-        q, k, v = qkv.reshape(*x.shape[:2], 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(x).reshape(*x.shape[:2], 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
         attended = nn.scaled_dot_product_attention(q, k, v, mask, precision=self.precision)
         x = self.attention_norm(self.output(attended.transpose(0, 2, 1, 3).reshape(x.shape), residual=x))
         hidden = nn.gelu(self.up(x)) if self.exact_gelu else self.up(x, activation=self.activation)

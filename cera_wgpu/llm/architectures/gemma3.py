@@ -1,6 +1,19 @@
 """Gemma 3: a norm before and after each block, GeGLU, and a window on five layers of six."""
 
-from cera_wgpu.llm.blocks import Attention, Cache, Embedding, GatedMLP, Head, PostNorm, plain_rope, rope_of
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cera_wgpu.llm.blocks import (
+    Attention,
+    Cache,
+    Embedding,
+    GatedMLP,
+    Head,
+    Network,
+    PostNorm,
+    plain_rope,
+    rope_of,
+)
 from cera_wgpu.llm.checkpoint import entries
 from cera_wgpu.llm.checkpoint.config import Config, optional_number
 from cera_wgpu.llm.checkpoint.conversion import Conversion
@@ -19,38 +32,41 @@ DEFAULTS = {
 }
 
 
-class Gemma3:
-    def __init__(self, config: Config, weights: Weights, cache: Cache) -> None:
-        settings, window = config.settings, config.window()
-        rope = rope_of(config, weights)
-        local_rope = plain_rope(config, weights, settings.number("rope.freq_base_swa", 1e4))
-        # llama.cpp's files leave the scale out. Only the 27B model's, with its 62 layers, is unusual.
-        usual = (config.width // config.heads if config.layers == 62 else config.head_size) ** -0.5
-        scale = optional_number(settings, "attention.scale") or usual
-        self.embedding, self.embedding_scale = Embedding(config, weights), float(config.width**0.5)
-        self.layers = []
-        for i in range(config.layers):
-            slides = bool(settings.get("attention.sliding_window")) and config.slides(i, period=6)
-            its_rope, its_window = (local_rope, window) if slides else (rope, None)
-            self.layers.append(
-                (
-                    Attention(
-                        config, weights, i, cache, its_rope, qk_norm=True, scale=scale, window=its_window
-                    ),
-                    PostNorm(config, weights, f"blk.{i}.post_attention_norm"),
-                    GatedMLP(config, weights, i, activation="gelu"),
-                    PostNorm(config, weights, f"blk.{i}.post_ffw_norm"),
-                )
-            )
-        softcap = optional_number(settings, "final_logit_softcapping")
-        self.head = Head(config, weights, self.embedding, softcap=softcap)
+@dataclass
+class Layer:
+    attention: Attention
+    attention_norm: PostNorm
+    mlp: Callable[[Tensor], Tensor]
+    mlp_norm: PostNorm
+    add_extra: Callable[[Tensor, Tensor], Tensor] | None = None  # in Gemma 4
 
-    def __call__(self, ids: Tensor, batch: Batch) -> Tensor:
-        x = self.embedding(ids) * self.embedding_scale
-        for attention, attention_norm, mlp, mlp_norm in self.layers:
-            x = attention_norm(attention(x, batch), residual=x)
-            x = mlp_norm(mlp(x), residual=x)
-        return x
+    def __call__(self, x: Tensor, batch: Batch, extra: Tensor | None) -> Tensor:
+        x = self.attention_norm(self.attention(x, batch), residual=x)
+        x = self.mlp_norm(self.mlp(x), residual=x)
+        return self.add_extra(x, extra) if self.add_extra and extra is not None else x
+
+
+def network(config: Config, weights: Weights, cache: Cache) -> Network:
+    settings, window = config.settings, config.window()
+    rope = rope_of(config, weights)
+    local_rope = plain_rope(config, weights, settings.number("rope.freq_base_swa", 1e4))
+    # llama.cpp's files leave the scale out. Only the 27B model's, with its 62 layers, is unusual.
+    usual = (config.width // config.heads if config.layers == 62 else config.head_size) ** -0.5
+    scale = optional_number(settings, "attention.scale") or usual
+    embedding, layers = Embedding(config, weights, scale=config.width**0.5), []
+    for i in range(config.layers):
+        slides = bool(settings.get("attention.sliding_window")) and config.slides(i, period=6)
+        its_rope, its_window = (local_rope, window) if slides else (rope, None)
+        layers.append(
+            Layer(
+                Attention(config, weights, i, cache, its_rope, qk_norm=True, scale=scale, window=its_window),
+                PostNorm(config, weights, f"blk.{i}.post_attention_norm"),
+                GatedMLP(config, weights, i, activation="gelu"),
+                PostNorm(config, weights, f"blk.{i}.post_ffw_norm"),
+            )
+        )
+    softcap = optional_number(settings, "final_logit_softcapping")
+    return Network(embedding, layers, Head(config, weights, embedding, softcap=softcap))
 
 
 def add_gemma_settings(conversion: Conversion) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from cera_wgpu.kernels.cache import LARGEST_HEAD
-from cera_wgpu.llm.architectures.gemma3 import DEFAULTS, add_gemma_settings
+from cera_wgpu.llm.architectures.gemma3 import DEFAULTS, Layer, add_gemma_settings
 from cera_wgpu.llm.blocks import (
     Attention,
     Cache,
@@ -18,7 +18,10 @@ from cera_wgpu.llm.blocks import (
     ExpertMLPs,
     GatedMLP,
     Head,
+    Linear,
+    Network,
     PostNorm,
+    RMSNorm,
     plain_rope,
     rope_of,
 )
@@ -27,11 +30,8 @@ from cera_wgpu.llm.checkpoint.config import Config, optional_number, optional_si
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.model_ops.experts import route
 from cera_wgpu.model_ops.joins import add_normed, gated
-from cera_wgpu.nn.norm import normed_linear, rms_norm
-from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.take import take
 from cera_wgpu.tensor import Tensor
 
@@ -42,14 +42,14 @@ class LayerInputs:
     """Returns an input for each token and layer: a second embedding, mixed with a projection of the first."""
 
     def __init__(self, config: Config, weights: Weights, size: int, vocabulary: int) -> None:
-        self.size, self.eps, self.precision = size, config.eps * config.width, weights.precision
+        self.size, self.eps = size, config.eps * config.width
         self.table = weights.matrix("per_layer_token_embd.weight", vocabulary, config.layers * size)
-        self.projection = weights.matrix("per_layer_model_proj.weight", config.layers * size, config.width)
+        self.projection = Linear.load(weights, "per_layer_model_proj", config.layers * size, config.width)
         self.norm = weights.floats("per_layer_proj_norm.weight", size, scale=size**-0.5)
 
     def __call__(self, ids: Tensor, x: Tensor) -> Tensor:
         """Returns (rms_norm(projection(x) / sqrt(width)) + table[ids] * sqrt(size)) / sqrt(2)."""
-        projected = linear(x, self.projection, precision=self.precision)
+        projected = self.projection(x)
         mixed = add_normed(
             projected, self.norm, take(self.table, ids), eps=self.eps, scale=(self.size / 2) ** 0.5
         )
@@ -60,70 +60,57 @@ class LayerInput:
     """Returns (x + rms_norm(output(gelu(gate(x)) * input))) * scale."""
 
     def __init__(self, config: Config, weights: Weights, layer: int, size: int, scale: float) -> None:
-        self.precision = weights.precision
-        self.gate = weights.matrix(f"blk.{layer}.inp_gate.weight", size, config.width)
-        self.output = weights.matrix(f"blk.{layer}.proj.weight", config.width, size)
+        self.gate = Linear.load(weights, f"blk.{layer}.inp_gate", size, config.width)
+        self.output = Linear.load(weights, f"blk.{layer}.proj", config.width, size)
         self.norm = PostNorm(config, weights, f"blk.{layer}.post_norm", scale)
 
     def __call__(self, x: Tensor, input: Tensor) -> Tensor:
-        hidden = gated(input, linear(x, self.gate, precision=self.precision), "gelu_tanh")
-        return self.norm(linear(hidden, self.output, precision=self.precision), residual=x)
+        hidden = gated(input, self.gate(x), "gelu_tanh")
+        return self.norm(self.output(hidden), residual=x)
 
 
 class MLPAndExperts:
     """Returns rms_norm(mlp(x)) + rms_norm(experts(x)). The router has its own norm of x."""
 
     def __init__(self, config: Config, weights: Weights, layer: int) -> None:
-        block, width, self.eps = f"blk.{layer}", config.width, config.eps
+        block, width = f"blk.{layer}", config.width
         self.mlp = GatedMLP(config, weights, layer, activation="gelu")
-        self.mlp_norm = weights.floats(f"{block}.post_ffw_norm_1.weight", width)
-        self.norm = weights.floats(f"{block}.pre_ffw_norm_2.weight", width)
+        self.mlp_norm = RMSNorm(config, weights, f"{block}.post_ffw_norm_1.weight")
+        self.norm = RMSNorm(config, weights, f"{block}.pre_ffw_norm_2.weight")
         self.experts = ExpertMLPs(config, weights, layer, "gelu")
         self.experts_norm = PostNorm(config, weights, f"{block}.post_ffw_norm_2")
-        self.router_norm = weights.floats(f"{block}.ffn_gate_inp.scale", width, scale=width**-0.5)
-        self.router = weights.matrix(f"{block}.ffn_gate_inp.weight", self.experts.count, width)
+        self.router_norm = RMSNorm(config, weights, f"{block}.ffn_gate_inp.scale", scale=width**-0.5)
+        self.router = Linear.load(weights, f"{block}.ffn_gate_inp", self.experts.count, width).exact()
         self.scales = weights.floats(f"{block}.ffn_down_exps.scale", self.experts.count).reshape(-1, 1)
 
     def __call__(self, x: Tensor) -> Tensor:
-        scores = normed_linear(x, self.router_norm, self.router, eps=self.eps)
+        scores = self.router.after(self.router_norm, x)
         ids, shares = route(scores, self.experts.used, normalize=True)
         shares = shares * take(self.scales, ids).reshape(*ids.shape)
-        mixed = self.experts(rms_norm(x, self.norm, eps=self.eps), ids, shares)
-        return self.experts_norm(mixed, residual=rms_norm(self.mlp(x), self.mlp_norm, eps=self.eps))
+        mixed = self.experts(self.norm(x), ids, shares)
+        return self.experts_norm(mixed, residual=self.mlp_norm(self.mlp(x)))
 
 
-class Gemma4:
-    def __init__(self, config: Config, weights: Weights, cache: Cache) -> None:
-        settings, size = config.settings, optional_size(config.settings, "embedding_length_per_layer_input")
-        self.embedding, self.embedding_scale = Embedding(config, weights), float(config.width**0.5)
-        self.inputs = LayerInputs(config, weights, size, len(self.embedding.table)) if size else None
-        self.layers = []
-        for i, attention in enumerate(_attentions(config, weights, cache)):
-            name = f"blk.{i}.layer_output_scale.weight"
-            scale = float(weights.values(name, 1)[0]) if name in weights else 1.0
-            self.layers.append(
-                (
-                    attention,
-                    PostNorm(config, weights, f"blk.{i}.post_attention_norm"),
-                    MLPAndExperts(config, weights, i)
-                    if optional_size(settings, "expert_count")
-                    else GatedMLP(config, weights, i, activation="gelu"),
-                    PostNorm(config, weights, f"blk.{i}.post_ffw_norm", 1.0 if size else scale),
-                    LayerInput(config, weights, i, size, scale) if size else None,
-                )
+def network(config: Config, weights: Weights, cache: Cache) -> Network:
+    settings, size = config.settings, optional_size(config.settings, "embedding_length_per_layer_input")
+    embedding, layers = Embedding(config, weights, scale=config.width**0.5), []
+    inputs = LayerInputs(config, weights, size, len(embedding.table)) if size else None
+    for i, attention in enumerate(_attentions(config, weights, cache)):
+        name = f"blk.{i}.layer_output_scale.weight"
+        scale = float(weights.values(name, 1)[0]) if name in weights else 1.0
+        layers.append(
+            Layer(
+                attention,
+                PostNorm(config, weights, f"blk.{i}.post_attention_norm"),
+                MLPAndExperts(config, weights, i)
+                if optional_size(settings, "expert_count")
+                else GatedMLP(config, weights, i, activation="gelu"),
+                PostNorm(config, weights, f"blk.{i}.post_ffw_norm", 1.0 if size else scale),
+                LayerInput(config, weights, i, size, scale) if size else None,
             )
-        softcap = optional_number(settings, "final_logit_softcapping")
-        self.head = Head(config, weights, self.embedding, softcap=softcap)
-
-    def __call__(self, ids: Tensor, batch: Batch) -> Tensor:
-        x = self.embedding(ids) * self.embedding_scale
-        inputs = self.inputs(ids, x) if self.inputs else None
-        for i, (attention, attention_norm, mlp, mlp_norm, add_input) in enumerate(self.layers):
-            x = attention_norm(attention(x, batch), residual=x)
-            x = mlp_norm(mlp(x), residual=x)
-            if add_input and inputs is not None:
-                x = add_input(x, inputs[:, i])
-        return x
+        )
+    softcap = optional_number(settings, "final_logit_softcapping")
+    return Network(embedding, layers, Head(config, weights, embedding, softcap=softcap), inputs)
 
 
 def _attentions(config: Config, weights: Weights, cache: Cache) -> list[Attention]:

@@ -5,35 +5,24 @@ from itertools import product
 import numpy as np
 
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.llm.blocks import Attention, Cache, Embedding, Experts, Head, rope_of
+from cera_wgpu.llm.blocks import Attention, Cache, Embedding, Experts, Head, Network, PreNormLayer, rope_of
 from cera_wgpu.llm.checkpoint import entries
 from cera_wgpu.llm.checkpoint.config import Config
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.model_ops.batch import Batch
-from cera_wgpu.tensor import Tensor
 
 
-class GptOss:
-    def __init__(self, config: Config, weights: Weights, cache: Cache) -> None:
-        rope, window = rope_of(config, weights, truncate=False), config.window()
-        bias = "blk.0.attn_q.bias" in weights
-        self.embedding = Embedding(config, weights)
-        self.layers = []
-        for i in range(config.layers):
-            its_window = window if config.slides(i, period=2) else None
-            attention = Attention(config, weights, i, cache, rope, bias=bias, sinks=True, window=its_window)
-            experts = Experts(config, weights, i, norm="post_attention_norm", activation="swiglu_oai")
-            self.layers.append((attention, experts))
-        self.head = Head(config, weights, self.embedding)
-
-    def __call__(self, ids: Tensor, batch: Batch) -> Tensor:
-        x = self.embedding(ids)
-        for attention, experts in self.layers:
-            x = attention(x, batch, residual=x)
-            x = experts(x, residual=x)
-        return x
+def network(config: Config, weights: Weights, cache: Cache) -> Network:
+    rope, window = rope_of(config, weights, truncate=False), config.window()
+    bias = "blk.0.attn_q.bias" in weights
+    embedding, layers = Embedding(config, weights), []
+    for i in range(config.layers):
+        its_window = window if config.slides(i, period=2) else None
+        attention = Attention(config, weights, i, cache, rope, bias=bias, sinks=True, window=its_window)
+        experts = Experts(config, weights, i, norm="post_attention_norm", activation="swiglu_oai")
+        layers.append(PreNormLayer(attention, experts))
+    return Network(embedding, layers, Head(config, weights, embedding))
 
 
 def from_transformers(config: Settings) -> Conversion:

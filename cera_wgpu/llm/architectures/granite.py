@@ -3,13 +3,20 @@
 from dataclasses import replace
 
 from cera_wgpu.llm.architectures import llama
-from cera_wgpu.llm.blocks import Attention, Cache, Embedding, Head, feed_forward, rope_of
+from cera_wgpu.llm.blocks import (
+    Attention,
+    Cache,
+    Embedding,
+    Head,
+    Network,
+    PreNormLayer,
+    feed_forward,
+    rope_of,
+)
 from cera_wgpu.llm.checkpoint.config import Config, optional_number, optional_size
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.model_ops.batch import Batch
-from cera_wgpu.tensor import Tensor
 
 SCALES = {
     "embedding_scale": "embedding_multiplier",
@@ -19,35 +26,25 @@ SCALES = {
 }
 
 
-class Granite:
-    """The paper adds r * block(x) to x. The states here are x / r, which the norms cannot tell from x once
-    their epsilon is divided by r², so that the blocks need no scale."""
+def network(config: Config, weights: Weights, cache: Cache) -> Network:
+    """The paper adds r * block(x) to x. The states here are x / r, so that the blocks need no scale.
 
-    def __init__(self, config: Config, weights: Weights, cache: Cache) -> None:
-        embedding, scale, residual, logit = (optional_number(config.settings, key) for key in SCALES)
-        config = replace(config, eps=config.eps / (residual or 1) / (residual or 1))
-        rope = (
-            rope_of(config, weights, "adjacent")
-            if config.settings.flag("rope.scaling.finetuned", True)
-            else None
+    The norms give the same results for them once their epsilon is divided by r².
+    """
+    settings = config.settings
+    embedding_scale, scale, residual, logit = (optional_number(settings, key) for key in SCALES)
+    config = replace(config, eps=config.eps / (residual or 1) / (residual or 1))
+    rope = rope_of(config, weights, "adjacent") if settings.flag("rope.scaling.finetuned", True) else None
+    bias = "blk.0.attn_q.bias" in weights
+    embedding = Embedding(config, weights, scale=(embedding_scale or 1) / (residual or 1))
+    layers = [
+        PreNormLayer(
+            Attention(config, weights, i, cache, rope, bias=bias, scale=scale),
+            feed_forward(config, weights, i, shared=True),
         )
-        bias = "blk.0.attn_q.bias" in weights
-        self.embedding, self.embedding_scale = Embedding(config, weights), (embedding or 1) / (residual or 1)
-        self.layers = [
-            (
-                Attention(config, weights, i, cache, rope, bias=bias, scale=scale),
-                feed_forward(config, weights, i, shared=True),
-            )
-            for i in range(config.layers)
-        ]
-        self.head = Head(config, weights, self.embedding, scale=1 / (logit or 1))
-
-    def __call__(self, ids: Tensor, batch: Batch) -> Tensor:
-        x = self.embedding(ids) * self.embedding_scale
-        for attention, mlp in self.layers:
-            x = attention(x, batch, residual=x)
-            x = mlp(x, residual=x)
-        return x
+        for i in range(config.layers)
+    ]
+    return Network(embedding, layers, Head(config, weights, embedding, scale=1 / (logit or 1)))
 
 
 def from_transformers(config: Settings) -> Conversion:

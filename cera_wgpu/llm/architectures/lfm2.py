@@ -2,43 +2,44 @@
 
 from gguf import ExpertGatingFuncType
 
-from cera_wgpu.llm.blocks import Attention, Cache, Embedding, Experts, GatedMLP, Head, ShortConv, rope_of
+from cera_wgpu.llm.blocks import (
+    Attention,
+    Cache,
+    Embedding,
+    Experts,
+    GatedMLP,
+    Head,
+    Network,
+    PreNormLayer,
+    ShortConv,
+    rope_of,
+)
 from cera_wgpu.llm.checkpoint import entries
 from cera_wgpu.llm.checkpoint.config import Config, optional_size
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.model_ops.batch import Batch
-from cera_wgpu.tensor import Tensor
 
 KV_HEADS = "attention.head_count_kv"  # 0 for a convolution layer
 
 
-class Lfm2:
-    def __init__(self, config: Config, weights: Weights, cache: Cache) -> None:
-        rope, settings = rope_of(config, weights), config.settings
-        dense = config.layers
-        if optional_size(settings, "expert_count"):
-            settings.expect("expert_gating_func", ExpertGatingFuncType.SIGMOID, "this scoring of experts")
-            dense = optional_size(settings, "leading_dense_block_count")
-        self.embedding = Embedding(config, weights)
-        self.layers = [
-            (
-                ShortConv(config, weights, i, cache)
-                if config.of_layer(KV_HEADS, i).get(KV_HEADS) == 0
-                else Attention(config, weights, i, cache, rope, qk_norm=True),
-                GatedMLP(config, weights, i) if i < dense else Experts(config, weights, i, scoring="sigmoid"),
-            )
-            for i in range(config.layers)
-        ]
-        self.head = Head(config, weights, self.embedding, norm="token_embd_norm")
-
-    def __call__(self, ids: Tensor, batch: Batch) -> Tensor:
-        x = self.embedding(ids)
-        for mixer, mlp in self.layers:
-            x = mixer(x, batch, residual=x)
-            x = mlp(x, residual=x)
-        return x
+def network(config: Config, weights: Weights, cache: Cache) -> Network:
+    rope, settings = rope_of(config, weights), config.settings
+    dense = config.layers
+    if optional_size(settings, "expert_count"):
+        settings.expect("expert_gating_func", ExpertGatingFuncType.SIGMOID, "this scoring of experts")
+        dense = optional_size(settings, "leading_dense_block_count")
+    embedding = Embedding(config, weights)
+    layers = [
+        PreNormLayer(
+            ShortConv(config, weights, i, cache)
+            if config.of_layer(KV_HEADS, i).get(KV_HEADS) == 0
+            else Attention(config, weights, i, cache, rope, qk_norm=True),
+            GatedMLP(config, weights, i) if i < dense else Experts(config, weights, i, scoring="sigmoid"),
+        )
+        for i in range(config.layers)
+    ]
+    return Network(embedding, layers, Head(config, weights, embedding, norm="token_embd_norm"))
 
 
 def from_transformers(config: Settings, architecture: str = "lfm2") -> Conversion:

@@ -5,45 +5,44 @@ from functools import partial
 import numpy as np
 
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.llm.blocks import Attention, Cache, Embedding, GatedDeltaNet, Head, feed_forward, rope_of
+from cera_wgpu.llm.blocks import (
+    Attention,
+    Cache,
+    Embedding,
+    GatedDeltaNet,
+    Head,
+    Network,
+    PreNormLayer,
+    feed_forward,
+    rope_of,
+)
 from cera_wgpu.llm.checkpoint import entries
 from cera_wgpu.llm.checkpoint.config import Config, optional_size
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.model_ops.rope import Rotation
-from cera_wgpu.tensor import Tensor
 
 RECURRENT = "attention.recurrent_layers"
 
 
-class Qwen35:
+def network(config: Config, weights: Weights, cache: Cache) -> Network:
     """With text alone, the three positions of its multimodal RoPE are equal, so it is an ordinary one."""
-
-    def __init__(self, config: Config, weights: Weights, cache: Cache) -> None:
-        rope = rope_of(config, weights, partial=True)
-        count = config.layers - optional_size(config.settings, "nextn_predict_layers")
-        self.embedding = Embedding(config, weights)
-        self.layers = [
-            (
-                GatedDeltaNet(config, weights, i, cache)
-                if _is_recurrent(config, i)
-                else _gated_attention(config, weights, i, cache, rope),
-                feed_forward(config, weights, i, norm="post_attention_norm", shared=True),
-            )
-            for i in range(count)
-        ]
-        self.head = Head(config, weights, self.embedding)
-        for i in range(max(count, 1), min(config.layers, count + 8)):  # which only guess tokens ahead
-            weights.discard(f"blk.{i}.")
-
-    def __call__(self, ids: Tensor, batch: Batch) -> Tensor:
-        x = self.embedding(ids)
-        for mixer, mlp in self.layers:
-            x = mixer(x, batch, residual=x)
-            x = mlp(x, residual=x)
-        return x
+    rope = rope_of(config, weights, partial=True)
+    count = config.layers - optional_size(config.settings, "nextn_predict_layers")
+    embedding = Embedding(config, weights)
+    layers = [
+        PreNormLayer(
+            GatedDeltaNet(config, weights, i, cache)
+            if _is_recurrent(config, i)
+            else _gated_attention(config, weights, i, cache, rope),
+            feed_forward(config, weights, i, norm="post_attention_norm", shared=True),
+        )
+        for i in range(count)
+    ]
+    for i in range(max(count, 1), min(config.layers, count + 8)):  # which only guess tokens ahead
+        weights.discard(f"blk.{i}.")
+    return Network(embedding, layers, Head(config, weights, embedding))
 
 
 def _is_recurrent(config: Config, layer: int) -> bool:

@@ -4,7 +4,10 @@ from cera_wgpu.llm.blocks.attention import Attention
 from cera_wgpu.llm.blocks.cache import Cache
 from cera_wgpu.llm.blocks.ends import Embedding, Head
 from cera_wgpu.llm.blocks.experts import ExpertMLPs, Experts, feed_forward
-from cera_wgpu.llm.blocks.mlp import GatedMLP, PostNorm
+from cera_wgpu.llm.blocks.linear import Linear
+from cera_wgpu.llm.blocks.mlp import GatedMLP
+from cera_wgpu.llm.blocks.network import Network, PreNormLayer
+from cera_wgpu.llm.blocks.norms import PostNorm, RMSNorm
 from cera_wgpu.llm.blocks.recurrent import GatedDeltaNet, ShortConv
 from cera_wgpu.llm.blocks.rope import plain_rope, rope_of
 
@@ -17,7 +20,11 @@ __all__ = [
     "GatedDeltaNet",
     "GatedMLP",
     "Head",
+    "Linear",
+    "Network",
     "PostNorm",
+    "PreNormLayer",
+    "RMSNorm",
     "ShortConv",
     "feed_forward",
     "plain_rope",

@@ -4,15 +4,15 @@ from typing import Literal
 
 from cera_wgpu.kernels.cache import Heads
 from cera_wgpu.llm.blocks.cache import Cache
+from cera_wgpu.llm.blocks.linear import Linear
+from cera_wgpu.llm.blocks.norms import RMSNorm
 from cera_wgpu.llm.blocks.rope import LongRope
 from cera_wgpu.llm.checkpoint.config import Config
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.batch import Batch
-from cera_wgpu.model_ops.fused import normed_projections
 from cera_wgpu.model_ops.joins import gated
 from cera_wgpu.model_ops.paged import paged_attention
 from cera_wgpu.model_ops.rope import Rotation
-from cera_wgpu.ops.linear import linear
 from cera_wgpu.planning.attention import AttentionLayer
 from cera_wgpu.tensor import Tensor
 
@@ -48,8 +48,8 @@ class Attention:
         block, width, size = f"blk.{layer}.attn", config.width, config.head_size
         kv_heads = shares.layer.kv_heads if shares else config.kv_heads(layer)
         self.given: Literal["qkv", "qk", "q"] = "q" if shares else "qk" if raw_keys else "qkv"
-        self.rope, self.value_norm, self.precision = rope, value_norm, weights.precision
-        self.norm = weights.floats(f"{block}_norm.weight", width)
+        self.rope, self.value_norm = rope, value_norm
+        self.norm = RMSNorm(config, weights, f"{block}_norm.weight")
 
         queries = config.heads * size
         rows = {f"{block}_{name}": queries if name == "q" else kv_heads * size for name in self.given}
@@ -57,15 +57,13 @@ class Attention:
             rows = {f"{block}_qkv": sum(rows.values())}
         self.gate_column = sum(rows.values()) if gate else 0
         rows |= {f"{block}_gate": queries} if gate else {}
-        self.qkv = weights.stacked({f"{name}.weight": count for name, count in rows.items()}, width)
-        self.bias = weights.joined({f"{name}.bias": count for name, count in rows.items()}) if bias else None
+        self.qkv = Linear.joined(weights, rows, width, bias)
         norms = {f"{block}_{name}_norm.weight": size for name in self.given[:2]}
         self.qk_norm = weights.joined(norms).reshape(-1, size) if qk_norm else None
         self.sinks = weights.floats(f"{block}_sinks.weight", config.heads) if sinks else None
-        self.output = weights.matrix(f"{block}_output.weight", width, queries)
-        self.output_bias = weights.optional(f"{block}_output.bias", width)
+        self.output = Linear.load(weights, f"{block}_output", width, queries, bias=None)
 
-        heads, fast = Heads(size, cache.dtype), self.precision == "fast"
+        heads, fast = Heads(size, cache.dtype), weights.precision == "fast"
         self.pages: Tensor = shares.pages if shares else cache.paged(heads, kv_heads, window)
         self.layer: AttentionLayer = AttentionLayer(
             heads, kv_heads, scale or size**-0.5, config.eps, window=window, fast=fast
@@ -74,9 +72,7 @@ class Attention:
             cache.switch = rope.short_context
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        qkv = normed_projections(
-            x, self.norm, self.qkv, self.bias, eps=self.layer.eps, precision=self.precision
-        )
+        qkv = self.qkv.after(self.norm, x)
         mixed = paged_attention(
             qkv[:, : self.gate_column] if self.gate_column else qkv,
             self.pages,
@@ -90,4 +86,4 @@ class Attention:
         )
         if self.gate_column:
             mixed = gated(mixed, qkv[:, self.gate_column :], "sigmoid")
-        return linear(mixed, self.output, self.output_bias, residual=residual, precision=self.precision)
+        return self.output(mixed, residual=residual)

@@ -1,21 +1,24 @@
 """From ids to states, and from states to logits."""
 
+from cera_wgpu.llm.blocks.linear import Linear
+from cera_wgpu.llm.blocks.norms import RMSNorm
 from cera_wgpu.llm.checkpoint.config import Config
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.joins import scaled_tanh
-from cera_wgpu.nn.norm import normed_linear
 from cera_wgpu.ops.take import take
 from cera_wgpu.tensor import Tensor
 
 
 class Embedding:
-    """Returns the states of ids."""
+    """Returns the states of ids, times `scale`."""
 
-    def __init__(self, config: Config, weights: Weights) -> None:
+    def __init__(self, config: Config, weights: Weights, scale: float = 1.0) -> None:
+        self.scale = scale
         self.table = weights.matrix("token_embd.weight", weights.rows("token_embd.weight"), config.width)
 
     def __call__(self, ids: Tensor) -> Tensor:
-        return take(self.table, ids)
+        x = take(self.table, ids)
+        return x if self.scale == 1 else x * self.scale
 
 
 class Head:
@@ -34,12 +37,14 @@ class Head:
         scale: float = 1.0,
         softcap: float | None = None,
     ) -> None:
-        self.eps, self.precision, self.softcap = config.eps, weights.precision, softcap
+        self.softcap = softcap
         self.shape = embedding.table.shape  # the vocabulary, and the width
-        self.norm = weights.floats(f"{norm}.weight", config.width, scale=scale / (softcap or 1))
-        tied = "output.weight" not in weights
-        self.matrix = embedding.table if tied else weights.matrix("output.weight", *self.shape)
+        self.norm = RMSNorm(config, weights, f"{norm}.weight", scale=scale / (softcap or 1))
+        if "output.weight" in weights:
+            self.output = Linear.load(weights, "output", *self.shape)
+        else:
+            self.output = Linear({"output": self.shape[0]}, (embedding.table,), None, weights.precision)
 
     def __call__(self, states: Tensor) -> Tensor:
-        logits = normed_linear(states, self.norm, self.matrix, eps=self.eps, precision=self.precision)
+        logits = self.output.after(self.norm, states)
         return scaled_tanh(logits, self.softcap) if self.softcap else logits

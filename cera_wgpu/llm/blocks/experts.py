@@ -1,13 +1,12 @@
 """The feed-forward block of a mixture of experts."""
 
-from cera_wgpu.llm.blocks.mlp import GatedMLP, mlp_matrices
+from cera_wgpu.llm.blocks.linear import GatedLinears, Linear
+from cera_wgpu.llm.blocks.mlp import GatedMLP
+from cera_wgpu.llm.blocks.norms import RMSNorm
 from cera_wgpu.llm.checkpoint.config import Config, optional_size
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.experts import expert_mlp, route
 from cera_wgpu.model_ops.joins import gated
-from cera_wgpu.nn.norm import rms_norm
-from cera_wgpu.ops.linear import linear
-from cera_wgpu.ops.swiglu import swiglu
 from cera_wgpu.tensor import Tensor
 
 
@@ -21,25 +20,24 @@ class ExpertMLPs:
         )
         if self.used > self.count:
             raise config.settings.error(f"a token cannot use {self.used} of {self.count} experts")
-        self.activation, self.precision = activation, weights.precision
-        self.matrices = mlp_matrices(weights, f"blk.{layer}.ffn_{{}}_exps.weight", config.width, self.count)
-        self.biases = [
-            weights.optional(f"blk.{layer}.ffn_{part}_exps.bias", *matrix.shape[:2])
-            for part, matrix in zip(("gate", "up", "down"), self.matrices)
-        ]
+        self.activation = activation
+        self.linears = GatedLinears.load(weights, f"blk.{layer}.ffn_{{}}_exps", config.width, self.count)
 
     def __call__(self, x: Tensor, ids: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
+        gate, up, down = self.linears
         return expert_mlp(
             x,
             ids,
             shares,
-            *self.matrices,
+            gate.matrix,
+            up.matrix,
+            down.matrix,
             activation=self.activation,
-            gate_bias=self.biases[0],
-            up_bias=self.biases[1],
-            down_bias=self.biases[2],
+            gate_bias=gate.bias,
+            up_bias=up.bias,
+            down_bias=down.bias,
             residual=residual,
-            precision=self.precision,
+            precision=gate.precision,
         )
 
 
@@ -61,36 +59,36 @@ class Experts:
         shared: bool = False,
     ) -> None:
         block, width = f"blk.{layer}", config.width
-        self.eps, self.scoring, self.precision = config.eps, scoring, weights.precision
+        self.scoring = scoring
         self.normalize = config.settings.flag("expert_weights_norm", True)
-        self.norm = weights.floats(f"{block}.{norm}.weight", width)
+        self.norm = RMSNorm(config, weights, f"{block}.{norm}.weight")
         self.experts = ExpertMLPs(config, weights, layer, activation)
-        self.router = weights.matrix(f"{block}.ffn_gate_inp.weight", self.experts.count, width)
-        self.router_bias = weights.optional(f"{block}.ffn_gate_inp.bias", self.experts.count)
+        self.router = Linear.load(
+            weights, f"{block}.ffn_gate_inp", self.experts.count, width, bias=None
+        ).exact()
         self.selection_bias = weights.optional(f"{block}.exp_probs_b.bias", self.experts.count)
         self.shared, self.shared_gate = None, None
         if shared and optional_size(config.settings, "expert_shared_feed_forward_length"):
-            self.shared = mlp_matrices(weights, f"{block}.ffn_{{}}_shexp.weight", width)
+            self.shared = GatedLinears.load(weights, f"{block}.ffn_{{}}_shexp", width)
             if (name := f"{block}.ffn_gate_inp_shexp.weight") in weights:
                 shape = (1, width) if weights.rows(name) else (width,)
-                self.shared_gate = weights.floats(name, *shape).reshape(1, width)
+                matrix = weights.floats(name, *shape).reshape(1, width)
+                self.shared_gate = Linear({name.removesuffix(".weight"): 1}, (matrix,), None, "exact")
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        x = rms_norm(x, self.norm, eps=self.eps)
-        # A small error in a score can change the choice, so the router is always exact.
+        x = self.norm(x)
         ids, shares = route(
-            linear(x, self.router, self.router_bias),
+            self.router(x),
             self.experts.used,
             scoring=self.scoring,
             normalize=self.normalize,
             selection_bias=self.selection_bias,
         )
         if self.shared:
-            gate, up, down = self.shared
-            hidden = swiglu(x, gate, up, precision=self.precision)
+            hidden = self.shared.hidden(x)
             if self.shared_gate is not None:
-                hidden = gated(hidden, linear(x, self.shared_gate), "sigmoid")
-            residual = linear(hidden, down, residual=residual, precision=self.precision)
+                hidden = gated(hidden, self.shared_gate(x), "sigmoid")
+            residual = self.shared.down(hidden, residual=residual)
         return self.experts(x, ids, shares, residual)
 
 

@@ -1,12 +1,12 @@
 """The layers that mix tokens through a state of a fixed size."""
 
 from cera_wgpu.llm.blocks.cache import Cache
+from cera_wgpu.llm.blocks.linear import Linear
+from cera_wgpu.llm.blocks.norms import RMSNorm
 from cera_wgpu.llm.checkpoint.config import Config
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.batch import Batch
-from cera_wgpu.model_ops.fused import normed_projections
 from cera_wgpu.model_ops.recurrent import gated_delta_rule, short_conv
-from cera_wgpu.ops.linear import linear
 from cera_wgpu.tensor import Tensor
 
 MOST_TAPS, LARGEST_DELTA_HEAD = 16, 256
@@ -23,17 +23,16 @@ class ShortConv:
 
     def __init__(self, config: Config, weights: Weights, layer: int, cache: Cache) -> None:
         block, width, taps = f"blk.{layer}", config.width, _taps(config, "shortconv.l_cache")
-        self.eps, self.precision = config.eps, weights.precision
-        self.norm = weights.floats(f"{block}.attn_norm.weight", width)
-        self.input = weights.matrix(f"{block}.shortconv.in_proj.weight", 3 * width, width)
+        self.norm = RMSNorm(config, weights, f"{block}.attn_norm.weight")
+        self.input = Linear.load(weights, f"{block}.shortconv.in_proj", 3 * width, width)
         self.conv = weights.floats(f"{block}.shortconv.conv.weight", width, taps)
-        self.output = weights.matrix(f"{block}.shortconv.out_proj.weight", width, width)
+        self.output = Linear.load(weights, f"{block}.shortconv.out_proj", width, width)
         self.inputs = cache.recurrent((taps - 1) * width)
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        projected = normed_projections(x, self.norm, [self.input], eps=self.eps, precision=self.precision)
+        projected = self.input.after(self.norm, x)
         mixed = short_conv(projected, self.conv, self.inputs, batch, gated=True)
-        return linear(mixed, self.output, residual=residual, precision=self.precision)
+        return self.output(mixed, residual=residual)
 
 
 class GatedDeltaNet:
@@ -41,7 +40,7 @@ class GatedDeltaNet:
 
     def __init__(self, config: Config, weights: Weights, layer: int, cache: Cache) -> None:
         block, width, settings = f"blk.{layer}", config.width, config.settings
-        self.eps, self.precision, taps = config.eps, weights.precision, _taps(config, "ssm.conv_kernel")
+        taps = _taps(config, "ssm.conv_kernel")
         self.key_heads, key_size = settings.size("ssm.group_count"), settings.size("ssm.state_size")
         heads, values = settings.size("ssm.time_step_rank"), settings.size("ssm.inner_size")
         if key_size % 4 or max(key_size, values // heads) > LARGEST_DELTA_HEAD:
@@ -58,20 +57,21 @@ class GatedDeltaNet:
         narrow = {f"{block}.ssm_beta.weight": heads, f"{block}.ssm_alpha.weight": heads}
         weights.unfuse(f"{block}.attn_qkv_gate.weight", wide, width)
         weights.unfuse(f"{block}.ssm_beta_alpha.weight", narrow, width)
-        self.norm = weights.floats(f"{block}.attn_norm.weight", width)
-        self.input = weights.stacked(wide | narrow, width)
+        self.norm = RMSNorm(config, weights, f"{block}.attn_norm.weight")
+        rows = {name.removesuffix(".weight"): count for name, count in (wide | narrow).items()}
+        self.input = Linear.joined(weights, rows, width)
         self.conv = weights.floats(f"{block}.ssm_conv1d.weight", self.channels, taps)
         self.rates = weights.joined({f"{block}.ssm_a": heads, f"{block}.ssm_dt.bias": heads})
         self.output_norm = weights.floats(f"{block}.ssm_norm.weight", values // heads)
-        self.output = weights.matrix(f"{block}.ssm_out.weight", width, values)
+        self.output = Linear.load(weights, f"{block}.ssm_out", width, values)
         self.inputs, self.state = (
             cache.recurrent((taps - 1) * self.channels),
             cache.recurrent(key_size * values),
         )
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        projected = normed_projections(x, self.norm, self.input, eps=self.eps, precision=self.precision)
+        projected = self.input.after(self.norm, x)
         qkv = short_conv(projected, self.conv, self.inputs, batch, gated=False)
         operands = qkv, projected[:, self.channels :], self.rates, self.output_norm, self.state
-        mixed = gated_delta_rule(*operands, batch, key_heads=self.key_heads, eps=self.eps)
-        return linear(mixed, self.output, residual=residual, precision=self.precision)
+        mixed = gated_delta_rule(*operands, batch, key_heads=self.key_heads, eps=self.norm.eps)
+        return self.output(mixed, residual=residual)

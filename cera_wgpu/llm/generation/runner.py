@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.llm.architectures import Network
 from cera_wgpu.llm.blocks.cache import Cache
+from cera_wgpu.llm.blocks.network import Network
 from cera_wgpu.llm.generation.sequence import Token
 from cera_wgpu.llm.generation.step import Limits, Step
 from cera_wgpu.model_ops.batch import Batch, padded, shape_of

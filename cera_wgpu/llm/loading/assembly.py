@@ -4,8 +4,8 @@ from functools import partial
 
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import PAGE
-from cera_wgpu.llm.architectures import ARCHITECTURES, Network
-from cera_wgpu.llm.blocks import Cache
+from cera_wgpu.llm.architectures import ARCHITECTURES
+from cera_wgpu.llm.blocks import Cache, Network
 from cera_wgpu.llm.checkpoint.config import Checkpoint
 from cera_wgpu.llm.checkpoint.refusals import GGUF, refuse_unread, unread
 from cera_wgpu.llm.checkpoint.weights import Weights

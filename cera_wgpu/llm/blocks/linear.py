@@ -1,0 +1,107 @@
+"""Projections. Every matrix that multiplies a model's states is held by a Linear, and is applied here."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cera_wgpu.llm.blocks.norms import RMSNorm
+from cera_wgpu.llm.checkpoint.weights import Weights
+from cera_wgpu.model_ops.fused import gated_mlp, normed_projections
+from cera_wgpu.nn.norm import normed_linear
+from cera_wgpu.ops.copies import concat
+from cera_wgpu.ops.linear import linear
+from cera_wgpu.ops.swiglu import swiglu
+from cera_wgpu.tensor import Tensor
+
+
+class Linear(NamedTuple):
+    """Returns activation(x @ w.T + bias) + residual. `after` also applies a norm in the same kernel.
+
+    It can hold several projections of one input, such as Q, K and V, whose results lie side by side.
+    """
+
+    rows: Mapping[str, int]  # each projection's GGUF name, without ".weight", and its number of outputs
+    matrices: tuple[Tensor, ...]  # neighbours of one format are one matrix
+    bias: Tensor | None
+    precision: str
+
+    @classmethod
+    def load(cls, weights: Weights, name: str, *shape: int, bias: bool | None = False) -> "Linear":
+        """Loads one projection, or a stack of experts'. With `bias=None`, it has one if the file does."""
+        matrix = weights.matrix(f"{name}.weight", *shape)
+        biased = f"{name}.bias" in weights if bias is None else bias
+        added = weights.floats(f"{name}.bias", *shape[:-1]) if biased else None
+        return cls({name: shape[-2]}, (matrix,), added, weights.precision)
+
+    @classmethod
+    def joined(cls, weights: Weights, rows: Mapping[str, int], columns: int, bias: bool = False) -> "Linear":
+        """Loads several projections of one input."""
+        matrices = weights.stacked({f"{name}.weight": count for name, count in rows.items()}, columns)
+        added = weights.joined({f"{name}.bias": count for name, count in rows.items()}) if bias else None
+        return cls(rows, matrices, added, weights.precision)
+
+    @property
+    def matrix(self) -> Tensor:
+        (only,) = self.matrices
+        return only
+
+    def exact(self) -> "Linear":
+        """Returns it in exact precision, for scores in which a small error can change a choice."""
+        return self._replace(precision="exact")
+
+    def __call__(self, x: Tensor, *, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
+        parts, start = [], 0
+        for w in self.matrices:
+            bias = self.bias if self.bias is None or len(w) == len(self.bias) else self.bias[start:][: len(w)]
+            parts.append(
+                linear(x, w, bias, activation=activation, residual=residual, precision=self.precision)
+            )
+            start += len(w)
+        return parts[0] if len(parts) == 1 else concat(parts, -1)
+
+    def after(self, norm: RMSNorm, x: Tensor) -> Tensor:
+        """Returns self(norm(x))."""
+        if len(self.matrices) == 1:
+            return normed_linear(
+                x, norm.weight, self.matrix, self.bias, eps=norm.eps, precision=self.precision
+            )
+        return normed_projections(
+            x, norm.weight, self.matrices, self.bias, eps=norm.eps, precision=self.precision
+        )
+
+
+class GatedLinears(NamedTuple):
+    """The three projections of a gated MLP, which share kernels: down(activation(gate(x)) * up(x))."""
+
+    gate: Linear
+    up: Linear
+    down: Linear
+
+    @classmethod
+    def load(cls, weights: Weights, name: str, width: int, *experts: int) -> "GatedLinears":
+        """Their names fill in the braces of `name`. Only experts can have biases."""
+        gate, up, down, fused = map(name.format, ("gate", "up", "down", "gate_up"))
+        if f"{fused}.weight" in weights:
+            halves = dict.fromkeys((f"{gate}.weight", f"{up}.weight"), weights.rows(f"{fused}.weight") // 2)
+            weights.unfuse(f"{fused}.weight", halves, width, *experts)
+        hidden, bias = weights.rows(f"{gate}.weight"), None if experts else False
+        return cls(
+            Linear.load(weights, gate, *experts, hidden, width, bias=bias),
+            Linear.load(weights, up, *experts, hidden, width, bias=bias),
+            Linear.load(weights, down, *experts, width, hidden, bias=bias),
+        )
+
+    def hidden(self, x: Tensor) -> Tensor:
+        """Returns silu(gate(x)) * up(x)."""
+        return swiglu(x, self.gate.matrix, self.up.matrix, precision=self.gate.precision)
+
+    def after(self, norm: RMSNorm, x: Tensor, activation: str, residual: Tensor | None) -> Tensor:
+        """Returns the whole MLP of norm(x), plus the residual."""
+        return gated_mlp(
+            x,
+            norm.weight,
+            *(part.matrix for part in self),
+            activation=activation,
+            residual=residual,
+            eps=norm.eps,
+            precision=self.gate.precision,
+        )

@@ -1,0 +1,56 @@
+"""A language model: an embedding, a list of layers and a head, and the one loop that runs them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from cera_wgpu.llm.blocks.ends import Embedding, Head
+from cera_wgpu.model_ops.batch import Batch
+from cera_wgpu.tensor import Tensor
+
+
+class Layer(Protocol):
+    def __call__(self, x: Tensor, batch: Batch, extra: Tensor | None) -> Tensor:
+        """Returns the states after the layer. `extra` is its part of the network's `layer_inputs`."""
+
+
+class Mixer(Protocol):
+    """A block through which tokens see earlier ones: attention, or a recurrence."""
+
+    def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor: ...
+
+
+class FeedForward(Protocol):
+    """A block that works on each token alone."""
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
+
+
+@dataclass
+class PreNormLayer:
+    """The usual layer. Each block normalizes its input, and its result is added to the states."""
+
+    mixer: Mixer
+    mlp: FeedForward
+
+    def __call__(self, x: Tensor, batch: Batch, extra: Tensor | None) -> Tensor:
+        x = self.mixer(x, batch, residual=x)
+        return self.mlp(x, residual=x)
+
+
+@dataclass
+class Network:
+    """What an architecture builds. `layer_inputs(ids, embeddings)` has shape (tokens, layers, size)."""
+
+    embedding: Embedding
+    layers: Sequence[Layer]
+    head: Head
+    layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    def __call__(self, ids: Tensor, batch: Batch) -> Tensor:
+        """Returns the final state of each of the batch's tokens, for `head` to turn into logits."""
+        x = self.embedding(ids)
+        inputs = self.layer_inputs(ids, x) if self.layer_inputs else None
+        for i, layer in enumerate(self.layers):
+            x = layer(x, batch, None if inputs is None else inputs[:, i])
+        return x
