@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support import LARGE_GPU
 
 import cera_wgpu as cw
 from cera_wgpu.kernels.attention import Decode, MatrixAttention, TiledAttention
@@ -70,4 +71,4 @@ def attention_on(name, splits=1):
 
 
 def attention_as_on_a_gpu():
-    return _choosing(lambda problem, device: choices(problem, replace(device, cpu=False)))
+    return _choosing(lambda problem, device: choices(problem, replace(device, **LARGE_GPU)))

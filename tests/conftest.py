@@ -29,6 +29,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--baseline", action="store_true", help="no optional features, and WebGPU's default limits"
     )
+    parser.addoption("--every-kernel", action="store_true", help="validate all kernels, and not a sample")
 
 
 def poisoned(device):
@@ -62,7 +63,7 @@ def open_device(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def device(open_device, own_cache_folder):
-    devices._default[:] = devices._for_models[:] = [open_device()]
+    devices._default[:] = [open_device()]
     return cw.default_device()
 
 

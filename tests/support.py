@@ -22,6 +22,7 @@ LAYER = Path(__file__).parents[1] / "examples/data/smollm2_layer.gguf"
 DTYPES = [name for name in FORMATS if name != "i32"]
 QUANTIZED = [name for name in DTYPES if FORMATS[name].quantized]
 PRECISIONS = ("exact", "fast")
+LARGE_GPU = {"cpu": False, "cores": 132, "registers": 255, "shared_bytes": 48 << 10}  # fields of a profile
 
 
 def normal(*shape, seed=0):
@@ -126,7 +127,7 @@ def forced(variant):
 
 def as_on_a_gpu(**limits):
     """Gives a CPU adapter the kernels that a GPU gets."""
-    return forcing(lambda problem, device: defaults.choose(problem, replace(device, cpu=False, **limits)))
+    return forcing(lambda problem, device: defaults.choose(problem, replace(device, **LARGE_GPU, **limits)))
 
 
 def convolved(x, w, bias=None, stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1):

@@ -4,21 +4,15 @@ from dataclasses import replace
 from itertools import product
 
 import pytest
-from test_validation import FULL, PLAIN, validate  # noqa: F401
+from absent import GPUS
+from test_validation import validate
 
 from cera_wgpu.formats.table import F16, I32
 from cera_wgpu.kernels import sampling
 from cera_wgpu.kernels.attention import AttentionForm, MatrixAttention
 from cera_wgpu.kernels.cache import Heads, Preparation
 from cera_wgpu.planning.attention_defaults import AttentionProblem, choices
-from cera_wgpu.runtime.capabilities import MatrixUnits
 
-GPUS = {
-    "no features": PLAIN,
-    "NVIDIA": replace(FULL, matrix=MatrixUnits(16, 16, 16, 32)),
-    "subgroups of 64": replace(FULL, workgroup_bytes=64 << 10, matrix=MatrixUnits(16, 16, 16, 64)),
-    "Mac": replace(FULL, threads=256, workgroup_bytes=32 << 10, matrix=MatrixUnits(8, 8, 8, 32, "f32")),
-}
 FORMS = [
     AttentionForm(Heads(128, "f16"), "paged"),
     AttentionForm(Heads(64, "q8_0"), "paged", sinks=True),
@@ -30,7 +24,7 @@ FORMS = [
 
 
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
-def test_attention(validate, gpu):  # noqa: F811
+def test_attention(gpu):
     for form, (tokens, depth) in product(FORMS, [(1, 512), (1, 8192), (64, 512), (512, 8192)]):
         problem = AttentionProblem(form, tokens, int(tokens == 512), 32, 8, depth, True)
         if tokens < 512 and form.layout != "dense":
@@ -41,7 +35,7 @@ def test_attention(validate, gpu):  # noqa: F811
         validate(replace(choice.kernel, split=choice.splits > 1), gpu)
 
 
-def test_sampling(validate):  # noqa: F811
+def test_sampling():
     for kind in sampling.Adjust, sampling.Scan, sampling.Histogram, sampling.Draw:
-        validate(kind(unroll=5), PLAIN)
-    validate(sampling.Pick(unroll=1, logprobs=True), PLAIN)
+        validate(kind(unroll=5), GPUS["no features"])
+    validate(sampling.Pick(unroll=1, logprobs=True), GPUS["no features"])

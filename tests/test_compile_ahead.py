@@ -20,7 +20,7 @@ def eager():
     device = cw.Device()
     if device.adapter.backend == "opengl":
         pytest.skip("OpenGL compiles on one thread")
-    device.pipelines._compiles_ahead = True
+    device.pipelines.compiles_ahead = True
     yield device
     background.wait()
 
@@ -106,7 +106,7 @@ import os, threading, numpy as np, cera_wgpu as cw
 from cera_wgpu.runtime import background
 from cera_wgpu.runtime.ahead import compile_ahead
 device = cw.default_device()
-device.pipelines._compiles_ahead = device.adapter.backend != "opengl"
+device.pipelines.compiles_ahead = device.adapter.backend != "opengl"
 ws = [cw.quantize(np.ones((8, 256)), dtype) for dtype in ("q4_0", "q8_0")]
 compile_ahead(device, lambda: [cw.linear(np.ones((m, 256)), w) for w in ws for m in (1, 2, 4, 8, 64)])
 if hasattr(os, "fork"):

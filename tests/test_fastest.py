@@ -1,29 +1,19 @@
-"""The fastest route, the device of models, and what must go on working when that is Dawn."""
+"""The default route: Dawn where it gives matrix units, and otherwise wgpu."""
 
+import logging
 import os
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
-from support import normal
 
 import cera_wgpu as cw
 from cera_wgpu.cli import info, main
 from cera_wgpu.runtime import adapters, backend, capabilities
-from cera_wgpu.runtime import device as devices
 from cera_wgpu.runtime.capabilities import MatrixUnits
 
 FEATURES = {"shader-f16", "chromium-experimental-subgroup-matrix"}
-COUNT = """
-var<storage, read> x: array<f32>;
-var<storage, read_write> y: array<f32>;
-@compute @workgroup_size(4)
-fn main(@builtin(local_invocation_index) i: u32) {
-    y[i] += x[i] * p.by;
-    y[p.far] = y[p.far];
-}
-"""
 
 
 def config(operands, sums, size=8):
@@ -34,12 +24,11 @@ def config(operands, sums, size=8):
 @pytest.fixture(autouse=True)
 def no_route_named(monkeypatch):
     monkeypatch.delenv("CERA_WGPU_ROUTE", raising=False)
-    monkeypatch.setattr(devices, "_for_models", [])
 
 
 @pytest.fixture
 def dawn():
-    device = cw.Device(route="fastest")
+    device = cw.Device()
     if device.route != "dawn":
         pytest.skip("needs the [dawn] extra, and an adapter with matrix units")
     return device
@@ -55,14 +44,12 @@ def test_fragments_have_f32_sums_and_f16_operands_where_they_can():
 
 def test_dawn_is_taken_only_for_its_matrix_units(dawn):
     assert dawn.profile.matrix
-    assert cw.Device(route="fastest", disable=["matrix"]).route == cw.Device().route != "dawn"
-    assert devices.model_device() is devices.model_device()
-    assert devices.model_device().route == "dawn"
+    assert cw.Device(route="fastest").route == "dawn" != cw.Device(disable=["matrix"]).route
 
 
 @pytest.mark.parametrize("failure", [cw.DeviceError("not installed"), OSError("a broken library")])
-def test_the_usual_route_remains_when_dawn_fails(monkeypatch, failure):
-    usual, load = cw.Device().route, backend.load
+def test_wgpu_takes_over_with_one_log_line_when_dawn_fails(monkeypatch, caplog, failure):
+    usual, load = cw.Device(disable=["matrix"]).route, backend.load
 
     def load_or_fail(dawn):
         if dawn:
@@ -70,21 +57,28 @@ def test_the_usual_route_remains_when_dawn_fails(monkeypatch, failure):
         return load(dawn)
 
     monkeypatch.setattr(backend, "load", load_or_fail)
-    assert devices.model_device() is cw.default_device()
-    monkeypatch.setattr(adapters, "with_matrix_units", lambda *_: adapters.choose(None, None, dawn=False))
-    assert cw.Device(route="fastest").route == usual
+    for _ in "in listing adapters", "in opening one":
+        with caplog.at_level(logging.INFO, "cera_wgpu"):
+            assert cw.Device().route == usual
+        assert caplog.messages == [f"using wgpu in place of Dawn: {failure}"]
+        caplog.clear()
+        monkeypatch.setattr(adapters, "with_matrix_units", lambda *_: adapters.choose(None, None, dawn=False))
 
 
-def test_dawn_does_not_trade_a_gpu_that_it_refuses_for_a_cpu(dawn, monkeypatch):
-    gpu = replace(dawn.adapter, name="A GPU with an old driver", kind="integrated")
-    monkeypatch.setattr(adapters, "_enumerated", lambda: [(gpu, None)])
-    assert (adapters.with_matrix_units(None, None) is None) == (dawn.adapter.kind != "discrete")
+def test_dawn_does_not_trade_a_gpu_that_it_refuses_for_a_cpu(device, monkeypatch):
+    cpu, gpu = replace(device.adapter, kind="cpu"), replace(device.adapter, name="A GPU", kind="integrated")
+    monkeypatch.setattr(
+        adapters, "_offered", lambda dawn: [(cpu if dawn else gpu, SimpleNamespace(features=FEATURES))]
+    )
+    monkeypatch.setattr(backend.Backend, "matrix_configs", lambda *_: [config("f16", "f32")])
+    with pytest.raises(cw.DeviceError, match="refuses the driver of A GPU"):
+        adapters.with_matrix_units(None, None)
 
 
-def test_a_named_route_also_serves_models(monkeypatch):
+def test_a_named_route_leaves_dawn_alone(monkeypatch):
     monkeypatch.setenv("CERA_WGPU_ROUTE", "naga")
     monkeypatch.setattr(adapters, "with_matrix_units", pytest.fail)
-    assert devices.model_device() is cw.default_device()
+    assert cw.Device().route == "naga"
 
 
 def test_the_command_line_takes_it_and_dawn_prints_nothing(capfd, monkeypatch):
@@ -95,18 +89,11 @@ def test_the_command_line_takes_it_and_dawn_prints_nothing(capfd, monkeypatch):
         return listing(runtime)
 
     monkeypatch.setattr(backend.Backend, "adapters", noisy)
-    assert main(["info", "--route", "fastest"]) == 0
+    assert main(["info"]) == 0
     os.write(2, b"ours")
     out, err = capfd.readouterr()
-    assert f"Route     {cw.Device(route='fastest').route}:" in out
+    assert f"Route     {cw.Device().route}:" in out
     assert err == "ours"
-
-
-@pytest.mark.parametrize(("options", "route"), [([], "fastest"), (["--route", "naga"], "naga")])
-def test_commands_load_models_on_it_unless_a_route_is_named(monkeypatch, options, route):
-    monkeypatch.setattr("cera_wgpu.cli.Device", lambda *_, route, **__: sys.exit(route))
-    with pytest.raises(SystemExit, match=route):
-        main(["bench", "--model", "model.gguf", *options])
 
 
 def test_the_hint_is_for_a_gpu_with_matrix_units_and_no_dawn(monkeypatch):
@@ -119,44 +106,3 @@ def test_the_hint_is_for_a_gpu_with_matrix_units_and_no_dawn(monkeypatch):
     assert "cera-wgpu[dawn]" in info.dawn_hint(device)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: object())
     assert info.dawn_hint(device) is None
-    assert "--route fastest" in (note := next(info._notes(device))) and "pip install" not in note
-
-
-def test_a_profile_with_no_device_sees_the_device_of_models(monkeypatch):
-    other = cw.Device()
-    other.route = "dawn"
-    monkeypatch.setattr(devices, "_dawn_adapter", lambda *_: True)
-    monkeypatch.setattr(devices, "Device", lambda route: other)
-    for _ in "it opens in the block", "it is open":
-        with cw.profile() as profile:
-            for device in devices.model_device(), cw.default_device():
-                cw.array(normal(4), device=device) + 1
-        assert sum(row.calls for row in profile.rows) == 2
-    assert devices.model_device() is other
-
-
-@pytest.fixture
-def without_checks():
-    """On the fastest route, or acting as if that were Dawn."""
-    device = cw.Device(route="fastest")
-    device.executor.companion = device.executor.companion or (lambda: cw.Device(route="naga").pipelines)
-    return device
-
-
-def test_a_checked_kernel_runs_in_order_with_the_others(without_checks):
-    kernel, x = cw.Kernel(COUNT), cw.array(normal(4), device=without_checks)
-
-    def twice(x):
-        for by in 2.0, 3.0:
-            x = kernel(x + 1, shape=4, grid=1, zeroed=True, parameters={"by": by, "far": 1 << 28})
-        return x + 1
-
-    expected = ((normal(4) + 1) * 2 + 1) * 3 + 1
-    compiled = cw.compile(twice)
-    compiled(x + 5)
-    for result in twice(x), compiled(x):
-        assert result.device is without_checks
-        np.testing.assert_allclose(result, expected, rtol=1e-6)
-    assert [dispatch.route for dispatch in cw.explain(twice, x) if dispatch.variant == "own"] == ["naga"] * 2
-    with pytest.raises(cw.DeviceError, match="missing"):
-        cw.Kernel(COUNT + "const broken = missing;")(x, shape=4, grid=1, parameters={"by": 1.0, "far": 0})

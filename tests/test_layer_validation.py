@@ -1,7 +1,8 @@
 """Tint and naga accept the kernels of recurrent layers at real sizes, within WebGPU's default limits."""
 
 import pytest
-from test_validation import PLAIN, validate  # noqa: F401
+from absent import GPUS
+from test_validation import validate
 
 from cera_wgpu.kernels.cache import Append, Heads, Preparation
 from cera_wgpu.kernels.layers import AddNormed, DeltaRule, GatedNorm, ShortConv
@@ -19,6 +20,5 @@ KERNELS = [
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.variant)
-def test_layers(validate, kernel):  # noqa: F811
-    assert kernel.fits(PLAIN)
-    validate(kernel, PLAIN)
+def test_layers(kernel):
+    validate(kernel, GPUS["no features"])

@@ -4,7 +4,6 @@ import gc
 import re
 import weakref
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from support import normal
 
 import cera_wgpu as cw
 from cera_wgpu.formats.table import lookup
-from cera_wgpu.runtime import adapters, backend, pipelines, probes, timestamps, vulkan
+from cera_wgpu.runtime import adapters, backend, pipelines, timestamps, vulkan
 from cera_wgpu.runtime.ahead import Trace
 from cera_wgpu.runtime.compilers.compiler import Compiler
 from cera_wgpu.tuning.reference import RandomWeights
@@ -108,22 +107,36 @@ def test_metal_gets_no_workgroup_over_256_threads_and_no_int8_kernel(monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("answers", "native"), [({(7, 1): True}, True), ({(7, 1): False}, False), ({}, True)]
+    ("facts", "cores", "sizes", "int8"),
+    [
+        (
+            {"int8_dot": 1, "amd_cores": 96, "smallest_subgroup": 64, "largest_subgroup": 64},
+            96,
+            (64, 64),
+            True,
+        ),
+        ({"int8_dot": 0, "amd_cores": 0, "smallest_subgroup": 0, "largest_subgroup": 0}, 32, (32, 64), False),
+        ({}, 32, (32, 64), True),
+    ],
 )
-def test_a_vulkan_gpu_has_int8_dots_if_its_driver_accelerates_them(monkeypatch, tmp_path, answers, native):
+def test_a_profile_has_what_vulkan_tells_and_otherwise_its_familys_values(
+    device, monkeypatch, tmp_path, facts, cores, sizes, int8
+):
     monkeypatch.setenv("CERA_WGPU_CACHE", str(tmp_path))
-    gpu = adapters.Adapter("a GPU", "vulkan", "discrete", "1.0")
-    handle = SimpleNamespace(info={"vendor_id": 7, "device_id": 1, "description": "1.0"})
-    for ask in answers.copy, pytest.fail:  # the second process reads the answer from disk
-        monkeypatch.setattr(vulkan, "int8_dot_by_device", ask)
-        assert probes._has_int8_dot(gpu, handle) == native
+    info = device.stream.device.adapter.info
+    for ask in {(info["vendor_id"], info["device_id"]): facts}.copy, pytest.fail:  # then it is on disk
+        monkeypatch.setattr(vulkan, "facts_by_device", ask)
+        profile = posing(monkeypatch, name="AMD Radeon", backend="vulkan", kind="discrete").profile
+        assert (profile.family, profile.cores, profile.subgroup_sizes) == ("AMD", cores, sizes)
+        assert profile.int8_dot == (int8 and device.profile.int8_dot)
 
 
 def test_vulkan_answers_for_this_adapter(device):
     if device.adapter.backend != "vulkan":
         pytest.skip("needs Vulkan")
     info = device.stream.device.adapter.info
-    assert (info["vendor_id"], info["device_id"]) in vulkan.int8_dot_by_device()
+    facts = vulkan.facts_by_device()[info["vendor_id"], info["device_id"]]
+    assert 4 <= facts["smallest_subgroup"] <= facts["largest_subgroup"] <= 128
 
 
 @pytest.fixture
@@ -164,7 +177,7 @@ def test_a_long_profile_holds_few_query_sets(device, monkeypatch):
             x = x + 1
             device.synchronize()
     assert len(most) == sum(row.calls for row in profile.rows) == x.numpy()[0] == 40
-    assert max(most) <= 16  # half of Metal's, since a profile can follow two devices
+    assert max(most) <= 16  # half of Metal's
 
 
 @pytest.mark.parametrize("name", ["libf", "error_handler"])

@@ -1,7 +1,6 @@
 """Users' own WGSL and SPIR-V."""
 
 import struct
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,19 +16,13 @@ IN_AND_OUT = "var<storage, read> x: array<f32>;\nvar<storage, read_write> y: arr
 SCALE = IN_AND_OUT + MAIN + " { y[id.x] = x[id.x] * p.by; }"
 
 
-@pytest.fixture
-def kernel(device):
-    """Kernel, with its checks wherever the route has them."""
-    return partial(cw.Kernel, checked=device.route != "dawn")
-
-
 def scale(kernel, x, by=2.0):
     return kernel(x, shape=x.shape, grid=int(np.prod(x.shape)), parameters={"by": by})
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "q4_0", "q2_k", "iq2_s", "mxfp4"])
-def test_readers_give_each_kind_of_format(kernel, dtype):
-    copy = kernel(
+def test_readers_give_each_kind_of_format(dtype):
+    copy = cw.Kernel(
         """{% from "lib/readers.wgsl" import readers %}
         {{ readers(8, key=dtypes[0]) }}
         var<storage, read_write> out: array<vec4<f32>>;
@@ -47,8 +40,8 @@ def test_readers_give_each_kind_of_format(kernel, dtype):
     assert not y[:, k:].any()
 
 
-def test_two_readers_keep_their_own_row_lengths(kernel):
-    last = kernel(
+def test_two_readers_keep_their_own_row_lengths():
+    last = cw.Kernel(
         '{% from "lib/readers.wgsl" import readers %}{{ readers(1, a=dtypes[0], b=dtypes[1]) }}'
         "var<storage, read_write> y: array<f32>;"
         + MAIN
@@ -58,8 +51,8 @@ def test_two_readers_keep_their_own_row_lengths(kernel):
     np.testing.assert_allclose(last(a, b, shape=2, grid=1), [a_values[-1, -1], b_values[-1, -1]], rtol=1e-6)
 
 
-def test_parameters_have_the_type_of_their_value_and_outputs_their_own_dtypes(kernel):
-    spread = kernel(
+def test_parameters_have_the_type_of_their_value_and_outputs_their_own_dtypes():
+    spread = cw.Kernel(
         "var<storage, read_write> ints: array<i32>; var<storage, read_write> floats: array<f32>;"
         + MAIN
         + "{ ints[0] = p.negative; ints[1] = i32(p.count >> 1u);"
@@ -87,17 +80,17 @@ def test_an_unused_binding_and_comments_do_not_shift_the_others():
     assert y.numpy().tolist() == [11]
 
 
-def test_views_arrive_in_their_logical_order(kernel):
+def test_views_arrive_in_their_logical_order():
     x = normal(3, 5)
-    np.testing.assert_array_equal(scale(kernel(SCALE), cw.array(x).T), 2 * x.T)
+    np.testing.assert_array_equal(scale(cw.Kernel(SCALE), cw.array(x).T), 2 * x.T)
 
 
-def test_empty_tensors(kernel):
-    assert scale(kernel(SCALE), np.zeros((0, 3))).numpy().shape == (0, 3)
+def test_empty_tensors():
+    assert scale(cw.Kernel(SCALE), np.zeros((0, 3))).numpy().shape == (0, 3)
 
 
-def test_zeroed_outputs_can_be_counted_into(kernel):
-    histogram = kernel(
+def test_zeroed_outputs_can_be_counted_into():
+    histogram = cw.Kernel(
         "var<storage, read> x: array<i32>; var<storage, read_write> bins: array<atomic<i32>>;"
         + MAIN
         + "{ atomicAdd(&bins[x[id.x]], 1); }"
@@ -105,26 +98,22 @@ def test_zeroed_outputs_can_be_counted_into(kernel):
     assert histogram([0, 2, 2], shape=4, dtype="i32", grid=3, zeroed=True).numpy().tolist() == [1, 0, 2, 0]
 
 
-def test_new_shapes_and_parameters_compile_nothing(kernel, device):
-    scale(kernel(SCALE), normal(4))
+def test_new_shapes_and_parameters_compile_nothing(device):
+    scale(cw.Kernel(SCALE), normal(4))
     misses = device.pipelines.misses
-    np.testing.assert_array_equal(scale(kernel(SCALE), normal(9), by=-4.0), -4 * normal(9))
+    np.testing.assert_array_equal(scale(cw.Kernel(SCALE), normal(9), by=-4.0), -4 * normal(9))
     assert device.pipelines.misses == misses
 
 
 def test_checks_are_kept_unless_the_user_opts_out(device):
     assert cw.explain(scale, cw.Kernel(SCALE, checked=False), normal(4))[0].route == device.route
-    if device.route == "dawn":
-        with pytest.raises(cw.DeviceError, match="checked=False"):
-            scale(cw.Kernel(SCALE), normal(4))
-    else:
-        (dispatch,) = cw.explain(scale, cw.Kernel(SCALE), normal(4))
-        assert (dispatch.route, dispatch.grid) == ("naga", (4, 1, 1))
-        assert "x[id.x] * p.by" in dispatch.wgsl
+    (dispatch,) = cw.explain(scale, cw.Kernel(SCALE), normal(4))
+    assert (dispatch.route, dispatch.grid) == ("dawn" if device.route == "dawn" else "naga", (4, 1, 1))
+    assert "x[id.x] * p.by" in dispatch.wgsl
 
 
-def test_a_compiled_function_replays_the_kernel(kernel):
-    double = kernel(SCALE)
+def test_a_compiled_function_replays_the_kernel():
+    double = cw.Kernel(SCALE)
     step = cw.compile(lambda x: scale(double, x + x))
     results = [step(cw.array(normal(5, seed=seed))) for seed in range(3)]
     for seed, y in enumerate(results):
@@ -136,7 +125,7 @@ def test_a_compile_error_shows_the_rendered_lines(device, checked):
     broken = cw.Kernel(
         IN_AND_OUT + MAIN + " {\nlet before = {{ 6 * 7 }};\ny[0] = {{ name }};\n}",
         constants={"name": "missing"},
-        checked=checked and device.route != "dawn",
+        checked=checked,
     )
     with pytest.raises(cw.DeviceError, match=r"let before = 42;\n +\d+> y\[0\] = missing;"):
         broken(normal(1), shape=1, grid=1)
@@ -172,23 +161,23 @@ MISTAKES = {
 @pytest.mark.parametrize(("source", "error", "words"), MISTAKES.values(), ids=MISTAKES)
 def test_mistakes_in_a_shader(device, checked, source, error, words):
     with pytest.raises(error, match=words):
-        scale(cw.Kernel(source, checked=checked and device.route != "dawn"), normal(4))
+        scale(cw.Kernel(source, checked=checked), normal(4))
     device.synchronize()
 
 
-def test_a_variable_larger_than_its_tensor_is_refused_before_the_launch(kernel, device):
+def test_a_variable_larger_than_its_tensor_is_refused_before_the_launch(device):
     with pytest.raises(cw.DeviceError, match="no fixed length"):
-        scale(kernel(SCALE.replace("x: array<f32>", "x: array<f32, 1000>")), normal(4))
+        scale(cw.Kernel(SCALE.replace("x: array<f32>", "x: array<f32, 1000>")), normal(4))
     device.synchronize()
 
 
-def test_workgroup_memory_can_be_filled_to_a_lowered_limit(kernel, open_device):
+def test_workgroup_memory_can_be_filled_to_a_lowered_limit(open_device):
     x = cw.array([3.0], device=open_device(max_compute_workgroup_storage_size=4096))
     staged = "var<workgroup> t: array<f32, {{ n }}>;" + SCALE.replace("{ y", "{ t[id.x] = x[0]; y")
     staged = staged.replace("x[id.x] *", "t[0] *")
-    assert scale(kernel(staged, constants={"n": 1024}), x).numpy().tolist() == [6]
+    assert scale(cw.Kernel(staged, constants={"n": 1024}), x).numpy().tolist() == [6]
     with pytest.raises(cw.LimitError, match="4096"):
-        scale(kernel(staged, constants={"n": 1025}), x)
+        scale(cw.Kernel(staged, constants={"n": 1025}), x)
 
 
 @pytest.mark.parametrize(
@@ -209,13 +198,13 @@ def test_workgroup_memory_can_be_filled_to_a_lowered_limit(kernel, open_device):
     ],
     ids=str,
 )
-def test_mistakes_in_a_call(kernel, change, error):
+def test_mistakes_in_a_call(change, error):
     with pytest.raises(error):
-        kernel(SCALE)(normal(4), **{"shape": 4, "grid": 4, "parameters": {"by": 2.0}} | change)
+        cw.Kernel(SCALE)(normal(4), **{"shape": 4, "grid": 4, "parameters": {"by": 2.0}} | change)
 
 
-def test_tensors_that_do_not_suit(kernel, open_device):
-    double, small = kernel(SCALE), open_device(max_storage_buffer_binding_size=4096)
+def test_tensors_that_do_not_suit(open_device):
+    double, small = cw.Kernel(SCALE), open_device(max_storage_buffer_binding_size=4096)
     with pytest.raises(cw.ShapeError, match="got 2 inputs"):
         double(normal(4), normal(4), shape=4, grid=4, parameters={"by": 2.0})
     with pytest.raises(cw.LimitError, match=r"^x .* 4096 bytes"):
@@ -282,7 +271,6 @@ def doubling(source="f32", target="f32", declarations=""):
         @compute @workgroup_size(1)
         fn main() {{ y[0] = {target}(x[0]) * 2; }}
         """,
-        checked=cw.default_device().route != "dawn",
     )
 
 

@@ -30,7 +30,7 @@ HIGH_PRODUCT = (DATA / "high_product.spv").read_bytes()
 def routes(device):
     if device.route == "dawn":
         pytest.skip("Dawn has one route")
-    return device._routes
+    return device.usable_routes
 
 
 @pytest.fixture
@@ -54,20 +54,20 @@ def warnings(caplog):
 
 
 def test_each_usable_route_runs_and_is_reported(device, open_device):
-    for route in device._routes:
+    for route in device.usable_routes:
         assert open_device(route).route == route
         assert {dispatch.route for dispatch in multiply(open_device(route))} == {route}
 
 
 def test_the_default_is_unchecked_then_spirv_then_naga(routes, monkeypatch):
     monkeypatch.delenv("CERA_WGPU_ROUTE", raising=False)
-    device = cw.Device()
+    device = cw.Device(disable=["matrix"])  # which rules Dawn out
     extra = importlib.util.find_spec("pydawn") is not None and device.adapter.backend == "vulkan"
     assert ("spirv" in routes) == extra
     without_unchecked = "spirv" if extra else "naga"
     assert device.route == ("unchecked" if backend.load(False).has_unchecked else without_unchecked)
     monkeypatch.setattr(backend.Backend, "has_unchecked", False)
-    assert cw.Device().route == without_unchecked
+    assert cw.Device(disable=["matrix"]).route == without_unchecked
 
 
 def test_an_argument_overrides_the_environment(routes, monkeypatch):
@@ -196,7 +196,7 @@ def test_a_capability_that_the_device_has_not_enabled_never_reaches_the_driver(p
         "@compute @workgroup_size(8) fn main() { y[0] = subgroupAdd(1u); }"
     )
     with pytest.raises(cw.DeviceError, match="has not enabled"):
-        cw.Device(route="spirv", disable=["subgroups"]).pipelines._compiler.compile(summed, PASSTHROUGH)
+        cw.Device(route="spirv", disable=["subgroups"]).pipelines.compiler.compile(summed, PASSTHROUGH)
 
 
 def test_a_second_process_needs_no_tint(passthrough, tmp_path):

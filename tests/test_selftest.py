@@ -3,30 +3,21 @@
 import random
 from dataclasses import dataclass, replace
 
+import pytest
+from absent import H100
 from support import DTYPES, QUANTIZED
 
 import cera_wgpu as cw
-from cera_wgpu.cli import main, selftest_cases
-from cera_wgpu.cli.selftest_cases import cases
-from cera_wgpu.cli.selftest_layers import LAYERS
-from cera_wgpu.cli.selftest_survey import RMS
+from cera_wgpu.cli import main
 from cera_wgpu.formats.table import lookup
 from cera_wgpu.kernels.staged import Tiled
+from cera_wgpu.nn.sampling import encoded
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning.problem import Choice
-from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits
+from cera_wgpu.selftest.cases import _matmul, cases
+from cera_wgpu.selftest.layers import LAYERS
+from cera_wgpu.selftest.survey import RMS
 from cera_wgpu.tuning.reference import random_blocks
-
-LARGE_GPU = DeviceProfile(
-    f16=True,
-    int8_dot=True,
-    subgroups=True,
-    matrix=MatrixUnits(16, 16, 16, 32),
-    threads=1024,
-    workgroup_bytes=48 << 10,
-    storage_buffers=16,
-    binding_bytes=2**31 - 16,
-)
 
 
 def test_each_format_has_each_cell(device):
@@ -35,13 +26,13 @@ def test_each_format_has_each_cell(device):
 
 def test_whatever_planning_chooses_on_a_gpu_is_reached():
     gpu, rng = cw.Device(), random.Random(0)
-    gpu.profile = gpu.executor.capabilities = LARGE_GPU
+    gpu.executor.profile = H100
     chosen = cases(gpu, QUANTIZED, False)
     reached = set().union(*(case.marks(False) for case in chosen))
     assert max(kernel.tile[:1] for case in chosen for kernel, _ in case.kernels) >= (128,)
     for _ in range(300):  # sizes off the survey's grid
         m, n, blocks = (round(2 ** rng.uniform(*powers)) for powers in ((0, 11), (6, 16), (0, 10)))
-        case = selftest_cases._matmul(m, n, 32 * blocks, rng.choice(["fast", "exact"]), "q4_0").planned(gpu)
+        case = _matmul(m, n, 32 * blocks, rng.choice(["fast", "exact"]), "q4_0").planned(gpu)
         assert case.kernels and case.marks(False) <= reached, case.label
 
 
@@ -68,6 +59,17 @@ def test_it_passes(capsys):
 def test_the_layers_of_models_pass(capsys):
     assert main(["selftest", *LAYERS]) == 0
     assert "10 of 10 checks passed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("draws", [False, True], ids=["always the argmax", "no filters"])
+def test_it_finds_a_wrong_sampler(monkeypatch, capsys, draws):
+    def without_a_stage(rows, count, logprobs):
+        data, stages = encoded(rows, count, logprobs)
+        return data, stages._replace(draws=draws, top_k=False, top_p=False)
+
+    monkeypatch.setattr("cera_wgpu.selftest.layers.encoded", without_a_stage)
+    assert main(["selftest", "sampling"]) == 1
+    assert "FAILED sampling" in capsys.readouterr().out
 
 
 def with_changed_kernel(old, new):

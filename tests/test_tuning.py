@@ -15,9 +15,10 @@ from cera_wgpu.formats.table import lookup
 from cera_wgpu.kernels.few_row import FewRow
 from cera_wgpu.ops.expert_linear import expert_linear
 from cera_wgpu.planning import defaults, stored
-from cera_wgpu.tuning import candidates, timing
+from cera_wgpu.planning.matmul_space import MatmulSpace
+from cera_wgpu.tuning import timing
 from cera_wgpu.tuning.reference import random_blocks
-from cera_wgpu.tuning.search import _problems
+from cera_wgpu.tuning.search import spaces_of
 from cera_wgpu.tuning.workload import MatmulWorkload
 
 X = normal(2, 256)
@@ -41,9 +42,9 @@ def is_rival(choice):
 def rival(monkeypatch):
     """Offers one candidate beside the default, whose times are `rival.times` in turn, against 1."""
 
-    def seeds(problem, device):
-        default = defaults.choose(problem, device)
-        return [replace(default, kernel=replace(default.kernel, lanes=2))]
+    def seeds(space):
+        yield (default := defaults.choose(space.problem, space.device))
+        yield replace(default, kernel=replace(default.kernel, lanes=2))
 
     def sample(contender):
         if not is_rival(contender.choice):
@@ -52,8 +53,8 @@ def rival(monkeypatch):
         return seeds.times[-1]
 
     seeds.times = [0.5]
-    monkeypatch.setattr(candidates, "seeds", seeds)
-    monkeypatch.setattr(candidates, "neighbours", lambda *args: [])
+    monkeypatch.setattr(MatmulSpace, "seeds", seeds)
+    monkeypatch.setattr(MatmulSpace, "neighbours", lambda *args: [])
     monkeypatch.setattr(timing.Contender, "sample", sample)
     return seeds
 
@@ -207,12 +208,12 @@ def test_the_tuners_candidates_are_right(fresh, call, precision):
     options = {"precision": precision} if op in (cw.linear, cw.swiglu) else {}
     if precision == "fast" and not options:
         pytest.skip("it has the candidates of the exact case")
-    (problem,) = _problems(lambda: op(*args, **options))[1].values()
-    workload, limits, rng = MatmulWorkload(problem, fresh), fresh.profile, random.Random(precision)
-    seeds = list(candidates.seeds(problem, limits))
+    (space,) = spaces_of(lambda: op(*args, **options))[1].values()
+    workload, rng = MatmulWorkload(space.problem, fresh), random.Random(precision)
+    seeds = list(space.seeds())
     for choice in rng.sample(seeds, min(3, len(seeds))):
         for _ in range(6):
-            choice = rng.choice([choice, *candidates.neighbours(choice, problem, limits, (fresh.route,))])
+            choice = rng.choice([choice, *space.neighbours(choice, (fresh.route,))])
         assert timing.Contender(workload, choice).excess() <= 1, choice
 
 

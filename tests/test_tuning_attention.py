@@ -5,16 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from absent import H100
 from attending import reference
 from support import normal
 
 import cera_wgpu as cw
 from cera_wgpu.kernels.attention import AttentionForm, Decode
 from cera_wgpu.kernels.cache import Heads, Preparation
-from cera_wgpu.planning import attention_space, stored
-from cera_wgpu.planning.attention_defaults import SETTINGS, AttentionProblem
-from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits
-from cera_wgpu.tuning import attention_candidates, timing
+from cera_wgpu.planning import stored
+from cera_wgpu.planning.attention_defaults import AttentionProblem
+from cera_wgpu.planning.attention_space import SETTINGS, AttentionSpace
+from cera_wgpu.runtime.capabilities import DeviceProfile
+from cera_wgpu.tuning import timing
 from cera_wgpu.tuning.attention_workload import attention_workload
 
 QKV = normal(1, 4, 16)
@@ -24,7 +26,7 @@ QKV = normal(1, 4, 16)
 def fresh(tmp_path, monkeypatch, device):
     """A Device with an empty cache folder, on which the default's one rival has `width=32` and is faster."""
 
-    def rival(choice, *_):
+    def rival(space, choice, routes):
         return [replace(choice, kernel=replace(choice.kernel, width=32))]
 
     monkeypatch.setenv("CERA_WGPU_CACHE", str(tmp_path))
@@ -33,9 +35,9 @@ def fresh(tmp_path, monkeypatch, device):
     monkeypatch.setattr(
         timing.Contender, "sample", lambda self: 0.5 if self.choice.kernel.width == 32 else 1.0
     )
-    monkeypatch.setattr(attention_candidates, "neighbours", rival)
-    seeds = attention_candidates.seeds
-    monkeypatch.setattr(attention_candidates, "seeds", lambda *arguments: iter([next(seeds(*arguments))]))
+    monkeypatch.setattr(AttentionSpace, "neighbours", rival)
+    seeds = AttentionSpace.seeds
+    monkeypatch.setattr(AttentionSpace, "seeds", lambda *arguments: iter([next(seeds(*arguments))]))
     return cw.Device(route=device.route)
 
 
@@ -82,26 +84,20 @@ def test_a_workload_of_several_sequences_agrees_with_the_default_kernel(device, 
 
 @pytest.mark.parametrize("chunks", [0, 1])
 def test_every_candidate_on_a_gpu_can_be_stored(chunks):
-    gpu = DeviceProfile(
-        subgroups=True, matrix=MatrixUnits(16, 16, 16, 32), threads=1024, workgroup_bytes=48 << 10
-    )
     problem = AttentionProblem(
         AttentionForm(Heads(128, "f16"), "paged"), 512 if chunks else 1, chunks, 32, 8, 8192, True
     )
-    seeds = list(attention_candidates.seeds(problem, gpu))
-    near = [
-        other for seed in seeds for other in attention_candidates.neighbours(seed, problem, gpu, ["dawn"])
-    ]
+    seeds = list((space := AttentionSpace(problem, H100)).seeds())
+    near = [other for seed in seeds for other in space.neighbours(seed, ["dawn"])]
     assert len({other.kernel for other in near}) > len(seeds)
     for choice in seeds + near:
         kind, settings = type(choice.kernel), stored.settings_of(choice)
         assert all(value in SETTINGS[kind][name] for name, value in settings.items())
-        assert attention_space.build(kind, settings, problem, gpu) == choice.kernel
+        assert space.build(kind, settings) == choice.kernel
 
 
 def test_no_candidate_takes_more_heads_than_share_a_kv_head():
-    cpu = DeviceProfile(cpu=True)
     problem = AttentionProblem(AttentionForm(Heads(32, "f16"), "paged"), 1, 0, 4, 2, 512, True)
-    default = next(attention_candidates.seeds(problem, cpu))
-    near = attention_candidates.neighbours(default, problem, cpu, ["naga"])
+    space = AttentionSpace(problem, DeviceProfile(cpu=True))
+    near = space.neighbours(next(space.seeds()), ["naga"])
     assert {choice.kernel.rows for choice in near} == {1, 2}

@@ -24,7 +24,7 @@ def small_batches():
 def target(request, small_batches, monkeypatch):
     """A device on which a tensor of 1 MB has several shards, batches and parts."""
     executor = small_batches.executor
-    monkeypatch.setattr(executor, "capabilities", replace(executor.capabilities, cpu="host" in request.param))
+    monkeypatch.setattr(executor, "profile", replace(executor.profile, cpu="host" in request.param))
     for name in "LEAST_PIECE_BYTES", "LARGE_QUANTIZED_BYTES", "LARGE_PLAIN_BYTES":
         monkeypatch.setattr(transfer, name, 4096)
     monkeypatch.setattr(small_batches.stream.device.queue, "write_buffer", only_small(small_batches))

@@ -1,106 +1,104 @@
 """Tint and naga accept every kernel that the planner can choose, also for GPUs that are not here.
 
-Nothing is launched. Tint comes with the dawn route, and is the nearest thing to a check for Metal.
+Nothing is launched. Tint comes from Dawn's Null back end, which needs no driver. It is the nearest thing to a
+check for Metal.
 """
 
-from dataclasses import replace
+from functools import cache, partial
 from itertools import product
+from zlib import crc32
 
 import numpy as np
 import pytest
+from absent import GPUS, absent, blank, kernels_of
 from support import DTYPES, PRECISIONS
 
 import cera_wgpu as cw
-from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.table import lookup
 from cera_wgpu.kernels.operands import Form, Operand
 from cera_wgpu.model_ops.experts import expert_mlp, route
 from cera_wgpu.planning import defaults
 from cera_wgpu.planning.problem import Problem
-from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits
+from cera_wgpu.runtime import backend
 from cera_wgpu.runtime.compilers.own_source import workgroup_types
 from cera_wgpu.runtime.source import for_tint, templates
 
-PLAIN = DeviceProfile()
-FULL = replace(PLAIN, f16=True, int8_dot=True, subgroups=True, threads=1024, workgroup_bytes=48 << 10)
-GPUS = {
-    "no features": PLAIN,
-    "no matrix units": FULL,
-    "16x16x16": replace(FULL, matrix=MatrixUnits(16, 16, 16, 32)),
-    "8x8x8": replace(FULL, workgroup_bytes=32 << 10, matrix=MatrixUnits(8, 8, 8, 32)),
-    "8x8x8 of f32": replace(FULL, workgroup_bytes=32 << 10, matrix=MatrixUnits(8, 8, 8, 32, "f32")),
-}
+ONE_IN = 4
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 512)
 # These differ most in what they ask of a kernel: offsets, a code book in workgroup memory, wide scales.
 KINDS = ("f32", "f16", "q4_0", "q2_k", "iq1_s", "mxfp4")
 
 
-@pytest.fixture(scope="module")
-def validate(device):
-    if device.route != "dawn":
-        pytest.skip("needs the dawn route, on an adapter with matrix units")
-    tint, naga = cw.Device().stream.device, cw.Device(route="naga").stream.device
-    passed = {}
+@cache
+def compilers():
+    """A device of Tint's, and one of naga's."""
+    dawn = backend.load(True)
+    null = dawn._api.GPU()._request_adapter(
+        "core", None, False, dawn._ffi.NULL, dawn._lib.WGPUBackendType_Null
+    )
+    features = ["shader-f16", "subgroups", "subgroup-size-control", "chromium-experimental-subgroup-matrix"]
+    return null.sync_wait().request_device_sync(required_features=features), cw.Device(
+        route="naga"
+    ).stream.device
 
-    def check(shader, gpu):
-        if passed.get(shader, 1 << 30) <= gpu.workgroup_bytes:
-            return
-        source = shader.source()
-        assert len(source.bindings) <= gpu.storage_buffers
-        code = source.code
-        if types := workgroup_types(code):
-            probe = templates().get_template("lib/probe_workgroup.wgsl")
-            code += probe.render(types=types, limit=gpu.workgroup_bytes)
-        tint.create_shader_module(code=for_tint(code))
-        if "subgroup_matrix" not in code:
-            naga.create_shader_module(code=code)
-        passed[shader] = gpu.workgroup_bytes
 
-    return check
+@cache
+def validated(shader):
+    """Returns its number of buffers, once both compilers find it valid and no larger than it says."""
+    (tint, naga), source = compilers(), shader.source()
+    code = source.code
+    if types := workgroup_types(code):
+        probe = templates().get_template("lib/probe_workgroup.wgsl")
+        code += probe.render(types=types, limit=shader.workgroup_bytes)
+    tint.create_shader_module(code=for_tint(code))
+    needs = {
+        "subgroup": "subgroup",
+        "enable f16": "shader-f16",
+        "subgroup_matrix": "Dawn",
+        "@subgroup_size": "Dawn",
+    }
+    if all(feature in naga.features for word, feature in needs.items() if word in code):
+        naga.create_shader_module(code=code)
+    return len(source.bindings)
+
+
+def validate(shader, gpu):
+    assert shader.fits(gpu) and validated(shader) <= gpu.storage_buffers
 
 
 @pytest.fixture
-def on_every_gpu(validate):
-    """Validates what a function plans on each GPU. The function gets a maker of Tensors without content."""
+def on_gpus(request):
+    """Validates what a function plans on each GPU. The function gets a maker of Tensors without content.
+
+    Unless pytest has --every-kernel, the tests take turns at the GPUs, and keep a sample of the kernels.
+    """
 
     def run(operations):
-        for gpu in GPUS.values():
-            device, shaders = cw.Device(), set()
-            executor = device.executor
-            device.profile = executor.capabilities = gpu
-
-            def bind(program, bind=executor.bind, shaders=shaders):
-                shaders.update(launch.shader for launch in program.launches)
-                return bind(replace(program, launches=()))
-
-            def blank(dtype, *shape, device=device, gpu=gpu):
-                layout = lay_out(lookup(dtype), shape, gpu.binding_bytes)
-                return cw.Tensor(
-                    device, layout, tuple(device.executor.allocate(16) for _ in layout.bounds[1:])
-                )
-
-            executor.bind = bind
-            operations(blank)
-            assert shaders
-            for shader in shaders:
-                validate(shader, gpu)
+        gpus, turn, step = list(GPUS.values()), crc32(request.node.name.encode()), 1
+        if not request.config.getoption("--every-kernel"):
+            gpus, step = [gpus[turn % len(gpus)]], ONE_IN
+        for gpu in gpus:
+            kernels = kernels_of(partial(operations, partial(blank, absent(gpu))))
+            assert kernels
+            for kernel in kernels[::-step]:
+                validate(kernel, gpu)
 
     return run
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_format(on_every_gpu, dtype):
+def test_every_format(on_gpus, dtype):
     def operations(blank):
         w = blank(dtype, 14336, 4096)
         for m, precision in product(ROWS, PRECISIONS):
             cw.linear(blank("f32", m, 4096), w, precision=precision)
         cw.take(w, blank("i32", 7))
 
-    on_every_gpu(operations)
+    on_gpus(operations)
 
 
 @pytest.mark.parametrize("dtype", KINDS)
-def test_fused_matmuls(on_every_gpu, dtype):
+def test_fused_matmuls(on_gpus, dtype):
     def operations(blank):
         for m, n, precision in product((1, 4, 16, 64, 512), (64, 4096), PRECISIONS):
             x, gains, w = blank("f32", m, 4096), blank("f32", 4096), blank(dtype, n, 4096)
@@ -110,11 +108,11 @@ def test_fused_matmuls(on_every_gpu, dtype):
             cw.nn.normed_swiglu(x, gains, w, w, precision=precision)
             cw.nn.normed_linear(x, gains, w, precision=precision)
 
-    on_every_gpu(operations)
+    on_gpus(operations)
 
 
 @pytest.mark.parametrize("dtype", KINDS)
-def test_experts(on_every_gpu, dtype):
+def test_experts(on_gpus, dtype):
     def operations(blank):
         w, bias = blank(dtype, 32, 1024, 1024), blank("f32", 32, 1024)
         for m, precision in product((1, 8, 64, 512), PRECISIONS):
@@ -122,7 +120,7 @@ def test_experts(on_every_gpu, dtype):
             options = {"activation": "swiglu_oai", "gate_bias": bias, "up_bias": bias, "precision": precision}
             expert_mlp(blank("f32", m, 1024), ids, shares, w, w, w, **options)
 
-    on_every_gpu(operations)
+    on_gpus(operations)
 
 
 @pytest.mark.parametrize("name", [name for name, gpu in GPUS.items() if gpu.matrix])
@@ -133,7 +131,7 @@ def test_many_rows_get_each_kind_of_matrix_units_in_fast_precision_only(name, fa
     assert getattr(choice.kernel, "units", None) == (GPUS[name].matrix if fast else None)
 
 
-def test_dense_matmuls(on_every_gpu):
+def test_dense_matmuls(on_gpus):
     def operations(blank):
         for (m, n, k), precision in product(
             [(4, 4, 4), (1, 999, 999), (7, 512, 512), (512, 512, 999)], PRECISIONS
@@ -142,10 +140,10 @@ def test_dense_matmuls(on_every_gpu):
                 for b in blank("f32", 3, k, n), blank("bf16", n, k).T:
                     cw.matmul(a, b, precision=precision)
 
-    on_every_gpu(operations)
+    on_gpus(operations)
 
 
-def test_general_operations(on_every_gpu):
+def test_general_operations(on_gpus):
     def operations(blank):
         for dtype, k in product(("f32", "f16", "i32"), (3, 768, 8191, 32768, 150000)):
             x, row = blank(dtype, 300, k), blank("f32", k)
@@ -157,10 +155,10 @@ def test_general_operations(on_every_gpu):
         w = blank("q4_0", 64, 288)
         w[3::2].reshape(-1, 1, 288).astype("f32"), cw.conv2d(blank("f32", 32, 9, 9), w, kernel_size=3)
 
-    on_every_gpu(operations)
+    on_gpus(operations)
 
 
-def test_convolutions(on_every_gpu):
+def test_convolutions(on_gpus):
     def operations(blank):
         for size, groups, outputs in product((1, 3, 7), (1, 64), (64, 256)):
             weight = blank("f32", outputs, 64 // groups, size, size)
@@ -168,10 +166,10 @@ def test_convolutions(on_every_gpu):
                 blank("f32", 8, 64, 56, 56), weight, blank("f32", outputs), padding=size // 2, groups=groups
             )
 
-    on_every_gpu(operations)
+    on_gpus(operations)
 
 
-def test_the_rest_of_a_transformer(on_every_gpu):
+def test_the_rest_of_a_transformer(on_gpus):
     def operations(blank):
         for tokens, size, dtype in product((1, 4, 512), (64, 80, 256), ("f16", "f32")):
             q, k = blank("f32", tokens, 8, size), blank("f32", tokens, 2, size)
@@ -186,4 +184,4 @@ def test_the_rest_of_a_transformer(on_every_gpu):
             x = blank("f32", 3, length)
             cw.nn.argmax(cw.nn.softmax(cw.nn.rms_norm(x + x, blank("f32", length)) * x))
 
-    on_every_gpu(operations)
+    on_gpus(operations)

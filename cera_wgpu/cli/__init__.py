@@ -40,15 +40,13 @@ def _add_device_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--route",
         choices=[*ROUTES, FASTEST],
-        help="how kernels are compiled (default: fastest for a model, else the first of these that works)",
+        help="how kernels are compiled (default: fastest)",
     )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     args.open_device = partial(Device, args.adapter, backend=args.backend, route=args.route)
-    model_route = args.route or os.environ.get("CERA_WGPU_ROUTE") or FASTEST
-    args.open_model_device = partial(args.open_device, route=model_route)
     try:
         status = _COMMANDS[args.command].main(args)
         print(end="", flush=True)  # which also takes a closed stdout

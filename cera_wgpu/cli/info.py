@@ -50,14 +50,17 @@ def describe(device: Device) -> str:
         else name
         for name in able.features
     ]
-    reason = "it was asked for" if device._route_was_named else _DEFAULTS[device.route]
+    sizes = " to ".join(map(str, dict.fromkeys(able.subgroup_sizes)))
+    reason = "it was asked for" if device.route_was_named else _DEFAULTS[device.route]
     fields = {
         "Device": f"{adapter.name}, {adapter.backend}, {adapter.kind}",
         "Driver": adapter.driver or "not reported",
         "Software": f"cera-wgpu {version('cera-wgpu')}, {runtime.__name__} {runtime.__version__}, "
         f"Python {platform.python_version()}, {platform.system()} {platform.machine()}",
         "Route": f"{device.route}: {_ROUTES[device.route]}\nchosen because {reason}; "
-        f"usable here: {', '.join(device._routes)}",
+        f"usable here: {', '.join(device.usable_routes)}",
+        "Profile": f"{able.family} family, {able.cores} cores with {able.shared_bytes} shared bytes each\n"
+        f"{able.registers} registers a thread, subgroups of {sizes}",
         "Features": ", ".join(features) or "none of the optional ones",
         "Limits": f"{able.threads} threads and {able.workgroup_bytes} bytes a workgroup, "
         f"{able.grid} workgroups an axis\n"
@@ -76,20 +79,15 @@ def _notes(device: Device) -> Iterator[str]:
             "This adapter is a CPU acting as a GPU: results are right, but slow. "
             "If the machine has a GPU, install its driver."
         )
-    elif device.route != "dawn" and _may_have_matrix_units(device):
-        install = "" if importlib.util.find_spec("wgpudawn") else ": pip install 'cera-wgpu[dawn]'"
-        yield (
-            "This GPU may have matrix units, which speed up fast matmuls of many rows. Only the dawn route "
-            f"reaches them{install}. Models take it by themselves; for other work, and to check it with "
-            "selftest, pass --route fastest or set CERA_WGPU_ROUTE=fastest."
-        )
-    if device.route == "naga" and not device._route_was_named:
+    elif hint := dawn_hint(device):
+        yield hint
+    if device.route == "naga" and not device.route_was_named:
         yield "wgpu 0.32 and later have the unchecked route, which is faster: pip install --upgrade wgpu"
 
 
 def dawn_hint(device: Device) -> str | None:
     """One line, where the dawn extra would make a model's prompts faster and is not installed."""
-    if device._route_was_named or device.adapter.kind == "cpu" or importlib.util.find_spec("wgpudawn"):
+    if device.route_was_named or device.adapter.kind == "cpu" or importlib.util.find_spec("wgpudawn"):
         return None
     if not _may_have_matrix_units(device):
         return None

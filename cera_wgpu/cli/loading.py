@@ -24,7 +24,7 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace) -> llm.Model:
-    device = args.open_model_device()
+    device = args.open_device()
     if hint := dawn_hint(device):
         print(hint, file=sys.stderr)
     settings = args.quantize, args.context, args.precision, device

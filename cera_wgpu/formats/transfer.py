@@ -95,7 +95,7 @@ def upload(executor: Executor, layout: Layout, read: Reader, reusable: bool) -> 
         rows = _Rows(source, format, k, start, stop)
         if shard.size >= large and tile_bytes(format, k) <= executor.staging.capacity // 2:
             # A CPU adapter would repack more slowly than NumPy does.
-            on_gpu = format.quantized and not executor.capabilities.cpu
+            on_gpu = format.quantized and not executor.profile.cpu
             (_send_blocks if on_gpu else _send_tiles)(executor, rows, shard)
         elif k:
             for part in rows.parts(PIECE_BYTES):

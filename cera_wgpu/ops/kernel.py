@@ -57,8 +57,8 @@ class _Shader:
 class Kernel:
     """A compute shader to run on Tensors: a Jinja template of WGSL, or the bytes of a SPIR-V module.
 
-    The template sees the `constants`, and its inputs' `dtypes`. `checked` sends the shader through naga, with
-    its bounds checks, whatever the device's route. It defaults to True for WGSL and to False for SPIR-V.
+    The template sees the `constants`, and its inputs' `dtypes`. `checked` keeps every index in bounds,
+    whatever the device's route. It defaults to True for WGSL and to False for SPIR-V.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Kernel:
         key = (self, outputs, groups, scalars, bool(zeroed), *layouts)
         executor = device.executor
         prepared = executor.programs.get(key) or executor.prepare(
-            key, lambda capabilities: self._plan(capabilities, layouts, outputs, groups, scalars, zeroed)
+            key, lambda profile: self._plan(profile, layouts, outputs, groups, scalars, zeroed)
         )
         slots = executor.run(prepared, [shard for tensor in tensors for shard in tensor.shards])
         results = tuple(Tensor(device, layout, (slots[slot],)) for layout, (slot,) in prepared.outputs)

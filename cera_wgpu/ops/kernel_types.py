@@ -8,7 +8,6 @@ from cera_wgpu.runtime.compilers import own_source, spirv
 from cera_wgpu.runtime.source import Source
 
 _SUFFIXES = {"f": "f32", "h": "f16", "i": "i32", "u": "u32"}
-_BITCAST = 124  # SPIR-V's opcode
 
 
 def declared(source: Source) -> dict[str, str | None]:
@@ -19,9 +18,9 @@ def declared(source: Source) -> dict[str, str | None]:
     names = [name for name, _ in source.bindings]
     if isinstance(source.code, bytes):
         module = spirv.Module(source.code)
-        pointers = {variable[1]: variable[0] for variable in module._by_op[spirv.Op.VARIABLE]}
+        pointers = {variable[1]: variable[0] for variable in module.by_op[spirv.Op.VARIABLE]}
         found = [_spirv_scalars(module, pointers[variable.id]) for variable in module.variables]
-        casts = bool(module._by_op[_BITCAST])
+        casts = bool(module.by_op[spirv.Op.BITCAST])
     else:
         code = own_source.uncommented(source.code)
         types = dict(re.findall(r"\bvar\s*<\s*storage[^>]*>\s*(\w+)\s*:([^;]*);", code))
@@ -45,7 +44,7 @@ def _wgsl_scalars(code: str, type: str, outer: tuple[str, ...] = ()) -> set[str]
 
 
 def _spirv_scalars(module: spirv.Module, type: int, outer: tuple[int, ...] = ()) -> set[str]:
-    op, operands = module._types.get(type, (None, ()))
+    op, operands = module.types.get(type, (None, ()))
     if op == spirv.Op.FLOAT and operands:
         return {f"f{operands[0]}"}
     if op == spirv.Op.INT and len(operands) == 2:

@@ -93,11 +93,11 @@ def _prepare(
     layouts: list[Layout | None],
     options: tuple[Hashable, ...],
 ) -> Prepared:
-    def plan(capabilities: DeviceProfile) -> Program:
+    def plan(profile: DeviceProfile) -> Program:
         # The baseline has to be free of every choice that might be the one that failed to compile.
-        overridden = capabilities is device.profile
+        overridden = profile is device.profile
         builder = Builder(
-            capabilities, layouts, (_forced.get() or stored.table(device).choose) if overridden else None
+            profile, layouts, (_forced.get() or stored.table(device).choose) if overridden else None
         )
         result = planner(builder, *builder.inputs, *options)
         return builder.finish([result] if isinstance(result, View) else result or [])

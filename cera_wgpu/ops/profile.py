@@ -1,11 +1,11 @@
 """GPU time for each kernel."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from cera_wgpu.kernels.matmul import Matmul
-from cera_wgpu.runtime.device import Device, watching_shared_devices
+from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.executor import Step
 from cera_wgpu.runtime.pipelines import logger
 from cera_wgpu.runtime.timestamps import timed
@@ -41,21 +41,11 @@ class Profile:
 def profile(device: Device | None = None) -> Iterator[Profile]:
     """Gives a Profile of the block's launches, timed by timestamp queries.
 
-    With no device, it follows the default one and that of models. Each launch gets its own pass, which slows
-    the host.
+    Each launch gets its own pass, which slows the host.
     """
-    result, logs = Profile(), []
-    with ExitStack() as stack:
-
-        def follow(device: Device) -> None:
-            logs.append(stack.enter_context(timed(device.stream)))
-
-        if device is None:
-            stack.enter_context(watching_shared_devices(follow))
-        else:
-            follow(resolve_device(device))
+    result = Profile()
+    with timed(resolve_device(device).stream) as times:
         yield result
-    times = [entry for log in logs for entry in log]
     if times and not any(seconds for _, seconds in times):
         logger.warning("this driver's timestamps are all zero, so the profile has only the counts of calls")
     spans: dict[str, list[float]] = {}

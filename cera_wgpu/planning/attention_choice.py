@@ -1,15 +1,12 @@
 """Choosing the kernel of an attention."""
 
-from typing import Any
-
 from cera_wgpu.errors import LimitError
 from cera_wgpu.planning.attention_defaults import AttentionChoice, AttentionProblem, choices
 from cera_wgpu.planning.builder import Builder
 
 
 def attention_choice(plan: Builder, problem: AttentionProblem) -> AttentionChoice:
-    chooser: Any = plan.chooser
-    choice: AttentionChoice | None = chooser(problem, plan.device) if chooser else None
+    choice = plan.chooser(problem, plan.device) if plan.chooser else None
     choice = choice or next(choices(problem, plan.device), None)
     if choice is None:
         raise LimitError(

@@ -1,28 +1,21 @@
-"""The question that an attention puts to planning, and the kernel that it gets when nothing was measured."""
+"""An attention's sizes and formats, and the kernel that it gets when nothing was measured."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from cera_wgpu.kernels.attention import Attention, AttentionForm, Decode, MatrixAttention, TiledAttention
+from cera_wgpu.kernels.attention import AttentionForm, Decode, MatrixAttention, TiledAttention
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import Preparation
+from cera_wgpu.planning.problem import Choice
 from cera_wgpu.runtime.capabilities import DeviceProfile
 
 AttentionKernel = Decode | TiledAttention | MatrixAttention
+AttentionChoice = Choice[AttentionKernel]
 
-CORES = 128  # of a large GPU
-READERS = 1 << 15  # threads of the decode kernel that it holds at once
+READERS_A_CORE = 256  # threads of the decode kernel that a core holds at once
 MOST_SPLITS = 32
 SHALLOW = 512  # keys, up to which one workgroup is done sooner than several and their merging
 CPU_TILES = 1024  # a workgroup, which keeps its loops under Mesa 22's cap of 65535 trips
-
-SETTINGS: dict[type[Attention], dict[str, tuple[Any, ...]]] = {
-    Decode: {"rows": (1, 2, 3, 4, 5, 6, 7, 8), "width": (32, 64, 128, 256, 512), "unroll": (1, 2, 4)},
-    TiledAttention: {"rows": (8, 16, 32, 64), "keys": (32, 64), "unroll": (1, 2, 4)},
-    MatrixAttention: {"subgroups": (1, 2, 4, 8), "down": (1, 2, 4), "lanes": (1, 2, 4), "keys": (16, 32, 64)},
-}
-"""Each kernel's possible settings: what the tuner tries, and what a stored choice may hold."""
 
 
 @dataclass(frozen=True)
@@ -57,18 +50,11 @@ class AttentionProblem:
         return serves and (self.fast or kernel.arithmetic == "f32") and kernel.fits(device)
 
 
-@dataclass(frozen=True)
-class AttentionChoice:
-    kernel: AttentionKernel
-    splits: int = 1  # of the keys, to give a few queries more workgroups
-    route: str | None = None
-
-
 def choices(problem: AttentionProblem, device: DeviceProfile) -> Iterator[AttentionChoice]:
     """The kernels that the device can run, the preferred one first."""
     for kernel in (*_chunked(problem, device), *_single(problem, device)):
         if problem.suits(kernel, device):
-            yield AttentionChoice(kernel, _splits(problem, kernel, device))
+            yield Choice(kernel, _splits(problem, kernel, device))
 
 
 def _chunked(problem: AttentionProblem, device: DeviceProfile) -> Iterator[AttentionKernel]:
@@ -94,10 +80,13 @@ def _single(problem: AttentionProblem, device: DeviceProfile) -> Iterator[Attent
     rows = ceil_div(problem.ratio, ceil_div(problem.ratio, 7))
     if not device.cpu:
         queries = problem.tokens * problem.heads
-        if queries * max(problem.depth, SHALLOW) <= (4 if problem.depth <= SHALLOW else 1) * CORES * SHALLOW:
+        if (
+            queries * max(problem.depth, SHALLOW)
+            <= (4 if problem.depth <= SHALLOW else 1) * device.full_grid * SHALLOW
+        ):
             rows = 1  # each head reads the keys again, and in exchange the work is spread
         unroll = max(min((128 if heads.dtype == "f32" else 256) // heads.pitch, 2), 1)
-        widest = 256 if rows == 1 and queries <= CORES else 128
+        widest = 256 if rows == 1 and queries <= device.full_grid else 128
         for width in widest, widest // 2:
             yield Decode(form, False, rows=rows, width=width, unroll=unroll, preparation=problem.preparation)
     for fewer in rows, 1:
@@ -111,7 +100,10 @@ def _splits(problem: AttentionProblem, kernel: AttentionKernel, device: DevicePr
     if problem.depth <= SHALLOW:
         return 1
     if isinstance(kernel, Decode):
-        busy, most = READERS * (2 if kernel.rows <= 2 else 1) // kernel.threads, tiles
+        busy, most = (
+            READERS_A_CORE * device.full_grid * (2 if kernel.rows <= 2 else 1) // kernel.threads,
+            tiles,
+        )
     else:
-        busy, most = CORES * (1 if kernel.threads > 128 else 2), tiles // 4
+        busy, most = device.full_grid * (1 if kernel.threads > 128 else 2), tiles // 4
     return max(min(busy // problem.groups(kernel), MOST_SPLITS, most), 1)

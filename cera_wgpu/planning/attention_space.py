@@ -1,44 +1,58 @@
-"""Attention's kernels by their settings, as the tuner and its stored choices see them."""
+"""The attention kernels by their settings: what the tuner tries, and what a stored choice may hold."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from cera_wgpu.kernels.attention import Attention, Decode, MatrixAttention
+from cera_wgpu.kernels.attention import Decode, MatrixAttention, TiledAttention
 from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.planning.attention_defaults import CPU_TILES, SETTINGS, AttentionChoice, AttentionProblem
-from cera_wgpu.runtime.capabilities import DeviceProfile
+from cera_wgpu.planning.attention_defaults import CPU_TILES, AttentionKernel, AttentionProblem, choices
+from cera_wgpu.planning.space import AnyChoice, Settings, Space
+
+MOST_SPLITS = 128
+SETTINGS: Settings = {
+    Decode: {"rows": (1, 2, 3, 4, 5, 6, 7, 8), "width": (32, 64, 128, 256, 512), "unroll": (1, 2, 4)},
+    TiledAttention: {"rows": (8, 16, 32, 64), "keys": (32, 64), "unroll": (1, 2, 4)},
+    MatrixAttention: {"subgroups": (1, 2, 4, 8), "down": (1, 2, 4), "lanes": (1, 2, 4), "keys": (16, 32, 64)},
+}
 
 
-def settings_of(kernel: Attention) -> dict[str, Any]:
-    return {name: getattr(kernel, name) for name in SETTINGS[type(kernel)]}
+class AttentionSpace(Space[AttentionProblem]):
+    settings = SETTINGS
 
+    @property
+    def name(self) -> str:
+        """It rounds counts up, and ignores how the tokens are addressed."""
+        problem, form = self.problem, self.problem.form
+        words = ["fast" if problem.fast else "exact", "attention"]
+        words += [f"mask={form.rule}"] if form.layout == "dense" else ["writing"] * bool(problem.preparation)
+        words += [f"kv={form.heads.dtype}", f"heads={problem.heads}/{problem.kv_heads}x{form.heads.size}"]
+        counts = {"tokens": problem.tokens, "chunks": problem.chunks, "keys": problem.depth}
+        return " ".join(words + [f"{name}<={1 << (n - 1).bit_length()}" for name, n in counts.items() if n])
 
-def build(
-    kind: type[Any], settings: Mapping[str, Any], problem: AttentionProblem, device: DeviceProfile
-) -> Any:
-    more: dict[type[Any], dict[str, Any]] = {
-        Decode: {"preparation": problem.preparation},
-        MatrixAttention: {"units": device.matrix},
-    }
-    return kind(form=problem.form, split=False, **settings, **more.get(kind, {}))
+    def seeds(self) -> Iterator[AnyChoice]:
+        """Yields the default, and what it would fall back to."""
+        # Without a cache, keys are packed as f16 only for matrix units. Other kernels are asked for with f32.
+        form, found = self.problem.form, choices(self.problem, self.device)
+        matrix_only = form.layout == "dense" and form.heads.dtype != "f32"
+        return (choice for choice in found if not matrix_only or isinstance(choice.kernel, MatrixAttention))
 
+    def build(self, kind: Any, settings: Mapping[str, Any]) -> Any:
+        more: dict[type, dict[str, Any]] = {
+            Decode: {"preparation": self.problem.preparation},
+            MatrixAttention: {"units": self.device.matrix},
+        }
+        return kind(form=self.problem.form, split=False, **settings, **more.get(kind, {}))
 
-def allowed(
-    choice: AttentionChoice, problem: AttentionProblem, device: DeviceProfile
-) -> AttentionChoice | None:
-    """The choice with as many splits as the device needs, or None if it does not suit the problem."""
-    if not problem.suits(choice.kernel, device):
-        return None
-    least = ceil_div(problem.depth, choice.kernel.keys * CPU_TILES) if device.cpu else 1
-    return replace(choice, splits=max(choice.splits, least))
+    def allowed(self, choice: AnyChoice) -> AnyChoice | None:
+        if not self.problem.suits(choice.kernel, self.device):
+            return None
+        least = ceil_div(self.problem.depth, choice.kernel.keys * CPU_TILES) if self.device.cpu else 1
+        return replace(choice, splits=max(choice.splits, least))
 
+    def most_splits(self, kernel: AttentionKernel) -> int:
+        return min(ceil_div(self.problem.depth, kernel.keys), MOST_SPLITS)
 
-def name_of(problem: AttentionProblem) -> str:
-    """Problems of one name share a choice. It rounds counts up, and ignores how the tokens are addressed."""
-    form = problem.form
-    words = ["fast" if problem.fast else "exact", "attention"]
-    words += [f"mask={form.rule}"] if form.layout == "dense" else ["writing"] * bool(problem.preparation)
-    words += [f"kv={form.heads.dtype}", f"heads={problem.heads}/{problem.kv_heads}x{form.heads.size}"]
-    counts = {"tokens": problem.tokens, "chunks": problem.chunks, "keys": problem.depth}
-    return " ".join(words + [f"{name}<={1 << (n - 1).bit_length()}" for name, n in counts.items() if n])
+    def worth_trying(self, kernel: AttentionKernel) -> bool:
+        """More rows than share a KV head would only idle."""
+        return not isinstance(kernel, Decode) or kernel.rows <= self.problem.ratio

@@ -1,18 +1,19 @@
 """Collects the launches of one operation into a program."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from cera_wgpu.errors import LimitError
 from cera_wgpu.formats.storage import Layout, lay_out
 from cera_wgpu.formats.table import Format
 from cera_wgpu.kernels.base import BuiltIn, ceil_div
-from cera_wgpu.planning.problem import Choice, Problem
+from cera_wgpu.planning.problem import Choice
 from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.program import Launch, Program
 
-Chooser = Callable[[Problem, DeviceProfile], Choice | None]
-"""Overrides the default choice of a matmul's kernel, where it gives one."""
+Chooser = Callable[[Any, DeviceProfile], Choice[Any] | None]
+"""Overrides the default choice of kernel for a matmul's or an attention's problem, where it gives one."""
 
 Bindings = Mapping[str, View | int]
 Parameters = Mapping[str, int | float]

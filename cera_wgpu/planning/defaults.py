@@ -14,20 +14,19 @@ from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.runtime.capabilities import DeviceProfile
 
 FEW_ROWS = 16
-INLINE_ROWS = 6  # that every workgroup can afford to round for itself
-CORES = 132  # of a large GPU
-BUSY = 256  # workgroups that give each core two
-READERS = 1 << 17  # threads that keep its memory busy
-LARGE_WEIGHT = 1 << 22  # elements, beyond which a split tile repays its extra launch
-BRIEF = 1 << 27  # multiplications, which take a large GPU as long as a few launches
+INLINE_ROWS = 6  # that every workgroup can afford to quantize for itself
+# These are for each core, so that they grow with the GPU.
+READERS = 1024  # threads that keep the memory busy
+LARGE_WEIGHT = 1 << 15  # elements, beyond which a split tile repays its extra launch
+BRIEF = 1 << 20  # multiplications that take as long as a few launches
 
 
-def choose(problem: Problem, device: DeviceProfile) -> Choice | None:
+def choose(problem: Problem, device: DeviceProfile) -> Choice[Matmul] | None:
     """The first of the preferred kernels that the device can run."""
     return next(choices(problem, device), None)
 
 
-def choices(problem: Problem, device: DeviceProfile) -> Iterator[Choice]:
+def choices(problem: Problem, device: DeviceProfile) -> Iterator[Choice[Matmul]]:
     for kernel in _preferred(problem, device):
         if problem.suits(kernel, device):
             yield Choice(kernel, _splits(problem, kernel, device))
@@ -59,7 +58,7 @@ def _preferred(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     elif _is_narrow(problem, device):
         yield FewRow(form, False, 4, 1, 2, 128, 4, "none")
     elif m <= (FEW_ROWS if form.quantized or device.cpu or n < 64 else FEW_ROWS // 2):
-        if m > FEW_ROWS // 2 and (n * k > LARGE_WEIGHT or form.experts) and not device.cpu:
+        if m > FEW_ROWS // 2 and (n * k > LARGE_WEIGHT * device.full_grid or form.experts) and not device.cpu:
             yield _tiled(form, FEW_ROWS, 64, 128, 2, 4, True)
         yield from few_rows(problem, device)
     if device.matrix:
@@ -68,12 +67,17 @@ def _preferred(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
 
 
 def _is_brief(problem: Problem, device: DeviceProfile) -> bool:
-    """Whether a launch that rounds x costs more than it saves, so that few_row takes 4 rows at a time."""
-    if problem.m == 5 and problem.batch * problem.n > 8 * CORES and not problem.form.experts:
+    """Whether the matmul is too short to repay a separate launch that quantizes x to int8.
+
+    The few_row kernel then quantizes x itself, 4 rows at a time.
+    """
+    if problem.m == 5 and problem.batch * problem.n > 8 * device.cores and not problem.form.experts:
         return False  # a second pass for the fifth row would find no idle cores
     work = problem.batch * problem.m * problem.n * problem.k * len(problem.form.weights)
     unrivalled = FEW_ROWS // 2 if _has_large_fragments(device) else FEW_ROWS
-    return 2 < problem.m <= 4 * FEW_ROWS and work <= (2 * BRIEF if problem.m <= unrivalled else BRIEF)
+    return 2 < problem.m <= 4 * FEW_ROWS and work <= BRIEF * device.full_grid * (
+        2 if problem.m <= unrivalled else 1
+    )
 
 
 def _is_narrow(problem: Problem, device: DeviceProfile) -> bool:
@@ -81,7 +85,11 @@ def _is_narrow(problem: Problem, device: DeviceProfile) -> bool:
     form, outputs = problem.form, problem.batch * problem.m * problem.n
     if device.cpu or form.quantized or form.experts or not form.weights[0].along_k:
         return False
-    return FEW_ROWS // 2 < problem.m <= 4 * FEW_ROWS and outputs <= 8192 and 1024 <= problem.k <= 8192
+    return (
+        FEW_ROWS // 2 < problem.m <= 4 * FEW_ROWS
+        and outputs <= 64 * device.full_grid
+        and 1024 <= problem.k <= 8192
+    )
 
 
 def few_rows(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
@@ -110,14 +118,18 @@ def _few_quantized_rows(problem: Problem, device: DeviceProfile, rows: int, roun
     form, runs, passes = problem.form, problem.k // 32, ceil_div(problem.m, rows)
     outputs = problem.batch * problem.n * passes
     rounds_several = rounding == "inline" and rows >= 4
-    columns = 2 if (outputs >= 4096 or passes > 1 or rounds_several) and not form.epilogue.gated else 1
-    slices = _rounded_up(READERS * columns // outputs + 1) // 2
+    columns = (
+        2
+        if (outputs >= 32 * device.full_grid or passes > 1 or rounds_several) and not form.epilogue.gated
+        else 1
+    )
+    slices = _rounded_up(READERS * device.full_grid * columns // outputs + 1) // 2
     slices = max(slices, 32 if rows == FEW_ROWS or rounding == "none" else 8 if form.experts else 16)
     most = 32 if rows == FEW_ROWS or device.workgroup_bytes < 32 << 10 else 64
     slices = min(slices, most, _rounded_up(runs), device.threads // 8)
     wide = rounds_several or (rounding == "before" and 4 < rows <= 8)
     if wide:  # x costs more to load than a weight
-        columns = 2 if rounds_several and outputs <= 16 * CORES else 4 // len(form.weights)
+        columns = 2 if rounds_several and outputs <= 16 * device.cores else 4 // len(form.weights)
     paired = rows == FEW_ROWS or (rows == 1 and (rounding != "inline" or form.epilogue.gated))
     unroll = 2 if paired and slices < 64 and runs % (2 * slices) == 0 else 1
     ahead = (rows <= 4 or wide) and unroll == 1 and runs > slices
@@ -127,7 +139,7 @@ def _few_quantized_rows(problem: Problem, device: DeviceProfile, rows: int, roun
 
 
 def _matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
-    """On NVIDIA a core has only one workgroup's limit of shared memory, so tiles leave room for others."""
+    """The tiles are small enough for several workgroups to share a core."""
     units, form, m = device.matrix, problem.form, problem.m
     assert units
 
@@ -148,19 +160,19 @@ def _matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
 
     if _has_large_fragments(device):
         if m <= 16:
-            for n, k in _short_tile(problem), (32, 128):
+            for n, k in _short_tile(problem, device), (32, 128):
                 yield matrix((16, n, k), (1, n // 32, 128 // n), 2)
         if m <= 32:
             wide = matrix((32, 128, 64), (1, 4, 1))
-            if problem.tiles(wide) >= CORES * 3 // 2:
+            if problem.tiles(wide) >= device.cores * 3 // 2:
                 yield wide
             yield matrix((32, 64, 64), (1, 2, 2), 2)
         small, large = matrix((64, 64, 128), (2, 2, 2)), matrix((128, 128, 32), (2, 2, 1))
-        if problem.tiles(small) <= CORES and problem.k < 4096:
+        if problem.tiles(small) <= device.cores and problem.k < 4096:
             yield small
         splits_well = problem.k >= 2048 and not 0 < m % 128 <= 64
-        if m > 64 and problem.tiles(large) >= (CORES // 2 if splits_well else CORES):
-            if not form.quantized and problem.tiles(large) <= CORES:
+        if m > 64 and problem.tiles(large) >= (device.cores // 2 if splits_well else device.cores):
+            if not form.quantized and problem.tiles(large) <= device.cores:
                 yield matrix((128, 128, 64), (2, 2, 2))
             yield large
         if not form.quantized:  # whose rows are read in whole cache lines
@@ -171,18 +183,18 @@ def _matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     yield replace(matrix((32, 32, 32), (2, 2, 1)), tile_n=32)
 
 
-def _short_tile(problem: Problem) -> tuple[int, int]:
+def _short_tile(problem: Problem, device: DeviceProfile) -> tuple[int, int]:
     """The width and depth of a matrix tile of 16 rows. The fewer the tiles, the more each keeps in flight."""
     form = problem.form
     columns = problem.batch * problem.n * len(form.weights)
     if form.experts:
         return 64, 64
     if _needs_no_split(problem):
-        if columns <= 64 * CORES:
-            return 32, 256 if columns <= 32 * CORES else 128
-    elif problem.n * problem.k <= 4 * LARGE_WEIGHT or form.epilogue.gated:
+        if columns <= 64 * device.cores:
+            return 32, 256 if columns <= 32 * device.cores else 128
+    elif problem.n * problem.k <= 4 * LARGE_WEIGHT * device.full_grid or form.epilogue.gated:
         return 32, 128
-    return 64, 128 if form.quantized and 4096 <= columns <= 320 * CORES else 64
+    return 64, 128 if form.quantized and 32 * device.full_grid <= columns <= 320 * device.cores else 64
 
 
 def _needs_no_split(problem: Problem) -> bool:
@@ -207,12 +219,12 @@ def _tiles(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     if not device.cpu:
         if (
             32 < m <= 64
-            and problem.batch * problem.n * problem.k <= 2 * LARGE_WEIGHT
+            and problem.batch * problem.n * problem.k <= 2 * LARGE_WEIGHT * device.full_grid
             and not form.epilogue.gated
         ):
             yield tiled(32, 32, 128, 4, 2, True)
         square = tiled(64, 64, 64, 8, 4, True)
-        if m > 32 and problem.tiles(square) >= (BUSY if m > 64 else BUSY // 8):
+        if m > 32 and problem.tiles(square) >= (2 * device.full_grid if m > 64 else device.full_grid // 4):
             yield square
         yield tiled(32, 64, 128, 4, 4, True)
     yield tiled(32, 32, 32, 4, 4, True)
@@ -220,7 +232,7 @@ def _tiles(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
         if m <= 32:
             yield tiled(32, 64, 32, 4, 4, False)
         large = tiled(64 if form.quantized else 128, 128, 16, 8, 8, False)
-        if m >= large.tile_m and problem.tiles(large) >= BUSY and problem.k >= 1024:
+        if m >= large.tile_m and problem.tiles(large) >= 2 * device.full_grid and problem.k >= 1024:
             yield large
         yield tiled(64, 64, 16, 8, 4, False)
     yield tiled(32, 32, 16, 4, 4, False)
@@ -230,19 +242,19 @@ def _matrix_splits(problem: Problem, kernel: Matrix, device: DeviceProfile) -> i
     """As many as run in one wave, if that repays the launch that adds them up."""
     if _has_large_fragments(device) and _needs_no_split(problem):
         return 1
-    resident = min(device.workgroup_bytes // kernel.workgroup_bytes, 4)
+    resident = min(device.shared_bytes // kernel.workgroup_bytes, 4)
     if kernel.tile_m >= 64 and problem.form.epilogue.gated:
         resident = min(resident, 2)  # for want of registers
-    splits = max(min(CORES * resident // problem.tiles(kernel), problem.k // 256), 1)
+    splits = max(min(device.cores * resident // problem.tiles(kernel), problem.k // 256), 1)
     return splits if problem.k - problem.k // splits >= 1024 else 1
 
 
 def _splits(problem: Problem, kernel: Matmul, device: DeviceProfile) -> int:
     if device.cpu or not kernel.tile or (isinstance(kernel, FewRow) and _is_narrow(problem, device)):
         return 1
-    busy, shortest = BUSY, 512
+    busy, shortest = 2 * device.full_grid, 512
     if isinstance(kernel, FewRow) and problem.form.quantized:  # whose workgroups grow where they are few
-        busy, shortest = BUSY // 2, 4 * kernel.tile_k
+        busy, shortest = device.full_grid, 4 * kernel.tile_k
     elif isinstance(kernel, Tiled):
         busy *= 4 if problem.m <= 64 else 2
     elif isinstance(kernel, Matrix):

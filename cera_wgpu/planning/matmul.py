@@ -103,12 +103,12 @@ def form_of(views: Views, options: Options) -> Form:
     return Form(views["x"].operand, weights, epilogue, len(shape_of(views)) + M)
 
 
-def choice_for(plan: Builder, problem: Problem) -> Choice | None:
+def choice_for(plan: Builder, problem: Problem) -> Choice[Matmul] | None:
     chosen = plan.chooser(problem, plan.device) if plan.chooser else None
     return chosen or defaults.choose(problem, plan.device)
 
 
-def required_choice(plan: Builder, problem: Problem) -> Choice:
+def required_choice(plan: Builder, problem: Problem) -> Choice[Matmul]:
     if choice := choice_for(plan, problem):
         return choice
     raise LimitError(
@@ -117,7 +117,7 @@ def required_choice(plan: Builder, problem: Problem) -> Choice:
     )
 
 
-def _choice_with_norm(plan: Builder, problem: Problem) -> Choice | None:
+def _choice_with_norm(plan: Builder, problem: Problem) -> Choice[Matmul] | None:
     """A kernel that applies the norm itself, or whose x is rounded by one that does."""
     normed = replace(problem, form=replace(problem.form, norm=True))
     if problem.m == 1 and (choice := choice_for(plan, normed)):
@@ -125,7 +125,7 @@ def _choice_with_norm(plan: Builder, problem: Problem) -> Choice | None:
     choice = required_choice(plan, problem)
     if choice.kernel.x.prepared:
         return choice
-    choice = choice.on(normed.form)
+    choice = replace(choice, kernel=replace(choice.kernel, form=normed.form))
     return choice if choice.splits == 1 and normed.allows(choice.kernel, plan.device) else None
 
 
@@ -184,7 +184,7 @@ def launch(plan: Builder, views: Views, options: Options) -> bool:
     if not choice:
         _multiply_after_norm(plan, views, options)
         return True
-    kernel, length = choice.settled(problem)
+    kernel, length = problem.launched(choice)
     splits = ceil_div(k, length) if kernel.split else 1
     partials = 4 * len(form.weights) * batch * splits * m * n * kernel.split
     x, w = without(views["x"], N), without(views["w"], M)

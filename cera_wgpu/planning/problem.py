@@ -1,8 +1,9 @@
-"""The question that a matmul puts to planning, and its answer."""
+"""A matmul's sizes and formats, and the choice of kernel that planning makes for one."""
 
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
-from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.kernels.base import BuiltIn, ceil_div
 from cera_wgpu.kernels.few_row import FewRow
 from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.kernels.operands import Form
@@ -10,6 +11,16 @@ from cera_wgpu.kernels.staged import Matrix
 from cera_wgpu.runtime.capabilities import DeviceProfile
 
 SHORTEST_INT8 = 256
+Kernel = TypeVar("Kernel", bound=BuiltIn, covariant=True)
+
+
+@dataclass(frozen=True)
+class Choice(Generic[Kernel]):
+    """A kernel for a matmul or an attention."""
+
+    kernel: Kernel
+    splits: int = 1  # of K or of the keys, to give a small output more workgroups
+    route: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,21 +53,11 @@ class Problem:
         """Whether it may be chosen. Over too few blocks, int8's errors can exceed the bound."""
         return self.allows(kernel, device) and (kernel.arithmetic != "int8" or self.k >= SHORTEST_INT8)
 
-
-@dataclass(frozen=True)
-class Choice:
-    kernel: Matmul
-    splits: int = 1  # of K, to give a small output more workgroups
-    route: str | None = None
-
-    def on(self, form: Form) -> "Choice":
-        return replace(self, kernel=replace(self.kernel, form=form))
-
-    def settled(self, problem: Problem) -> tuple[Matmul, int]:
-        """The kernel to launch, and the length of its sums."""
-        kernel = self.kernel
+    def launched(self, choice: Choice[Matmul]) -> tuple[Matmul, int]:
+        """Returns the kernel that a choice launches, and the length of its sums."""
+        kernel = choice.kernel
         if not kernel.tile or kernel.form.whole_sums:
-            return kernel, problem.k
-        splits = max(self.splits, ceil_div(problem.k, kernel.longest_sum))
-        length = ceil_div(problem.k, splits * kernel.tile[2]) * kernel.tile[2]
-        return replace(kernel, split=length < problem.k), length
+            return kernel, self.k
+        splits = max(choice.splits, ceil_div(self.k, kernel.longest_sum))
+        length = ceil_div(self.k, splits * kernel.tile[2]) * kernel.tile[2]
+        return replace(kernel, split=length < self.k), length

@@ -12,7 +12,7 @@ from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import filled, power_of_two, workgroup_size
 from cera_wgpu.planning.views import View, Views, addressing, collapsed, counter, pieces
 
-BUSY = 4096  # workgroups that fill a large GPU several times over, so that the last wave matters little
+GROUPS_A_CORE = 32  # several waves of workgroups, so that the last one matters little
 FEWEST, MOST = 32, 512  # loads a thread. The upper bound keeps the error of an f32 sum small.
 
 
@@ -80,7 +80,8 @@ def _launch(
     else:
         lanes = min(power_of_two(ceil_div(loads, 4)), threads // min(power_of_two(shape[-1] // outputs), 32))
     tiles = ceil_div(count // outputs, threads // lanes)
-    each = min(max(loads * tiles // (BUSY * lanes), MOST if plan.device.cpu else FEWEST), MOST) // 4 * 4
+    groups = GROUPS_A_CORE * plan.device.full_grid
+    each = min(max(loads * tiles // (groups * lanes), MOST if plan.device.cpu else FEWEST), MOST) // 4 * 4
     part = each * lanes * 4 // outputs
     parts = ceil_div(k, part)
     kernel = ReduceAxis(

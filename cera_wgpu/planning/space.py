@@ -1,54 +1,74 @@
-"""The settings that each matmul kernel can take: what the tuner tries, and what a stored choice may hold."""
+"""The tuning protocol: what a search, and the table of its results, need to know of an operation."""
 
-from collections.abc import Mapping
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, TypeVar
 
-from cera_wgpu.kernels.few_row import FewRow
-from cera_wgpu.kernels.matmul import Direct, Matmul, Tiny
-from cera_wgpu.kernels.operands import Form
-from cera_wgpu.kernels.staged import Matrix, Tiled
+from cera_wgpu.planning.problem import Choice
 from cera_wgpu.runtime.capabilities import DeviceProfile
 
+Settings = Mapping[type, Mapping[str, tuple[Any, ...]]]
+"""For each kind of kernel, the values that each setting can take. Neighbouring values are tried in turn."""
 
-def _powers(first: int, last: int) -> tuple[int, ...]:
-    return tuple(1 << i for i in range(first.bit_length() - 1, last.bit_length()))
-
-
-_TILES = {"tile_m": _powers(16, 256), "tile_n": _powers(16, 256), "buffers": (1, 2)}
-SETTINGS: dict[type[Matmul], dict[str, tuple[Any, ...]]] = {
-    FewRow: {
-        "slices": _powers(1, 256),
-        "columns": _powers(1, 4),
-        "unroll": _powers(1, 4),
-        "ahead": (False, True),
-        "rounding": ("inline", "before", "none"),
-        "rows": (1, 2, 4, 5, 6, 8, 16),
-        "lanes": _powers(1, 64),
-    },
-    Tiled: {
-        **_TILES,
-        "tile_k": _powers(8, 128),
-        "thread_m": _powers(2, 16),
-        "thread_n": _powers(1, 8),
-        "int8": (False, True),
-    },
-    Matrix: {
-        **_TILES,
-        "tile_k": _powers(32, 256),
-        "groups_m": _powers(1, 8),
-        "groups_n": _powers(1, 8),
-        "groups_k": _powers(1, 8),
-        "prefetch": _powers(1, 4),
-    },
-    Direct: {"pixels": _powers(1, 8)},
-    Tiny: {},
-}
+AnyChoice = Choice[Any]
+P = TypeVar("P")
 
 
-def settings_of(kernel: Matmul) -> dict[str, Any]:
-    return {name: getattr(kernel, name) for name in SETTINGS[type(kernel)]}
+class Space(ABC, Generic[P]):
+    """The choices of kernel for one problem on one device. Matmul and attention each have a subclass."""
 
+    settings: ClassVar[Settings]
+    # Settings that also move together (+1) or against each other (-1).
+    pairs: ClassVar[Sequence[tuple[str, str, int]]] = ()
 
-def build(kind: type[Matmul], settings: Mapping[str, Any], form: Form, device: DeviceProfile) -> Matmul:
-    more: dict[str, Any] = {"units": device.matrix} if kind is Matrix else {}
-    return kind(form=form, split=False, **settings, **more)
+    def __init__(self, problem: P, device: DeviceProfile) -> None:
+        self.problem, self.device = problem, device
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Problems of one name share a stored choice."""
+
+    @abstractmethod
+    def seeds(self) -> Iterator[AnyChoice]:
+        """Yields the choices that a search starts from, the default first."""
+
+    @abstractmethod
+    def build(self, kind: Any, settings: Mapping[str, Any]) -> Any:
+        """Returns the problem's kernel of this kind, with these settings."""
+
+    @abstractmethod
+    def allowed(self, choice: AnyChoice) -> AnyChoice | None:
+        """Returns the choice as the device can run it, or None if it does not suit the problem."""
+
+    @abstractmethod
+    def most_splits(self, kernel: Any) -> int: ...
+
+    @abstractmethod
+    def worth_trying(self, kernel: Any) -> bool: ...
+
+    def neighbours(self, choice: AnyChoice, routes: Sequence[str]) -> Iterator[AnyChoice]:
+        """Yields the choices that are one step away. Those that need no compiling come first."""
+        most = self.most_splits(choice.kernel)
+        near = [
+            replace(choice, splits=n) for n in (2 * choice.splits, choice.splits // 2, 1) if 0 < n <= most
+        ]
+        near += [replace(choice, route=route) for route in routes]
+        near += [replace(choice, kernel=k) for k in self._nearby(choice.kernel) if self.worth_trying(k)]
+        return (allowed for other in near if (allowed := self.allowed(other)))
+
+    def _nearby(self, kernel: Any) -> Iterator[Any]:
+        values = self.settings[type(kernel)]
+        now = {name: getattr(kernel, name) for name in values}
+        moves = [{name: 1} for name in values]
+        moves += [
+            {first: 1, second: sign} for first, second, sign in self.pairs if {first, second} <= set(values)
+        ]
+        for move in moves:
+            for direction in 1, -1:
+                places = {name: values[name].index(now[name]) + direction * move[name] for name in move}
+                if all(0 <= place < len(values[name]) for name, place in places.items()):
+                    yield self.build(
+                        type(kernel), now | {name: values[name][i] for name, i in places.items()}
+                    )

@@ -8,20 +8,19 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
-from cera_wgpu.planning import attention_defaults, attention_space, space
-from cera_wgpu.planning.attention_defaults import AttentionChoice, AttentionProblem
+from cera_wgpu.planning.attention_defaults import AttentionProblem
+from cera_wgpu.planning.attention_space import AttentionSpace
+from cera_wgpu.planning.matmul_space import MatmulSpace
 from cera_wgpu.planning.problem import Choice, Problem
+from cera_wgpu.planning.space import AnyChoice, Space
 from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.folder import cache_folder, write_atomically
 from cera_wgpu.runtime.pipelines import logger
 
 VERSION = 2
-AnyProblem = Problem | AttentionProblem
-AnyChoice = Choice | AttentionChoice
-_SETTINGS: dict[Any, dict[str, tuple[Any, ...]]] = dict(
-    [*space.SETTINGS.items(), *attention_defaults.SETTINGS.items()]
-)
+_SPACES: dict[type, type[Space[Any]]] = {Problem: MatmulSpace, AttentionProblem: AttentionSpace}
+_SETTINGS = {kind: values for space in _SPACES.values() for kind, values in space.settings.items()}
 _KERNELS = {kernel.__name__: kernel for kernel in _SETTINGS}
 _tables: "weakref.WeakKeyDictionary[Device, Table]" = weakref.WeakKeyDictionary()
 
@@ -32,24 +31,12 @@ def table(device: Device) -> "Table":
     return _tables[device]
 
 
+def space_of(problem: object, device: DeviceProfile) -> Space[Any]:
+    return _SPACES[type(problem)](problem, device)
+
+
 def settings_of(choice: AnyChoice) -> dict[str, Any]:
-    if isinstance(choice, AttentionChoice):
-        return attention_space.settings_of(choice.kernel)
-    return space.settings_of(choice.kernel)
-
-
-def name_of(problem: AnyProblem) -> str:
-    """Problems of one name share a choice. It ignores what is added to the sums, and rounds M up."""
-    if isinstance(problem, AttentionProblem):
-        return attention_space.name_of(problem)
-    form = problem.form
-    words = ["fast" if problem.fast else "exact", *["norm"] * form.norm, *["experts"] * form.experts]
-    for name, operand in {"x": form.x, **form.named_weights}.items():
-        window = "x".join(map(str, operand.window or ()))
-        layout = "" if operand.kind in ("blocks", "aligned") else f"/{operand.kind}{window}"
-        words.append(f"{name}={operand.format}{layout}")
-    words += [f"batch={problem.batch}"] * (problem.batch > 1)
-    return " ".join([*words, f"M<={1 << (problem.m - 1).bit_length()} N={problem.n} K={problem.k}"])
+    return {name: getattr(choice.kernel, name) for name in _SETTINGS[type(choice.kernel)]}
 
 
 @cache
@@ -66,7 +53,7 @@ class Table:
     """Whatever could change a measurement is in the file's name, so stale results are never read."""
 
     def __init__(self, device: Device) -> None:
-        self.routes = (device.route,) if device._route_was_named else device._routes
+        self.routes = (device.route,) if device.route_was_named else device.usable_routes
         runtime, limits = device.stream.backend.package, device.profile
         self._basis = {
             "version": VERSION,
@@ -108,19 +95,13 @@ class Table:
             "route": entry["route"],
         }
 
-    def choose(self, problem: AnyProblem, device: DeviceProfile) -> Any:
-        """The stored choice, of the problem's kind, or None."""
-        entry = self._entries.get(name_of(problem))
-        if not entry:
+    def choose(self, problem: object, device: DeviceProfile) -> AnyChoice | None:
+        """Returns the stored choice, if there is one that suits the problem."""
+        space = space_of(problem, device)
+        if not (entry := self._entries.get(space.name)) or _KERNELS[entry["kernel"]] not in space.settings:
             return None
-        kind, settings, rest = _KERNELS[entry["kernel"]], entry["settings"], (entry["splits"], entry["route"])
-        if (kind in space.SETTINGS) != isinstance(problem, Problem):
-            return None
-        if isinstance(problem, AttentionProblem):
-            choice = AttentionChoice(attention_space.build(kind, settings, problem, device), *rest)
-            return attention_space.allowed(choice, problem, device)
-        kernel = space.build(kind, settings, problem.form, device)
-        return Choice(kernel, *rest) if problem.suits(kernel, device) else None
+        kernel = space.build(_KERNELS[entry["kernel"]], entry["settings"])
+        return space.allowed(Choice(kernel, entry["splits"], entry["route"]))
 
     def store(self, choices: Mapping[str, AnyChoice | None]) -> bool:
         """None restores the default. False if the file cannot be written, when only this process gains."""

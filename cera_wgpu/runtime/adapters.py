@@ -141,15 +141,15 @@ def choose(wanted: int | str | None, backend: str | None, dawn: bool) -> tuple[A
     return matches[0]
 
 
-def with_matrix_units(wanted: int | str | None, backend: str | None) -> tuple[Adapter, Any] | None:
-    """The adapter that `choose` gives, as Dawn offers it, if that is with matrix units."""
+def with_matrix_units(wanted: int | str | None, backend: str | None) -> tuple[Adapter, Any]:
+    """Returns the adapter that `choose` gives, as Dawn offers it. Raises unless that has matrix units."""
     adapter, handle = choose(wanted, backend, dawn=True)
     if not capabilities.matrix_units(handle.features, backends.load(True).matrix_configs(handle)):
-        return None
+        raise DeviceError(f"it finds no matrix units in {adapter.name}")
     # Dawn leaves out drivers that it refuses, so its best may be a lesser one. Nothing outranks a discrete
     # GPU, which saves loading wgpu to ask.
     if adapter.kind != "discrete":
         usual, _ = choose(wanted, backend, dawn=False)
         if (usual.name, usual.backend) != (adapter.name, adapter.backend):
-            return None
+            raise DeviceError(f"it refuses the driver of {usual.name}")
     return adapter, handle

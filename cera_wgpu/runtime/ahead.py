@@ -72,7 +72,7 @@ def compile_ahead(device: Device, call: Callable[[], Any]) -> None:
     The call is traced on this thread. As in `compile`, it cannot read a result back, and its results are of
     no use afterwards. On a CPU adapter and on OpenGL, nothing happens.
     """
-    if device.pipelines._compiles_ahead:
+    if device.pipelines.compiles_ahead:
         trace = Trace()
         trace.arena(device.executor)
-        device.pipelines._compile_ahead(trace.follow(call).kernels)
+        device.pipelines.compile_ahead(trace.follow(call).kernels)

@@ -1,10 +1,11 @@
-"""What a device can run, as plain values for planning."""
+"""The DeviceProfile: what a device can run and how large it is, as plain values for planning."""
 
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from cera_wgpu.errors import DeviceError
+from cera_wgpu.runtime.families import UNKNOWN
 
 OPTIONAL = ("f16", "subgroups", "int8-dot", "matrix")
 
@@ -32,14 +33,22 @@ class MatrixUnits(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceProfile:
-    """The defaults are WebGPU's, with no optional feature."""
+    """Everything that planning knows of a device, so a plan can be made for a GPU that is not present.
 
+    The defaults are those of an unknown GPU with WebGPU's default limits and no optional feature.
+    """
+
+    family: str = UNKNOWN.name
     cpu: bool = False
+    cores: int = UNKNOWN.cores
+    registers: int = UNKNOWN.registers  # of 32 bits, that a thread can use without spilling
+    shared_bytes: int = UNKNOWN.shared_bytes  # of a core, for all the workgroups on it
+    subgroup_sizes: tuple[int, int] = UNKNOWN.subgroup_sizes  # the smallest and the largest
     f16: bool = False
     int8_dot: bool = False
     subgroups: bool = False  # and aligned groups of eight threads share one
     matrix: MatrixUnits | None = None
-    threads: int = 256
+    threads: int = 256  # of a workgroup
     workgroup_bytes: int = 16384
     storage_buffers: int = 8
     binding_bytes: int = 128 << 20
@@ -59,13 +68,18 @@ class DeviceProfile:
         )
 
     @property
+    def full_grid(self) -> int:
+        """The workgroups that count as one for each core. Grids come in round numbers, so 128 fill 132."""
+        return self.cores // 8 * 8 or self.cores
+
+    @property
     def features(self) -> list[str]:
         present = (self.f16, self.subgroups, self.int8_dot, self.matrix)
         return [name for name, value in zip(OPTIONAL, present) if value]
 
 
 def within(limits: Mapping[str, int], cpu: bool) -> DeviceProfile:
-    """The capabilities that wgpu's limits give."""
+    """Returns the profile of a device with these limits and no optional feature."""
     # Below 2 GiB, so that byte offsets fit a signed 32-bit integer, which some drivers use.
     binding = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31 - 1)
     return DeviceProfile(

@@ -1,11 +1,10 @@
 """Opening a device."""
 
+import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cera_wgpu.errors import DeviceError
@@ -20,9 +19,9 @@ class Device:
     """One adapter, with its memory, kernels and queue. Threads can share it.
 
     `adapter` is an index into `adapters()` or part of a name. `limits` lowers WebGPU limits, by their wgpu-py
-    names. `disable` turns off "f16", "subgroups", "int8-dot" or "matrix". `route="fastest"` takes Dawn where
-    it gives the adapter matrix units, and `device.route` names the route that was taken. The defaults come
-    from CERA_WGPU_ADAPTER, CERA_WGPU_BACKEND and CERA_WGPU_ROUTE, and then from what is best.
+    names. `disable` turns off "f16", "subgroups", "int8-dot" or "matrix". The default route, "fastest", is
+    Dawn where that gives the adapter matrix units, and `device.route` names the one that was taken. Defaults
+    come from CERA_WGPU_ADAPTER, CERA_WGPU_BACKEND and CERA_WGPU_ROUTE, and then from what is best.
     """
 
     def __init__(
@@ -34,29 +33,33 @@ class Device:
         limits: Mapping[str, int] | None = None,
         disable: Iterable[str] = (),
     ) -> None:
-        adapter, backend = _wanted(adapter, backend)
-        route = route or os.environ.get("CERA_WGPU_ROUTE") or None
+        if adapter is None and (named := os.environ.get("CERA_WGPU_ADAPTER")):
+            adapter = adapters.index_or_name(named)
+        backend = backend or os.environ.get("CERA_WGPU_BACKEND") or None
+        route = route or os.environ.get("CERA_WGPU_ROUTE") or routes.FASTEST
         off = capabilities.disabled(disable)
-        wanted = None if route in (None, routes.FASTEST) else routes.named(str(route))
-        self._route_was_named = wanted is not None
-        if route == routes.FASTEST and "matrix" not in off and self._open_dawn(adapter, backend, limits, off):
-            checked = partial(Device, adapter, backend=backend, route="naga", limits=limits, disable=off)
-            self.executor.companion = lambda: checked().pipelines
-        else:
+        wanted = None if route == routes.FASTEST else routes.named(str(route))
+        self.route_was_named = wanted is not None
+        if wanted or "matrix" in off or not self._open_dawn(adapter, backend, limits, off):
             self._open(*adapters.choose(adapter, backend, dawn=wanted is routes.DAWN), wanted, limits, off)
         opened.add(self)
 
     def _open_dawn(
         self, adapter: int | str | None, backend: str | None, limits: Mapping[str, int] | None, off: set[str]
     ) -> bool:
-        """Whether Dawn gave the adapter matrix units, and opened it."""
-        if found := _dawn_adapter(adapter, backend):
-            try:
-                self._open(*found, routes.DAWN, limits, off)
-                return self.profile.matrix is not None
-            except Exception as error:  # of any kind, since the usual route remains
-                logger.info("Dawn did not open the adapter: %s", error)
-        return False
+        """Opens the adapter on Dawn, if that gives it working matrix units. Otherwise it logs the reason."""
+        level = logging.INFO
+        try:
+            found = adapters.with_matrix_units(adapter, backend)
+            capabilities.lowered(found[1].limits, limits or {})  # a wrong limit is no fault of Dawn's
+            level = logging.WARNING
+            self._open(*found, routes.DAWN, limits, off)
+            if not self.profile.matrix:
+                raise DeviceError("its matrix units failed their check")
+        except Exception as error:  # of any kind, since wgpu remains
+            logger.log(level, "using wgpu in place of Dawn: %s", " ".join(str(error).split()))
+            return False
+        return True
 
     def _open(
         self,
@@ -76,12 +79,15 @@ class Device:
         plain = capabilities.within(granted, adapter.kind == "cpu")
         self.stream = Stream(runtime, device, plain.binding_bytes, plain.cpu)
         self.pipelines = Pipelines(self.stream, granted, route)
-        self.route = self.pipelines._route.name
-        self._routes = tuple(usable.name for usable in self.pipelines._routes)
-        self.profile: capabilities.DeviceProfile = probes.probe(
-            plain, adapter, self.stream, self.pipelines, off
-        )
-        self.executor: Executor = Executor(self.stream, self.pipelines, self.profile)
+        self.route = self.pipelines.route.name
+        self.usable_routes = tuple(usable.name for usable in self.pipelines.routes)
+        profile = probes.probe(plain, adapter, self.stream, self.pipelines, off)
+        self.executor: Executor = Executor(self.stream, self.pipelines, profile)
+
+    @property
+    def profile(self) -> capabilities.DeviceProfile:
+        """This is all that planning knows of the device."""
+        return self.executor.profile
 
     def synchronize(self) -> None:
         """Waits for everything launched so far."""
@@ -99,61 +105,15 @@ class Device:
         raise DeviceError("a Device cannot be pickled; each process opens its own")
 
 
-def _wanted(adapter: int | str | None, backend: str | None) -> tuple[int | str | None, str | None]:
-    if adapter is None and (named := os.environ.get("CERA_WGPU_ADAPTER")):
-        adapter = adapters.index_or_name(named)
-    return adapter, backend or os.environ.get("CERA_WGPU_BACKEND") or None
-
-
-def _dawn_adapter(adapter: int | str | None, backend: str | None) -> tuple[adapters.Adapter, Any] | None:
-    try:
-        return adapters.with_matrix_units(adapter, backend)
-    except Exception as error:  # of any kind, since the usual route remains
-        logger.info("Dawn is not used: %s", error)
-        return None
-
-
 opened: "weakref.WeakSet[Device]" = weakref.WeakSet()
 _default: list[Device] = []
-_for_models: list[Device] = []
-_watchers: list[Callable[[Device], None]] = []
-_shared_lock = threading.RLock()
+_default_lock = threading.RLock()
 
 
 def default_device() -> Device:
     """Returns the device of calls that name none. It is made on first use."""
     if not _default:
-        with _shared_lock:
+        with _default_lock:
             if not _default:
                 _default.append(Device())
     return _default[0]
-
-
-def model_device() -> Device:
-    """Returns the device of models that name none: the default one, unless the fastest route is Dawn."""
-    with _shared_lock:
-        undecided = not _for_models and not os.environ.get("CERA_WGPU_ROUTE")
-        if undecided and (not _default or _dawn_adapter(*_wanted(None, None))):
-            device = Device(route=routes.FASTEST)
-            if device.route == routes.DAWN.name:
-                _for_models.append(device)
-                for watch in _watchers:
-                    watch(device)
-            elif not _default:
-                _default.append(device)
-        if not _for_models:
-            _for_models.append(default_device())
-        return _for_models[0]
-
-
-@contextmanager
-def watching_shared_devices(watch: Callable[[Device], None]) -> Iterator[None]:
-    """Shows `watch` the default device, and that of models if it is another, even if the block opens it."""
-    with _shared_lock:
-        for device in dict.fromkeys([default_device(), *_for_models]):
-            watch(device)
-        _watchers.append(watch)
-    try:
-        yield
-    finally:
-        _watchers.remove(watch)

@@ -9,14 +9,13 @@ from functools import partial
 from typing import Any, Protocol
 
 from cera_wgpu.errors import CompileError, DeviceError, LimitError
-from cera_wgpu.runtime import companion
 from cera_wgpu.runtime.backend import Command
 from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.memory import Allocation, Buffer, Pool
 from cera_wgpu.runtime.pipelines import KernelFailure, Pipeline, Pipelines, logger
 from cera_wgpu.runtime.program import Launch, Program
 from cera_wgpu.runtime.staging import Staging
-from cera_wgpu.runtime.stream import DETOUR, LIGHT, Stream
+from cera_wgpu.runtime.stream import LIGHT, Stream
 
 PROGRAMS = 1024
 BIND_GROUPS = 8192
@@ -41,7 +40,6 @@ class Step:
     spent: tuple[int, ...]  # the scratch slots that it is last to use
     load: float  # its share of a batch
     memo: tuple[int, int, Hashable] | None
-    stream: Stream  # the companion's, for a checked kernel on a device without checks
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -78,19 +76,17 @@ recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 
 class Executor:
-    def __init__(self, stream: Stream, pipelines: Pipelines, capabilities: DeviceProfile) -> None:
-        self.stream, self.pipelines, self.capabilities = stream, pipelines, capabilities
+    def __init__(self, stream: Stream, pipelines: Pipelines, profile: DeviceProfile) -> None:
+        self.stream, self.pipelines, self.profile = stream, pipelines, profile
         self.programs: dict[Hashable, Prepared] = {}
         self._commands: dict[tuple[object, ...], Command] = {}
         self._warned: set[str] = set()
-        self._caches = [pipelines]  # and the companion's, once it is open
         self.pool = self.new_pool()
         self.staging = Staging(stream)
-        self.companion: Callable[[], Pipelines] | None = None  # opens a device with checks
 
     def new_pool(self, **bounds: int) -> Pool:
         # A bind group keeps its buffers alive, so discarding a buffer drops the bind groups.
-        return Pool(self.stream.buffer, self._commands.clear, self.capabilities.binding_bytes, **bounds)
+        return Pool(self.stream.buffer, self._commands.clear, self.profile.binding_bytes, **bounds)
 
     def allocate(self, size: int, reusable: bool = True) -> Allocation:
         with self.stream.lock, self.stream.checked():  # the stream's lock always comes before the pool's
@@ -99,8 +95,8 @@ class Executor:
     def prepare(self, key: Hashable, plan: Callable[[DeviceProfile], Program]) -> Prepared:
         """Plans a program and caches it. If a kernel does not compile, the next best takes its place."""
         if isinstance(tracer := recorder.get(), Tracer):
-            return tracer.prepare((self, key), partial(plan, self.capabilities))
-        program = plan(self.capabilities)
+            return tracer.prepare((self, key), partial(plan, self.profile))
+        program = plan(self.profile)
         try:
             prepared = self.bind(program)
         except KernelFailure as failure:
@@ -111,8 +107,7 @@ class Executor:
                 self._warned.add(str(failure))
                 logger.warning("falling back toward the baseline kernel, because %s", failure)
         with self.stream.lock:
-            for pipelines in self._caches:
-                self._drop_users_of(pipelines._take_evicted())
+            self._drop_users_of(self.pipelines.take_evicted())
             if len(self.programs) >= PROGRAMS:
                 del self.programs[next(iter(self.programs))]
             self.programs[key] = prepared
@@ -121,7 +116,7 @@ class Executor:
     def _replacement(self, plan: Callable[[DeviceProfile], Program], first: KernelFailure) -> Prepared | None:
         """Plans again without the kernels that failed: for the whole device, and then for its baseline."""
         failed = {first.shader}
-        for device in self.capabilities, self.capabilities.baseline():
+        for device in self.profile, self.profile.baseline():
             for _ in range(MOST_FAILURES):
                 try:
                     return self.bind(plan(replace(device, failed=frozenset(failed))))
@@ -141,18 +136,10 @@ class Executor:
                     del self.programs[key]
             self._commands.clear()
 
-    def _cache_for(self, launch: Launch) -> Pipelines:
-        if launch.shader.trusted or not self.companion:
-            return self.pipelines
-        with self.stream.lock:
-            if len(self._caches) == 1:
-                self._caches.append(self.companion())
-        return self._caches[1]
-
     def bind(self, program: Program) -> Prepared:
         """Compiling takes no lock on the stream, so other threads go on launching."""
-        self.pipelines._compile_ahead((launch.shader, launch.route) for launch in program.launches[1:])
-        pipelines = [self._cache_for(launch)._get(launch.shader, launch.route) for launch in program.launches]
+        self.pipelines.compile_ahead((launch.shader, launch.route) for launch in program.launches[1:])
+        pipelines = [self.pipelines.get(launch.shader, launch.route) for launch in program.launches]
         used = [
             tuple(launch.slots[name] for name, _ in pipeline.source.bindings)
             for launch, pipeline in zip(program.launches, pipelines)
@@ -163,18 +150,17 @@ class Executor:
         steps = []
         for i, (launch, pipeline, slots) in enumerate(zip(program.launches, pipelines, used)):
             grid, parameters = self._fold(launch)
-            data, stream = _pack(pipeline.source.parameters, parameters), self._cache_for(launch).stream
+            data = _pack(pipeline.source.parameters, parameters)
             steps.append(
                 Step(
                     pipeline,
                     grid,
-                    stream.uniform(data) if data else None,
+                    self.stream.uniform(data) if data else None,
                     slots,
                     tuple((slot, unmade.pop(slot)) for slot in slots if slot in unmade),
                     tuple(slot for slot in slots if last[slot] == i and slot not in kept),
                     max(launch.work / LIGHT, 1.0),
                     launch.memo and (*launch.memo, (launch.shader, data)),
-                    stream,
                 )
             )
         self.pipelines.hits -= len(steps)  # `run` counts a hit for each
@@ -183,7 +169,7 @@ class Executor:
 
     def _fold(self, launch: Launch) -> tuple[tuple[int, int, int], Mapping[str, int | float]]:
         """A grid within the device's limit, and the parameters with which a kernel unfolds it."""
-        limit, groups = self.capabilities.grid, launch.groups
+        limit, groups = self.profile.grid, launch.groups
         if isinstance(groups, tuple):
             grid, parameters = groups, launch.parameters
         else:
@@ -250,12 +236,6 @@ class Executor:
     def _command(self, key: tuple[Any, ...]) -> Command:
         step, *buffers = key
         x, y, z = step.grid
-        if step.stream is not self.stream:
-            self.stream.has_detours = True
-            detour = partial(
-                companion.run, self.stream, step.stream, step.pipeline, step.grid, buffers, step.uniform
-            )
-            return DETOUR, detour, x, y, z, (step, None)
         group = self.stream.bind_group(step.pipeline.layout, buffers + [step.uniform] * bool(step.uniform))
         if len(self._commands) >= BIND_GROUPS:
             self._commands.clear()

@@ -14,7 +14,7 @@ from cera_wgpu.errors import CompileError, DeviceError
 from cera_wgpu.runtime import background, routes
 from cera_wgpu.runtime.adapters import BACKENDS
 from cera_wgpu.runtime.compilers.compiler import Compiler
-from cera_wgpu.runtime.routes import CHECKED, PASSTHROUGH, ROUTES, UNCHECKED, Route
+from cera_wgpu.runtime.routes import CHECKED, CLAMPED, PASSTHROUGH, ROUTES, UNCHECKED, Route
 from cera_wgpu.runtime.source import Shader, Source, render, with_exact_f16
 from cera_wgpu.runtime.stream import Stream
 
@@ -49,42 +49,38 @@ class Pipelines:
         self.hits = 0
         self.misses = 0
         self.stream, adapter = stream, stream.device.adapter
-        self._compiler = Compiler(stream.backend, stream.device, limits)
+        self.compiler = Compiler(stream.backend, stream.device, limits)
         self._cache: OrderedDict[Key, Pipeline | CompileError] = OrderedDict()
         self._evicted: list[Pipeline] = []  # until the executor has let go of them too
-        self._lock = threading.Lock()  # for the books, and never held while a compiler runs
+        self._lock = threading.Lock()  # guards the cache, and is never held while a compiler runs
         self._compiling: weakref.WeakValueDictionary[Key, threading.Lock] = weakref.WeakValueDictionary()
-        self._flushes_f16 = False
+        self.flushes_f16 = False
         # OpenGL has one context, and wgpu aborts if a thread waits long for it.
         self._exclusive = BACKENDS[adapter.info["backend_type"]] == "opengl"
         # A CPU adapter's driver compiles at the first dispatch, and needs the cores itself.
-        self._compiles_ahead = not self._exclusive and adapter.info["adapter_type"] != "CPU"
-        self._routes = routes.usable(stream.backend, adapter, wanted)
-        self._route = wanted or self._routes[0]
-        if self._route.passthrough:  # Dawn, which holds Tint, refuses some drivers that wgpu takes
+        self.compiles_ahead = not self._exclusive and adapter.info["adapter_type"] != "CPU"
+        self.routes = routes.usable(stream.backend, adapter, wanted)
+        self.route = wanted or self.routes[0]
+        if self.route.passthrough:  # Dawn, which holds Tint, refuses some drivers that wgpu takes
             try:
-                self._compiler.compile(render("lib/probe_route.wgsl", {}), self._route)
+                self.compiler.compile(render("lib/probe_route.wgsl", {}), self.route)
             except CompileError as error:
                 if wanted:
                     raise DeviceError(
                         f"the route of 'cera-wgpu[spirv]' does not work here: {error}"
                     ) from None
-                self._route, self._routes = CHECKED, [CHECKED]
+                self.route, self.routes = CHECKED, [CHECKED]
 
     def __len__(self) -> int:
         return len(self._cache)
 
     def _key(self, shader: Shader, route: str | None) -> Key:
         if shader.trusted:
-            return shader, ROUTES[route] if route else self._route
-        if CHECKED not in self._routes:
-            raise DeviceError(
-                "the dawn route has no bounds checks; opt out with Kernel(..., checked=False), "
-                "or run the kernel on a Device with another route"
-            )
-        return shader, CHECKED
+            return shader, ROUTES[route] if route else self.route
+        return shader, CHECKED if CHECKED in self.routes else CLAMPED
 
-    def _get(self, shader: Shader, route: str | None = None) -> Pipeline:
+    def get(self, shader: Shader, route: str | None = None) -> Pipeline:
+        """Returns the compiled kernel, and compiles it first if it is new."""
         key = self._key(shader, route)
         with self.stream.lock if self._exclusive else nullcontext(), self.stream.checked():
             found, compiled = self._find_or_compile(key)
@@ -95,9 +91,9 @@ class Pipelines:
                 raise failure
         return found
 
-    def _compile_ahead(self, kernels: Iterable[tuple[Shader, str | None]]) -> None:
+    def compile_ahead(self, kernels: Iterable[tuple[Shader, str | None]]) -> None:
         """Leaves these kernels, each with its route, to background threads."""
-        if self._compiles_ahead:
+        if self.compiles_ahead:
             for key in dict.fromkeys(self._key(shader, route) for shader, route in kernels if shader.trusted):
                 if key not in self._cache:
                     background.submit(partial(self._compile_unless_begun, key))
@@ -125,23 +121,23 @@ class Pipelines:
                     self._evicted += [oldest] if isinstance(oldest, Pipeline) else []
             return result, True
 
-    def _take_evicted(self) -> set[Pipeline]:
+    def take_evicted(self) -> set[Pipeline]:
         with self._lock:
             evicted, self._evicted = self._evicted, []
         return set(evicted)
 
     def _compile_or_pass_through(self, shader: Shader, route: Route) -> Pipeline | CompileError:
-        source = with_exact_f16(shader.source()) if self._flushes_f16 else shader.source()
+        source = with_exact_f16(shader.source()) if self.flushes_f16 else shader.source()
         if isinstance(source.code, bytes) and route is UNCHECKED:
             route = CHECKED  # naga reads SPIR-V only with its checks
         try:
-            return Pipeline(shader, source, route.name, *self._compiler.compile(source, route))
+            return Pipeline(shader, source, route.name, *self.compiler.compile(source, route))
         except CompileError as error:
             failure = CompileError(f"the {route.name} route cannot compile {shader.variant}: {error}")
-        if route is not PASSTHROUGH and PASSTHROUGH in self._routes and shader.trusted:
+        if route is not PASSTHROUGH and PASSTHROUGH in self.routes and shader.trusted:
             try:
                 pipeline = Pipeline(
-                    shader, source, PASSTHROUGH.name, *self._compiler.compile(source, PASSTHROUGH)
+                    shader, source, PASSTHROUGH.name, *self.compiler.compile(source, PASSTHROUGH)
                 )
             except CompileError:
                 return failure

@@ -7,6 +7,7 @@ from cera_wgpu.errors import CompileError
 from cera_wgpu.runtime import capabilities, source, vulkan
 from cera_wgpu.runtime.adapters import Adapter
 from cera_wgpu.runtime.capabilities import DeviceProfile
+from cera_wgpu.runtime.families import family_of
 from cera_wgpu.runtime.pipelines import Pipelines
 from cera_wgpu.runtime.stream import Stream
 
@@ -19,12 +20,22 @@ _SUBGROUPS = {"subgroup", "subgroups"}
 def probe(
     plain: DeviceProfile, adapter: Adapter, stream: Stream, pipelines: Pipelines, off: set[str]
 ) -> DeviceProfile:
-    """`plain` with the optional features that are not `off`."""
+    """Returns `plain` with the GPU's sizes, and with the optional features that work and are not `off`."""
     features, handle = set(stream.device.features), stream.device.adapter
-    pipelines._flushes_f16 = not _passes("lib/probe_subnormals.wgsl", stream, pipelines)
-    int8_dot = "int8-dot" not in off and not pipelines._route.passthrough and _has_int8_dot(adapter, handle)
+    facts = vulkan.facts(handle.info) if adapter.backend == "vulkan" and not plain.cpu else {}
+    family = family_of(f"{handle.info['vendor']} {adapter.name}")
+    sizes = facts.get("smallest_subgroup", 0), facts.get("largest_subgroup", 0)
+    pipelines.flushes_f16 = not _passes("lib/probe_subnormals.wgsl", stream, pipelines)
+    int8_dot = (
+        "int8-dot" not in off and not pipelines.route.passthrough and _has_int8_dot(adapter, handle, facts)
+    )
     return replace(
         plain,
+        family=family.name,
+        cores=sum(count for name, count in facts.items() if name.endswith("_cores")) or family.cores,
+        registers=family.registers,
+        shared_bytes=family.shared_bytes,
+        subgroup_sizes=sizes if all(sizes) else family.subgroup_sizes,
         f16="shader-f16" in features,
         subgroups=bool(features & _SUBGROUPS) and _passes("lib/probe_subgroups.wgsl", stream, pipelines),
         int8_dot=int8_dot and _passes("lib/probe_dot.wgsl", stream, pipelines),
@@ -33,10 +44,10 @@ def probe(
     )
 
 
-def _has_int8_dot(adapter: Adapter, handle: Any) -> bool:
+def _has_int8_dot(adapter: Adapter, handle: Any, facts: dict[str, int]) -> bool:
     """Whether packed dot products are instructions. Emulated ones are slower than floats on a GPU."""
     if adapter.backend == "vulkan":
-        return adapter.kind == "cpu" or vulkan.accelerates_int8_dot(handle.info)
+        return bool(facts.get("int8_dot", True))
     if adapter.backend == "dx12":  # FXC, which emulates them, is the compiler without subgroups
         return bool(_SUBGROUPS & set(handle.features))
     return False  # the shading languages of Metal and OpenGL have no such operation
@@ -47,8 +58,8 @@ def _passes(template: str, stream: Stream, pipelines: Pipelines) -> bool:
     answers = memoryview(bytearray(256))
     with stream.lock, stream.checked():
         try:
-            handle, layout, pipeline = pipelines._compiler.compile(
-                source.render(template, {}), pipelines._route
+            handle, layout, pipeline = pipelines.compiler.compile(
+                source.render(template, {}), pipelines.route
             )
         except CompileError:
             return False

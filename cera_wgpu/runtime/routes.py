@@ -33,7 +33,8 @@ PASSTHROUGH = Route("spirv", runtime="wgpu", compiler="tint", checks=False)
 CHECKED = Route("naga", runtime="wgpu", compiler="naga", checks=True)
 DAWN = Route("dawn", runtime="dawn", compiler="tint", checks=False)
 ROUTES = {route.name: route for route in (UNCHECKED, PASSTHROUGH, CHECKED, DAWN)}  # the preferred first
-FASTEST = "fastest"  # DAWN where it has matrix units, and otherwise the preferred one
+CLAMPED = Route("dawn", runtime="dawn", compiler="tint", checks=True)  # for a checked Kernel: see bounds.py
+FASTEST = "fastest"  # the default: DAWN where it has matrix units, and otherwise the preferred one
 
 _NEEDS = {
     PASSTHROUGH: "Vulkan and wgpu 0.25.0, from an extra: pip install 'cera-wgpu[spirv]'",

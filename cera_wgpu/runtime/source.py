@@ -39,7 +39,7 @@ class Shader(Hashable, Protocol):
 
     @property
     def trusted(self) -> bool:
-        """Whether it stays in bounds by construction, and so can go without naga's checks."""
+        """Whether it stays in bounds by construction, and so can go without bounds checks."""
 
     def source(self) -> Source: ...
 
@@ -101,6 +101,6 @@ def with_exact_f16(source: Source) -> Source:
     return replace(source, code=_F16_CONVERSION.sub(r"cera_\g<0>", source.code) + functions)
 
 
-def for_tint(wgsl: str) -> str:
+def for_tint(wgsl: str, own: bool = False) -> str:
     """The same shader with the directives that Tint demands and naga rejects."""
-    return templates().get_template("lib/directives.wgsl").render(code=_COMMENT.sub("", wgsl)) + wgsl
+    return templates().get_template("lib/directives.wgsl").render(code=_COMMENT.sub("", wgsl), own=own) + wgsl

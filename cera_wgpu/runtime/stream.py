@@ -28,11 +28,6 @@ _LOST = ("Parent device is lost", "[Device] is lost")  # as wgpu-native and Dawn
 # WebGPU's usage bits, with the copies that each needs
 STORAGE, UNIFORM, STAGING, UPLOAD, QUERIES = 0x8C, 0x48, 0x09, 0x06, 0x204
 
-DETOUR = object()
-"""In place of a Command's pipeline. The next item is then a function, which is called when only the commands
-before it are pending, and gives those that take its place.
-"""
-
 _streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
 
 
@@ -50,12 +45,11 @@ class Stream:
         self.lock = threading.RLock()
         self.fault: str | None = None
         self.pending: list[Command] = []
-        self.has_detours = False
         self.load = 0.0
         self.batch = FIRST_BATCH
         self.timer: Callable[[list[Command]], Any] | None = None  # gives the query set for a batch
         self.transfer_bytes = min(TRANSFER_BYTES, largest)
-        self._in_flight: deque[Signal] = deque()
+        self.in_flight: deque[Signal] = deque()
         self._staging: dict[int, list[Buffer]] = {}
         self._uploaded = self._created = 0
         _streams.add(self)
@@ -144,21 +138,11 @@ class Stream:
     def copy(self, source: Buffer, target: Buffer, size: int, offset: int = 0) -> None:
         self.pending.append(copying(source, target, size, offset))
 
-    def _take_detours(self) -> None:
-        while detours := [i for i, command in enumerate(self.pending) if command[0] is DETOUR]:
-            rest, self.pending = self.pending[detours[0] :], self.pending[: detours[0]]
-            try:
-                rest[:1] = rest[0][1]()
-            finally:
-                self.pending += rest
-
     def flush(self, growth: int = 2) -> Signal:
         """Submits what is pending, and signals its end. The next batch is `growth` times as large."""
         with self.lock, self.checked():
-            if self.has_detours:
-                self._take_detours()
-            while len(self._in_flight) >= IN_FLIGHT:
-                self.wait(self._in_flight[0])
+            while len(self.in_flight) >= IN_FLIGHT:
+                self.wait(self.in_flight[0])
             queries = self.timer(self.pending) if self.timer else None
             commands = self.backend.encode(self.device, self.pending, queries)
             self._check()  # a submit to a lost device would abort the process
@@ -168,7 +152,7 @@ class Stream:
             submit()
             del submitted
             self.batch = min(growth * self.batch, LARGEST_BATCH)
-            self._in_flight.append(signal := self.backend.when_done(self.device.queue))
+            self.in_flight.append(signal := self.backend.when_done(self.device.queue))
             return signal
 
     def wait(self, signal: Signal) -> None:
@@ -177,9 +161,9 @@ class Stream:
         while True:
             with self.lock, self.checked():
                 self.backend.poll(self.device)
-                while self._in_flight and self._in_flight[0].statuses:
-                    self._in_flight.popleft()
-                if not self._in_flight:
+                while self.in_flight and self.in_flight[0].statuses:
+                    self.in_flight.popleft()
+                if not self.in_flight:
                     self.batch = FIRST_BATCH
             if signal.statuses:
                 return
@@ -221,7 +205,7 @@ class Stream:
 def _finish_work_in_flight() -> None:
     """A callback must not arrive while the interpreter is taken apart."""
     for stream in list(_streams):
-        if stream._in_flight and not stream.fault:
+        if stream.in_flight and not stream.fault:
             with suppress(Error):
                 stream.pending = []
                 stream.synchronize()

@@ -1,6 +1,7 @@
 """Asking Vulkan itself what WebGPU does not tell. The numbers and layouts are the specification's."""
 
 import ctypes
+import json
 import sys
 from collections.abc import Mapping
 from ctypes import Structure, byref, c_uint32, c_void_p, pointer
@@ -8,15 +9,18 @@ from typing import Any
 
 from cera_wgpu.runtime.compilers import shader_cache
 
-_APPLICATION_INFO, _INSTANCE_CREATE_INFO, _PROPERTIES_2, _DOT_PRODUCT_PROPERTIES = (
-    0,
-    1,
-    1000059001,
-    1000280001,
-)
+_APPLICATION_INFO, _INSTANCE_CREATE_INFO, _PROPERTIES_2 = 0, 1, 1000059001
 _VERSION_1_3 = 1 << 22 | 3 << 12
 _VENDOR_AND_DEVICE = slice(2, 4)  # words of VkPhysicalDeviceProperties
-_PACKED_SIGNED_ACCELERATED = 4  # a word of VkPhysicalDeviceShaderIntegerDotProductProperties
+# Each fact's structure type, and its word in that structure.
+_FACTS = {
+    "int8_dot": (1000280001, 4),  # ShaderIntegerDotProductProperties: packed signed bytes are accelerated
+    "smallest_subgroup": (1000225000, 0),  # SubgroupSizeControlProperties
+    "largest_subgroup": (1000225000, 1),
+    "nvidia_cores": (1000154001, 0),  # ShaderSMBuiltinsPropertiesNV
+    "amd_cores": (1000227000, 1),  # ShaderCoreProperties2AMD
+    "arm_cores": (1000497001, 2),  # ShaderCoreBuiltinsPropertiesARM
+}
 
 
 class _Chained(Structure):
@@ -35,15 +39,20 @@ class _InstanceInfo(Structure):
     )
 
 
-def accelerates_int8_dot(info: Mapping[str, Any]) -> bool:
-    """What this adapter's driver says, which is kept on disk. True if it cannot be asked."""
+def facts(info: Mapping[str, Any]) -> dict[str, int]:
+    """Returns what an adapter's driver says of each fact, which is kept on disk. Empty if it cannot be asked.
+
+    A fact that the driver does not know is zero.
+    """
     ids = info["vendor_id"], info["device_id"]
-    key = "int8 dot", ids, info["description"]
-    return shader_cache.cached(key, lambda: bytes([int8_dot_by_device().get(ids, True)])) == b"\1"
+    key = "vulkan", *_FACTS, ids, info["description"]
+    return dict(
+        json.loads(shader_cache.cached(key, lambda: json.dumps(facts_by_device().get(ids, {})).encode()))
+    )
 
 
-def int8_dot_by_device() -> dict[tuple[int, ...], bool]:
-    """For each (vendor id, device id), whether dot products of packed signed bytes are accelerated."""
+def facts_by_device() -> dict[tuple[int, ...], dict[str, int]]:
+    """Returns the facts of each (vendor id, device id)."""
     try:
         vk = ctypes.CDLL("vulkan-1.dll" if sys.platform == "win32" else "libvulkan.so.1")
         properties_of = vk.vkGetPhysicalDeviceProperties2
@@ -59,14 +68,15 @@ def int8_dot_by_device() -> dict[tuple[int, ...], bool]:
         count, devices = c_uint32(64), (c_void_p * 64)()
         if vk.vkEnumeratePhysicalDevices(instance, byref(count), devices) < 0:
             return {}
-        answers = {}
-        for device in devices[: count.value]:
-            dots = _Chained(_DOT_PRODUCT_PROPERTIES)  # a driver without the extension leaves it zero
-            properties = _Chained(_PROPERTIES_2, ctypes.addressof(dots))
-            properties_of(c_void_p(device), byref(properties))
-            answers[tuple(properties.words[_VENDOR_AND_DEVICE])] = bool(
-                dots.words[_PACKED_SIGNED_ACCELERATED]
-            )
-        return answers
+        return dict(_ask(properties_of, c_void_p(device)) for device in devices[: count.value])
     finally:
         vk.vkDestroyInstance(instance, None)
+
+
+def _ask(properties_of: Any, device: c_void_p) -> tuple[tuple[int, ...], dict[str, int]]:
+    answers = {}
+    for name, (structure, word) in _FACTS.items():
+        answer = _Chained(structure)  # a driver without the extension leaves it zero
+        properties_of(device, byref(properties := _Chained(_PROPERTIES_2, ctypes.addressof(answer))))
+        answers[name] = answer.words[word]
+    return tuple(properties.words[_VENDOR_AND_DEVICE]), answers

@@ -7,12 +7,11 @@ from statistics import median
 from typing import Any
 
 from cera_wgpu.errors import CompileError, LimitError
-from cera_wgpu.planning import defaults, stored
+from cera_wgpu.planning import stored
 from cera_wgpu.planning.attention_defaults import AttentionProblem
-from cera_wgpu.planning.stored import AnyChoice, AnyProblem
-from cera_wgpu.runtime.capabilities import DeviceProfile
+from cera_wgpu.planning.problem import Problem
+from cera_wgpu.planning.space import AnyChoice, Space
 from cera_wgpu.runtime.device import Device
-from cera_wgpu.tuning import attention_candidates, candidates
 from cera_wgpu.tuning.attention_workload import attention_workload
 from cera_wgpu.tuning.report import Result, describe
 from cera_wgpu.tuning.timing import Contender, beats, duel
@@ -21,27 +20,20 @@ from cera_wgpu.tuning.workload import MatmulWorkload, Workload
 SCREEN, FINAL = 3, 9  # pairs of samples
 HOPELESS = 1.3  # times the best, in a first pair
 
-
-def default_choice(problem: AnyProblem, device: DeviceProfile) -> AnyChoice | None:
-    """None if there is nothing to tune."""
-    if isinstance(problem, AttentionProblem):
-        return next(attention_candidates.seeds(problem, device), None)
-    return defaults.choose(problem, device) if problem.k else None
+_WORKLOADS: dict[type, Callable[[Any, Device], Workload]] = {
+    Problem: MatmulWorkload,
+    AttentionProblem: attention_workload,
+}
 
 
 class Climb:
-    def __init__(
-        self, problem: AnyProblem, device: Device, deadline: float, tick: Callable[[], None]
-    ) -> None:
-        self.result = Result(stored.name_of(problem))
-        self._limits, self._table = device.profile, stored.table(device)
+    """A hill climb through one Space."""
+
+    def __init__(self, space: Space[Any], device: Device, deadline: float, tick: Callable[[], None]) -> None:
+        self.result, self._table = Result(space.name), stored.table(device)
         self._deadline, self._tick = deadline, tick
-        self._workload: Workload
-        self._candidates: Any
-        if isinstance(problem, AttentionProblem):
-            self._workload, self._candidates = attention_workload(problem, device), attention_candidates
-        else:
-            self._workload, self._candidates = MatmulWorkload(problem, device), candidates
+        self._workload = _WORKLOADS[type(space.problem)](space.problem, device)
+        self._space = stored.space_of(self._workload.problem, device.profile)  # whose form can differ
         self._seen: set[AnyChoice] = set()
         self._best: Contender | None = None
         self._ranking: list[tuple[float, AnyChoice]] = []  # of those whose neighbours are still to be tried
@@ -49,21 +41,19 @@ class Climb:
 
     def run(self) -> AnyChoice | None:
         """The winner, or None if the default stays."""
-        problem, limits, routes = self._workload.problem, self._limits, self._table.routes
-        first = default_choice(problem, limits)
-        assert first
-        default = self._try(first)
-        if earlier := self._table.choose(problem, limits):  # however short the time, so that it is not lost
+        space, routes = self._space, self._table.routes
+        default = self._try(first := next(space.seeds()))
+        if earlier := self._table.choose(space.problem, space.device):  # even with no time left, to keep it
             self._try(earlier)
         for route in routes[1:]:
             if self._in_time() and (other := self._try(replace(first, route=route))) and default:
                 self.result.routes[route] = median(a / b for a, b in duel(other, default, SCREEN))
-        self._try_all(self._candidates.seeds(problem, limits))
+        self._try_all(space.seeds())
         while self._ranking and self._in_time():
             cost, centre = min(self._ranking, key=lambda entry: entry[0])
             self._ranking.remove((cost, centre))
             best = self._best
-            self._try_all(self._candidates.neighbours(centre, problem, limits, routes), until_better=True)
+            self._try_all(space.neighbours(centre, routes), until_better=True)
             if self._best is not best:
                 self._ranking.append((cost, centre))
         return self._verdict(default)

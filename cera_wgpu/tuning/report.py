@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from cera_wgpu.planning.stored import AnyChoice, settings_of
+from cera_wgpu.planning.space import AnyChoice
+from cera_wgpu.planning.stored import settings_of
 
 
 def describe(choice: AnyChoice) -> str:

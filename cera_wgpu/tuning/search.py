@@ -11,12 +11,12 @@ from tqdm import tqdm
 from cera_wgpu.errors import DeviceError, FormatError
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning import stored
-from cera_wgpu.planning.stored import AnyProblem
+from cera_wgpu.planning.space import Space
 from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.device import Device, opened
 from cera_wgpu.runtime.executor import recorder
 from cera_wgpu.runtime.recording import Recording
-from cera_wgpu.tuning.climb import Climb, default_choice
+from cera_wgpu.tuning.climb import Climb
 from cera_wgpu.tuning.report import Report, Result
 
 
@@ -32,7 +32,7 @@ def tune(
     if recorder.get():
         raise DeviceError("tune cannot be used inside compile, explain or tune")
     start, report = time.perf_counter(), Report()
-    device, problems = _problems(lambda: op(*args, **kwargs))
+    device, spaces = spaces_of(lambda: op(*args, **kwargs))
     if not device:
         return report
     layout = "{l_bar}{bar}| {n:.0f}/{total:.0f} s"
@@ -41,13 +41,13 @@ def tune(
         def tick() -> None:
             bar.update(min(time.perf_counter() - start, seconds) - bar.n)
 
-        for done, (name, problem) in enumerate(problems.items()):
+        for done, (name, space) in enumerate(spaces.items()):
             now = time.perf_counter()
             if done and now > start + seconds:
                 report.append(Result(name))
                 continue
-            bar.set_description(f"tuning {done + 1}/{len(problems)}")
-            climb = Climb(problem, device, now + (start + seconds - now) / (len(problems) - done), tick)
+            bar.set_description(f"tuning {done + 1}/{len(spaces)}")
+            climb = Climb(space, device, now + (start + seconds - now) / (len(spaces) - done), tick)
             winner = climb.run()
             report.append(climb.result)
             del climb  # and its weights, before the next are made
@@ -63,15 +63,16 @@ def check_seconds(seconds: object) -> None:
         raise FormatError(f"seconds must be a positive, finite number, got {seconds!r}")
 
 
-def _problems(call: Callable[[], object]) -> tuple[Device | None, dict[str, AnyProblem]]:
-    problems: dict[str, AnyProblem] = {}
+def spaces_of(call: Callable[[], object]) -> tuple[Device | None, dict[str, Space[Any]]]:
+    """Traces a call. Returns its device, and the Space of each of its matmuls and attentions by name."""
+    spaces: dict[str, Space[Any]] = {}
 
-    def note(problem: AnyProblem, device: DeviceProfile) -> None:
-        if default_choice(problem, device):
-            problems.setdefault(stored.name_of(problem), problem)
+    def note(problem: object, device: DeviceProfile) -> None:
+        if next((space := stored.space_of(problem, device)).seeds(), None):
+            spaces.setdefault(space.name, space)
 
     recording = Recording(memoizes=False)
     with recording.active(), forcing(note):
         call()
-    devices = (device for device in opened if problems and device.executor is recording.executor)
-    return next(devices, None), problems
+    devices = (device for device in opened if spaces and device.executor is recording.executor)
+    return next(devices, None), spaces

@@ -8,7 +8,7 @@ from typing import Any
 
 from cera_wgpu.errors import CompileError
 from cera_wgpu.ops.launch import forcing
-from cera_wgpu.planning.stored import AnyChoice
+from cera_wgpu.planning.space import AnyChoice
 from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.timestamps import timed
 from cera_wgpu.tuning.workload import Workload
@@ -27,12 +27,11 @@ class Contender:
         self._launches = 0
         device, kernel = workload.device, workload.kernel_of(choice)
         with device.stream.guard():
-            if device.pipelines._get(kernel, choice.route).route != (choice.route or device.route):
+            if device.pipelines.get(kernel, choice.route).route != (choice.route or device.route):
                 raise CompileError(f"the {choice.route} route cannot compile it")
 
     def _choose(self, problem: Any, device: DeviceProfile) -> Any:
-        kernel: Any = self.choice.kernel
-        return replace(self.choice, kernel=replace(kernel, form=problem.form))
+        return replace(self.choice, kernel=replace(self.choice.kernel, form=problem.form))
 
     def _forced(self) -> AbstractContextManager[None]:
         return forcing(self._choose)

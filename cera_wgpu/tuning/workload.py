@@ -20,7 +20,8 @@ from cera_wgpu.ops.swiglu import swiglu
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.experts import Routing, multiply_experts
 from cera_wgpu.planning.matmul import Options
-from cera_wgpu.planning.problem import Choice, Problem
+from cera_wgpu.planning.problem import Problem
+from cera_wgpu.planning.space import AnyChoice
 from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.source import Shader
@@ -70,7 +71,7 @@ class Workload(ABC):
     def call(self) -> Tensor: ...
 
     @abstractmethod
-    def kernel_of(self, choice: Any) -> Shader:
+    def kernel_of(self, choice: AnyChoice) -> Shader:
         """The kernel that a call launches when it gets this choice."""
 
     @abstractmethod
@@ -93,6 +94,8 @@ class Workload(ABC):
 
 class MatmulWorkload(Workload):
     """It takes turns among copies of the weights, more than a cache holds, as the layers of a model do."""
+
+    problem: Problem
 
     def __init__(self, problem: Problem, device: Device) -> None:
         self.problem, self.device, form = problem, device, problem.form
@@ -150,8 +153,8 @@ class MatmulWorkload(Workload):
         x = filters.values(self._rows).reshape(-1, problem.k)
         return x, [patches.reshape(*patches.shape[:2], problem.k)], [images]
 
-    def kernel_of(self, choice: Choice) -> Shader:
-        return choice.settled(self.problem)[0]
+    def kernel_of(self, choice: AnyChoice) -> Shader:
+        return self.problem.launched(choice)[0]
 
     def call(self) -> Tensor:
         weights = next(self._weights)

@@ -1,4 +1,8 @@
 {# What Tint wants declared ahead of `code`, and naga rejects. #}
+{% if own %}
+{# naga accepts a barrier after an early return, so users' kernels have to compile with one here too. #}
+enable chromium_disable_uniformity_analysis;
+{% endif %}
 {% if "subgroup" in code and "enable subgroups" not in code %}
 enable subgroups;
 diagnostic(off, subgroup_uniformity);

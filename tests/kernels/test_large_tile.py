@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from absent import H100
 from support import assert_product, normal, weights
 
 import cera_wgpu as cw
@@ -10,7 +11,6 @@ from cera_wgpu.kernels.staged import Matrix
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning import defaults
 from cera_wgpu.planning.problem import Choice
-from cera_wgpu.runtime.capabilities import MatrixUnits
 
 
 def test_the_default_for_512_rows_of_an_8b_model(device):
@@ -18,10 +18,7 @@ def test_the_default_for_512_rows_of_an_8b_model(device):
         pytest.skip("needs matrix units")
 
     def as_for_a_prompt(problem, limits):
-        gpu = replace(
-            limits, cpu=False, matrix=MatrixUnits(16, 16, 16, 32), threads=1024, workgroup_bytes=48 << 10
-        )
-        kernel = defaults.choose(replace(problem, m=512, n=14336, k=4096), gpu).kernel
+        kernel = defaults.choose(replace(problem, m=512, n=14336, k=4096), H100).kernel
         assert isinstance(kernel, Matrix) and min(kernel.tile[:2]) >= 128
         # With smaller fragments, more subgroups keep each one's count of them, which is what compiles slowly.
         more = 16 // limits.matrix.m

@@ -26,7 +26,7 @@ def small(open_device):
 def gpu(open_device):
     """A device of its own, whose plans are those of a GPU."""
     device = open_device(max_compute_workgroups_per_dimension=999)
-    device.profile = device.executor.capabilities = replace(device.profile, cpu=False)
+    device.executor.profile = replace(device.profile, cpu=False, cores=132)
     return device
 
 

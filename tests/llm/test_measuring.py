@@ -1,10 +1,14 @@
 """Tuning and timing a whole model."""
 
+from itertools import islice
+
 import pytest
 from tiny import IDS, Tiny, assert_logits
 
 import cera_wgpu as cw
 from cera_wgpu.cli import main
+from cera_wgpu.planning.attention_space import AttentionSpace
+from cera_wgpu.planning.matmul_space import MatmulSpace
 from cera_wgpu.tuning import climb, timing
 
 
@@ -18,14 +22,14 @@ def path(tmp_path, monkeypatch):
 
 def test_a_tuned_model_is_still_right(path, device, monkeypatch):
     """Each matmul and attention takes the last of two candidates, whatever their times."""
-    seeds, neighbours = climb.candidates.seeds, climb.attention_candidates.neighbours
+    seeds, neighbours = MatmulSpace.seeds, AttentionSpace.neighbours
 
-    def one_neighbour(_, problem, limits, routes):
-        return list(neighbours(climb.default_choice(problem, limits), problem, limits, routes))[-1:]
+    def one_neighbour(space, _, routes):
+        return list(neighbours(space, next(space.seeds()), routes))[-1:]
 
-    monkeypatch.setattr(climb.candidates, "seeds", lambda *args: list(seeds(*args))[:2])
-    monkeypatch.setattr(climb.candidates, "neighbours", lambda *args: [])
-    monkeypatch.setattr(climb.attention_candidates, "neighbours", one_neighbour)
+    monkeypatch.setattr(MatmulSpace, "seeds", lambda space: islice(seeds(space), 2))
+    monkeypatch.setattr(MatmulSpace, "neighbours", lambda *args: [])
+    monkeypatch.setattr(AttentionSpace, "neighbours", one_neighbour)
     monkeypatch.setattr(climb, "beats", lambda *args, **kwargs: True)
     monkeypatch.setattr(timing.Contender, "sample", lambda contender: 1.0)
     model = cw.llm.load(path, precision="exact", device=cw.Device(route=device.route))

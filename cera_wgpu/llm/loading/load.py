@@ -17,7 +17,7 @@ from cera_wgpu.llm.loading.files import model_files
 from cera_wgpu.llm.model import Model
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer
 from cera_wgpu.ops.checks import is_fast
-from cera_wgpu.runtime.device import Device, model_device
+from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import resolve_device
 
 
@@ -45,7 +45,7 @@ def load(
         raise FormatError(f"unknown cache {cache!r:.80}; it is one of {', '.join(CACHE_DTYPES)}")
     if not isinstance(draft, Model | None) and draft != "ngram":
         raise FormatError(f"draft must be 'ngram' or a Model, got {draft!r:.80}")
-    device = model_device() if device is None else resolve_device(device)
+    device = resolve_device(device)
 
     files = model_files(source, format)
     checkpoint, tokenizer = files.checkpoint, files.tokenizer

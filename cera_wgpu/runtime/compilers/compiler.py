@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from cera_wgpu.errors import CompileError, LimitError
 from cera_wgpu.runtime.adapters import BACKENDS
 from cera_wgpu.runtime.backend import Backend
-from cera_wgpu.runtime.compilers import naga, own_source, spirv, tint, trial
+from cera_wgpu.runtime.compilers import bounds, naga, own_source, spirv, tint, trial
 from cera_wgpu.runtime.routes import CHECKED, DAWN, Route
 from cera_wgpu.runtime.source import Source, for_tint, templates
 
@@ -45,8 +46,8 @@ class Compiler:
         entries = [{"binding": i, "visibility": 4, "buffer": buffer} for i, buffer in enumerate(buffers)]
         try:
             module, entry = self._module(source, route)
-            if source.own and isinstance(source.code, str) and not route.passthrough:
-                self._check_workgroup_memory(source.code, route)
+            if source.own and not route.passthrough:
+                self._check_workgroup_memory(source, route)
             layout = self._device.create_bind_group_layout(entries=entries)
             handle = self._device.create_compute_pipeline(
                 layout=self._device.create_pipeline_layout(bind_group_layouts=[layout]),
@@ -56,7 +57,7 @@ class Compiler:
             message = str(error).strip()
             if re.search("min_?binding_?size", message, re.IGNORECASE):
                 message += "\nA buffer is an array of no fixed length, with elements of at most 16 bytes."
-            raise CompileError(message + _excerpt(_as_compiled(source.code, route), message)) from None
+            raise CompileError(message + _excerpt(_as_compiled(source, route), message)) from None
         return handle, layout, self._backend.argument(handle)
 
     def _module(self, source: Source, route: Route) -> tuple[Any, str]:
@@ -64,11 +65,28 @@ class Compiler:
         if route.compiler == "naga":
             return naga.module(self._backend, device, code, route.checks), entry
         if not route.passthrough:
-            return device.create_shader_module(code=_as_compiled(code, route)), entry
+            code = _as_compiled(source, route)
+            module = device.create_shader_module(code=code)  # first, so that an error shows the author's text
+            if route.checks:
+                code = (
+                    bounds.spirv_clamped(code)
+                    if isinstance(code, bytes)
+                    else bounds.clamped(code, self._error)
+                )
+                module = device.create_shader_module(code=code)
+            return module, entry
         if isinstance(code, str):
             code, entry = tint.compile(source, self._driver), tint.ENTRY
             self._check_spirv(code, route)
         return self._backend.passthrough_module(device, code), entry
+
+    def _error(self, wgsl: str | bytes) -> str:
+        """Returns the compiler's objection to a shader, or "" if it has none."""
+        try:
+            self._device.create_shader_module(code=wgsl)
+        except self._backend.package.GPUError as error:
+            return str(error)
+        return ""
 
     def _check_spirv(self, code: bytes, route: Route) -> None:
         """What wgpu does not check of a module that it passes through."""
@@ -77,23 +95,22 @@ class Compiler:
         if route.passthrough:
             module.require_features(self._device.features)
 
-    def _check_workgroup_memory(self, wgsl: str, route: Route) -> None:
+    def _check_workgroup_memory(self, source: Source, route: Route) -> None:
         """wgpu does not check it on Vulkan. The shader is known to compile."""
-        if not (types := own_source.workgroup_types(wgsl)):
+        if isinstance(source.code, bytes) or not (types := own_source.workgroup_types(source.code)):
             return
         limit = self._limits["max-compute-workgroup-storage-size"]
         probe = templates().get_template("lib/probe_workgroup.wgsl").render(types=types, limit=limit)
-        try:
-            self._device.create_shader_module(code=_as_compiled(wgsl + probe, route))
-        except self._backend.package.GPUError:
+        if self._error(_as_compiled(replace(source, code=source.code + probe), route)):
             raise LimitError(
                 f"the kernel's workgroup variables ({', '.join(types)}) need a constant size "
                 f"within the device's {limit} bytes"
-            ) from None
+            )
 
 
-def _as_compiled(code: str | bytes, route: Route) -> str | bytes:
-    return for_tint(code) if isinstance(code, str) and route.compiler == "tint" else code
+def _as_compiled(source: Source, route: Route) -> str | bytes:
+    code = source.code
+    return for_tint(code, source.own) if isinstance(code, str) and route.compiler == "tint" else code
 
 
 def _excerpt(code: str | bytes, message: str) -> str:

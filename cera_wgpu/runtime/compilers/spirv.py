@@ -27,14 +27,25 @@ class Op(IntEnum):
     VECTOR = 23
     MATRIX = 24
     ARRAY = 28
+    RUNTIME_ARRAY = 29
     STRUCT = 30
     POINTER = 32
     CONSTANT = 43
     SPEC_CONSTANT = 50
+    FUNCTION = 54
+    PARAMETER = 55
     FUNCTION_END = 56
     VARIABLE = 59
+    CHAIN = 65
+    IN_BOUNDS_CHAIN = 66
+    ARRAY_LENGTH = 68
     DECORATE = 71
     MEMBER_DECORATE = 72
+    COPY = 83
+    BITCAST = 124
+    ADD = 128
+    SELECT = 169
+    LESS_THAN = 176
     EXECUTION_MODE_ID = 331
 
 
@@ -66,12 +77,12 @@ class Module:
             raise FormatError(
                 f"these {len(code)} bytes are no SPIR-V, whose 32-bit words start with {MAGIC.hex(' ')}"
             )
-        self._words = struct.unpack(f"<{len(code) // 4}I", code)
-        self._by_op: dict[int, list[tuple[int, ...]]] = defaultdict(list)
+        self.words = struct.unpack(f"<{len(code) // 4}I", code)
+        self.by_op: dict[int, list[tuple[int, ...]]] = defaultdict(list)
         self._decorations: dict[tuple[int, int], int] = {}  # the place of the operand
         op = None
-        for at, op, operands in self._instructions():
-            self._by_op[op].append(operands)
+        for at, op, operands in self.instructions():
+            self.by_op[op].append(operands)
             if op == Op.DECORATE and len(operands) >= 2:
                 self._decorations[operands[0], operands[1]] = at + 3
         if op != Op.FUNCTION_END:
@@ -83,29 +94,29 @@ class Module:
         except (LookupError, ValueError, RecursionError):
             raise FormatError("the SPIR-V is malformed: a declaration is incomplete") from None
 
-    def _instructions(self) -> Iterator[tuple[int, int, tuple[int, ...]]]:
+    def instructions(self) -> Iterator[tuple[int, int, tuple[int, ...]]]:
         at = 5
-        while at < len(self._words):
-            length, op = divmod(self._words[at], 1 << 16)
-            if not 0 < length <= len(self._words) - at:
+        while at < len(self.words):
+            length, op = divmod(self.words[at], 1 << 16)
+            if not 0 < length <= len(self.words) - at:
                 raise FormatError(
                     f"the SPIR-V is malformed: the instruction at word {at} has length {length}"
                 )
-            yield at, op, self._words[at + 1 : at + length]
+            yield at, op, self.words[at + 1 : at + length]
             at += length
 
     def _read_interface(self) -> None:
-        by_op = self._by_op
+        by_op = self.by_op
         entries = [operands for operands in by_op[Op.ENTRY_POINT] if operands[0] == _COMPUTE]
         if len(entries) != 1:
             raise FormatError(f"the SPIR-V must have one compute entry point, and has {len(entries)}")
         self.entry = _text(entries[0][2:])
         self._capabilities = {capability for (capability,) in by_op[Op.CAPABILITY]}
         self._extensions = [_text(name) for name in by_op[Op.EXTENSION]]
-        self._constants = {c[1]: c[2] for c in by_op[Op.CONSTANT] + by_op[Op.SPEC_CONSTANT]}
-        self._types = {t[0]: (op, t[1:]) for op in range(Op.BOOL, Op.POINTER + 1) for t in by_op[op]}
+        self.constants = {c[1]: c[2] for c in by_op[Op.CONSTANT] + by_op[Op.SPEC_CONSTANT]}
+        self.types = {t[0]: (op, t[1:]) for op in range(Op.BOOL, Op.POINTER + 1) for t in by_op[op]}
         modes = {m[1]: m[2:] for m in by_op[Op.EXECUTION_MODE] + by_op[Op.EXECUTION_MODE_ID]}
-        x, y, z = modes.get(_LOCAL_SIZE) or [self._constants[name] for name in modes[_LOCAL_SIZE_ID]]
+        x, y, z = modes.get(_LOCAL_SIZE) or [self.constants[name] for name in modes[_LOCAL_SIZE_ID]]
         self._workgroup_size = x, y, z
         self._workgroup_bytes = 0
         self.variables: list[Variable] = []
@@ -114,7 +125,7 @@ class Module:
                 raise FormatError(
                     "the SPIR-V uses images, samplers or push constants; only buffers are bound"
                 )
-            _, (_, pointee) = self._types[pointer]
+            _, (_, pointee) = self.types[pointer]
             if space == _WORKGROUP:
                 self._workgroup_bytes += self._size(pointee)
             elif space in (_UNIFORM, _STORAGE_BUFFER):
@@ -122,7 +133,7 @@ class Module:
         self.variables.sort()
 
     def _size(self, name: int) -> int:
-        op, operands = self._types[name]
+        op, operands = self.types[name]
         match op:
             case Op.BOOL:
                 return 4
@@ -131,25 +142,25 @@ class Module:
             case Op.VECTOR | Op.MATRIX:
                 return self._size(operands[0]) * operands[1]
             case Op.ARRAY:
-                return self._size(operands[0]) * self._constants[operands[1]]
+                return self._size(operands[0]) * self.constants[operands[1]]
             case Op.STRUCT:
                 return sum(map(self._size, operands))
         return 0
 
     def _variable(self, name: int, space: int, block: int) -> Variable:
-        op, members = self._types[block]
-        if op != Op.STRUCT or self._words[self._decorations[name, _SET]]:
+        op, members = self.types[block]
+        if op != Op.STRUCT or self.words[self._decorations[name, _SET]]:
             raise FormatError("each buffer of the SPIR-V must be a single block in descriptor set 0")
-        sealed = {d[1] for d in self._by_op[Op.MEMBER_DECORATE] if (d[0], d[2]) == (block, _NON_WRITABLE)}
+        sealed = {d[1] for d in self.by_op[Op.MEMBER_DECORATE] if (d[0], d[2]) == (block, _NON_WRITABLE)}
         if space == _UNIFORM and (block, _BUFFER_BLOCK) not in self._decorations:
             kind = "uniform"
         elif (name, _NON_WRITABLE) in self._decorations or len(sealed) == len(members):
             kind = "read"
         else:
             kind = "read_write"
-        label = next((_text(n[1:]) for n in self._by_op[Op.NAME] if n[0] == block), "")
+        label = next((_text(n[1:]) for n in self.by_op[Op.NAME] if n[0] == block), "")
         place = self._decorations[name, _BINDING]
-        return Variable(self._words[place], kind, label, name, self._size(block), place)
+        return Variable(self.words[place], kind, label, name, self._size(block), place)
 
     def require_limits(self, limits: Mapping[str, int]) -> None:
         needs = {f"workgroup-size-{axis}": size for axis, size in zip("xyz", self._workgroup_size)}
@@ -169,24 +180,24 @@ class Module:
 
     def rebound(self, bindings: Mapping[str, int]) -> bytes:
         """The module with each buffer at the binding that its type's name maps to."""
-        words = list(self._words)
+        words = list(self.words)
         for variable in self.variables:
             words[variable.place] = bindings[variable.block]
-        return _packed(words)
+        return packed(words)
 
     def sealed(self) -> bytes:
         """The module with NonWritable on each read-only variable. naga overlooks it on a block's members."""
-        words = list(self._words)
+        words = list(self.words)
         for variable in sorted(self.variables, key=lambda variable: -variable.place):
             if variable.kind == "read" and (variable.id, _NON_WRITABLE) not in self._decorations:
                 after = variable.place + 1
                 words[after:after] = 3 << 16 | Op.DECORATE, variable.id, _NON_WRITABLE
-        return _packed(words)
+        return packed(words)
 
 
-def _packed(words: Sequence[int]) -> bytes:
+def packed(words: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(words)}I", *words)
 
 
 def _text(words: Sequence[int]) -> str:
-    return _packed(words).partition(b"\0")[0].decode(errors="replace")
+    return packed(words).partition(b"\0")[0].decode(errors="replace")

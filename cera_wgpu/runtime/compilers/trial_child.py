@@ -13,7 +13,7 @@ def main() -> None:
     try:
         if route.passthrough:
             tint.validate(source.code)
-        Device(**arguments).pipelines._compiler.build(source, route)
+        Device(**arguments).pipelines.compiler.build(source, route)
     except Error as error:
         print(error)
         sys.exit(1)

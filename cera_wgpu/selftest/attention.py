@@ -4,15 +4,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from cera_wgpu.cli.selftest_survey import Case, Check, Inputs, cover
 from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.kernels.attention import AttentionForm
 from cera_wgpu.kernels.cache import CACHE_DTYPES, Heads, Preparation
 from cera_wgpu.model_ops.batch import FEW_TOKENS
 from cera_wgpu.planning.attention_defaults import AttentionProblem
-from cera_wgpu.planning.attention_space import name_of
+from cera_wgpu.planning.attention_space import AttentionSpace
 from cera_wgpu.runtime.device import Device
-from cera_wgpu.tuning.attention_candidates import seeds
+from cera_wgpu.selftest.survey import Case, Check, Inputs, cover
 from cera_wgpu.tuning.attention_workload import attention_workload, bound_of
 
 # The grid on which planning is asked.
@@ -60,8 +59,9 @@ def _case(device: Device, problem: AttentionProblem, row: str) -> Case:
         workload = attention_workload(problem, inputs.device, turns=False)
         return Check(workload.call, workload.error)
 
-    choice = next(seeds(problem, device.profile), None)
+    space = AttentionSpace(problem, device.profile)
+    choice = next(space.seeds(), None)
     kernels = [(replace(choice.kernel, split=choice.splits > 1), None)] if choice else []
     size = "many" if problem.chunks else "1 row" if problem.tokens == 1 else "few"
     column = f"{size} {'fast' if problem.fast else 'exact'}"
-    return Case(row, column, name_of(problem), bound_of(problem), prepare, [*kernels], known=True)
+    return Case(row, column, space.name, bound_of(problem), prepare, [*kernels], known=True)

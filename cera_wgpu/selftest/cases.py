@@ -11,10 +11,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from cera_wgpu import nn
-from cera_wgpu.cli.selftest_attention import attention_cases
-from cera_wgpu.cli.selftest_general import OPERATIONS, general_cases
-from cera_wgpu.cli.selftest_layers import LAYERS, layer_cases
-from cera_wgpu.cli.selftest_survey import RMS, Case, Check, Inputs, against, cover
 from cera_wgpu.errors import FormatError
 from cera_wgpu.formats.table import FORMATS, I32
 from cera_wgpu.ops.conv2d import conv2d
@@ -23,6 +19,10 @@ from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.matmul import matmul
 from cera_wgpu.ops.take import take
 from cera_wgpu.runtime.device import Device
+from cera_wgpu.selftest.attention import attention_cases
+from cera_wgpu.selftest.general import OPERATIONS, general_cases
+from cera_wgpu.selftest.layers import LAYERS, layer_cases
+from cera_wgpu.selftest.survey import RMS, Case, Check, Inputs, against, cover
 from cera_wgpu.tuning.reference import BOUNDS, normed, rotated, row_error, silu, softmax
 
 _CLASSES = {"1 row": (1,), "few": (3, 2, 7, 13), "many": (150, 27, 50, 100, 300)}  # ragged counts of rows

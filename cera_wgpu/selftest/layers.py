@@ -9,7 +9,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from cera_wgpu.cli.selftest_survey import RMS, Case, Check, Inputs, against
 from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.model_ops.batch import Batch, Span
 from cera_wgpu.model_ops.buffers import mutable
@@ -17,29 +16,42 @@ from cera_wgpu.model_ops.experts import expert_mlp, route
 from cera_wgpu.model_ops.joins import add_normed
 from cera_wgpu.model_ops.recurrent import gated_delta_rule, short_conv
 from cera_wgpu.model_ops.sampling import CHOSEN, RowSettings, encoded, sample
+from cera_wgpu.selftest.survey import RMS, Case, Check, Inputs, against
 from cera_wgpu.tensor import Tensor, array
 from cera_wgpu.tuning.reference import BOUNDS, normed, row_error, silu, softmax
 
 TOKENS = 24
+VOCABULARY, DRAWS = 5003, 64
 
 
 def _sampling(inputs: Inputs) -> Check:
-    """Each row draws from its few likeliest tokens, and reports the log-probability of the one it took."""
-    filters = [RowSettings(), RowSettings(1, top_k=1), RowSettings(1, top_p=1e-6), RowSettings(2, top_k=5)]
-    logits, values = inputs.normal(len(filters), 50257, spread=3)
-    data, stages = encoded(filters, len(filters), logprobs=True)
+    """Many rows of the same logits, under each filter, each with a seed of its own.
+
+    The draws must stay within a filter's tokens, and take each about as often as its probability says. Each
+    row also reports its token's log-probability.
+    """
+    values = inputs.normal(VOCABULARY)[1].astype(np.float32)
+    likeliest = np.linspace(3, VOCABULARY - 1, 4).astype(int)  # in different workgroups' parts
+    values[likeliest] = 20 + np.log([0.4, 0.3, 0.2, 0.1])
+    # Each filter, and how many of the likeliest tokens it keeps.
+    filters = {RowSettings(): 1, RowSettings(1): 4, RowSettings(2, top_k=3): 3, RowSettings(1, top_p=0.6): 2}
+    rows = [setting._replace(key=(seed, 0)) for setting in filters for seed in range(DRAWS)]
+    data, stages = encoded(rows, len(rows), logprobs=True)
+    logits = array(np.tile(values, (len(rows), 1)), device=inputs.device)
     settings = array(np.frombuffer(data, np.int32), device=inputs.device)
 
     def call() -> Tensor:
-        sample(logits, settings, chosen := mutable(inputs.device, I32, len(filters), 4), stages)
+        sample(logits, settings, chosen := mutable(inputs.device, I32, len(rows), 4), stages)
         return chosen
 
     def error(result: NDArray[Any]) -> float:
         chosen = result.view(CHOSEN)[:, 0]
-        for row, id, setting in zip(values, chosen["id"], filters):
-            if id not in np.argsort(-row)[: max(setting.top_k, 1)]:
+        for ids, (setting, kept) in zip(chosen["id"].reshape(-1, DRAWS), filters.items()):
+            counts = (ids == likeliest[:kept, None]).sum(1)
+            expected = DRAWS * softmax(values[likeliest[:kept]] / (setting.temperature or 1))
+            if counts.sum() < DRAWS or (abs(counts - expected) > 4 * np.sqrt(expected)).any():
                 return inf
-        return row_error(chosen["logprob"], np.log(softmax(values))[range(len(filters)), chosen["id"]])
+        return row_error(chosen["logprob"], np.log(softmax(values.astype(np.float64)))[chosen["id"]])
 
     return Check(call, error)
 

@@ -11,10 +11,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from cera_wgpu import nn
-from cera_wgpu.cli.selftest_survey import Case, Check, Inputs, against, cover
 from cera_wgpu.ops import elementwise, reductions
 from cera_wgpu.ops.take import take_along_axis
 from cera_wgpu.runtime.device import Device
+from cera_wgpu.selftest.survey import Case, Check, Inputs, against, cover
 from cera_wgpu.tensor import Tensor
 from cera_wgpu.tuning.reference import BOUNDS, normed, rotated, softmax
 

@@ -1,0 +1,1 @@
+"""Checks the kernels that a device gets against NumPy."""
