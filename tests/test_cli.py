@@ -55,6 +55,7 @@ def test_info_mentions_the_dawn_extra_only_to_a_gpu_with_matrix_units(listed, mo
     features = {"cooperative-matrix"} if listed else set()
     monkeypatch.setattr(type(device.stream.device.adapter), "features", features)
     monkeypatch.setitem(sys.modules, "wgpudawn", None)
+    monkeypatch.setitem(sys.modules, "wgpudawn", None)
     assert ["cera-wgpu[dawn]" in note for note in info._notes(device)] == [True] * listed
 
 

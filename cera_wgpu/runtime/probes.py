@@ -22,7 +22,7 @@ def probe(
 ) -> DeviceProfile:
     """Returns `plain` with the GPU's sizes, and with the optional features that work and are not `off`."""
     features, handle = set(stream.device.features), stream.device.adapter
-    facts = vulkan.facts(handle.info) if adapter.backend == "vulkan" and not plain.cpu else {}
+    facts = vulkan.facts(handle.info) if adapter.backend == "vulkan" else {}
     family = family_of(f"{handle.info['vendor']} {adapter.name}")
     sizes = facts.get("smallest_subgroup", 0), facts.get("largest_subgroup", 0)
     pipelines.flushes_f16 = not _passes("lib/probe_subnormals.wgsl", stream, pipelines)
@@ -47,7 +47,7 @@ def probe(
 def _has_int8_dot(adapter: Adapter, handle: Any, facts: dict[str, int]) -> bool:
     """Whether packed dot products are instructions. Emulated ones are slower than floats on a GPU."""
     if adapter.backend == "vulkan":
-        return bool(facts.get("int8_dot", True))
+        return adapter.kind == "cpu" or bool(facts.get("int8_dot", True))
     if adapter.backend == "dx12":  # FXC, which emulates them, is the compiler without subgroups
         return bool(_SUBGROUPS & set(handle.features))
     return False  # the shading languages of Metal and OpenGL have no such operation

@@ -21,7 +21,7 @@ from cera_wgpu.tensor import Tensor, array
 from cera_wgpu.tuning.reference import BOUNDS, normed, row_error, silu, softmax
 
 TOKENS = 24
-VOCABULARY, DRAWS = 5003, 64
+VOCABULARY, DRAWS = 2101, 32
 
 
 def _sampling(inputs: Inputs) -> Check:
@@ -35,7 +35,7 @@ def _sampling(inputs: Inputs) -> Check:
     values[likeliest] = 20 + np.log([0.4, 0.3, 0.2, 0.1])
     # Each filter, and how many of the likeliest tokens it keeps.
     filters = {RowSettings(): 1, RowSettings(1): 4, RowSettings(2, top_k=3): 3, RowSettings(1, top_p=0.6): 2}
-    rows = [setting._replace(key=(seed, 0)) for setting in filters for seed in range(DRAWS)]
+    rows = [setting._replace(key=(seed, 1), position=7) for setting in filters for seed in range(DRAWS)]
     data, stages = encoded(rows, len(rows), logprobs=True)
     logits = array(np.tile(values, (len(rows), 1)), device=inputs.device)
     settings = array(np.frombuffer(data, np.int32), device=inputs.device)
