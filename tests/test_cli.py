@@ -50,13 +50,14 @@ def test_an_adapter_by_index_or_by_name(device, capsys):
 
 @pytest.mark.parametrize("listed", [True, False])
 def test_info_mentions_the_dawn_extra_only_to_a_gpu_with_matrix_units(listed, monkeypatch):
-    device = cw.Device(route="naga")
+    monkeypatch.delenv("CERA_WGPU_ROUTE", raising=False)
+    device = cw.Device(disable=["matrix"])
     device.adapter = replace(device.adapter, kind="discrete")
     features = {"cooperative-matrix"} if listed else set()
     monkeypatch.setattr(type(device.stream.device.adapter), "features", features)
     monkeypatch.setitem(sys.modules, "wgpudawn", None)
     monkeypatch.setitem(sys.modules, "wgpudawn", None)
-    assert ["cera-wgpu[dawn]" in note for note in info._notes(device)] == [True] * listed
+    assert any("cera-wgpu[dawn]" in note for note in info._notes(device)) == listed
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import cera_wgpu as cw
 from cera_wgpu.cli import main
 from cera_wgpu.formats.table import lookup
 from cera_wgpu.kernels.staged import Tiled
-from cera_wgpu.nn.sampling import encoded
+from cera_wgpu.model_ops.sampling import encoded
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning.problem import Choice
 from cera_wgpu.selftest.cases import _matmul, cases
