@@ -1,6 +1,6 @@
 """Language models."""
 
-from cera_wgpu.llm.loading.load import load
+from cera_wgpu.llm.loader import load
 from cera_wgpu.llm.model import Model
 from cera_wgpu.llm.reply import Reply
 

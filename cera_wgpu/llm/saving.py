@@ -15,10 +15,10 @@ from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.table import F32
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.io.gguf_writer import save_gguf
+from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.quantizing import KEPT, converted
 from cera_wgpu.llm.checkpoint.weights import byte_progress
 from cera_wgpu.llm.loading.files import ModelFiles
-from cera_wgpu.llm.loading.sources import Folder
 from cera_wgpu.llm.text.tokenizers.to_gguf import gguf_vocabulary
 
 # Sizes that llama.cpp reads from keys, and this library from the columns of a tensor.

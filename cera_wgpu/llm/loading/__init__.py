@@ -1,1 +1,1 @@
-"""From files, on disk or on the hub, to weights on a device."""
+"""Loading has two stages: `files` reads the headers and needs no device, and `assembly` uploads."""

@@ -7,12 +7,13 @@ from pathlib import Path
 from cera_wgpu.io.gguf import open_gguf
 from cera_wgpu.llm.architectures import ENCODER
 from cera_wgpu.llm.checkpoint.config import Checkpoint
+from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.quantizing import quantized
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.loading.from_gguf import gguf_checkpoint
 from cera_wgpu.llm.loading.from_safetensors import safetensors_checkpoint, safetensors_config
 from cera_wgpu.llm.loading.from_sentence_transformers import bert_checkpoint
-from cera_wgpu.llm.loading.sources import Folder, locate
+from cera_wgpu.llm.loading.sources import locate
 from cera_wgpu.llm.text.tokenizers.from_gguf import gguf_tokenizer
 from cera_wgpu.llm.text.tokenizers.from_json import configured_ends, json_tokenizer
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer

@@ -16,10 +16,10 @@ from cera_wgpu.llm.architectures import ENCODER, MODEL_TYPES
 from cera_wgpu.llm.checkpoint.config import Checkpoint
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.entries import joined
+from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.quantizing import converted
 from cera_wgpu.llm.checkpoint.refusals import TRANSFORMERS, refuse_unread, unread
 from cera_wgpu.llm.checkpoint.settings import Settings
-from cera_wgpu.llm.loading.sources import Folder
 
 INDEX = "model.safetensors.index.json"
 # Encoders of images and sound, layers that only guess tokens ahead, and old checkpoints' RoPE frequencies.

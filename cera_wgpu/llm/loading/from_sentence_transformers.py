@@ -10,9 +10,9 @@ from cera_wgpu.formats.table import F32
 from cera_wgpu.io.safetensors import FLOATS, NUMBERS, open_safetensors
 from cera_wgpu.io.text import json_object
 from cera_wgpu.llm.checkpoint.config import Checkpoint
+from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.quantizing import converted
 from cera_wgpu.llm.checkpoint.settings import Settings
-from cera_wgpu.llm.loading.sources import Folder
 from cera_wgpu.llm.text.tokenizers.wordpiece_files import wordpiece_metadata
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}

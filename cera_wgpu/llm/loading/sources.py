@@ -2,60 +2,23 @@
 
 import os
 import re
-import stat
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from cera_wgpu.errors import Error, FormatError
-from cera_wgpu.io.text import decoded, json_object, refuse_pointer
-from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.extras import extra
 
 REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 GGUF_ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 # Image encoders, draft models and importance matrices lie beside a model, and are none themselves.
-COMPANION = re.compile(r"mmproj|^imatrix|imatrix$|mtp-|dflash-|eagle3-|dspark-")
+NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix$|mtp-|dflash-|eagle3-|dspark-")
 INNER_FILES = ("additional_chat_templates/*", "*/config.json")  # the latter of sentence-transformers' modules
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 
 
-@dataclass(frozen=True)
-class Folder:
-    """A local folder or a repository."""
-
-    name: str
-    files: frozenset[str]
-    fetch: Callable[[str], Path]
-
-    def path(self, file: str) -> Path:
-        # Only listed names are fetched, so a name that came from a file cannot lead out of the folder.
-        if file not in self.files:
-            raise FormatError(f"{self.name} has no file {file!r:.200}")
-        return self.fetch(file)
-
-    def read(self, file: str) -> bytes:
-        path = self.path(file)
-        try:
-            if not stat.S_ISREG(path.stat().st_mode):
-                raise FormatError(f"{self.name}/{file}: this is a folder, pipe or device, not a file")
-            data = path.read_bytes()
-        except OSError as error:
-            raise FormatError(f"{self.name}/{file}: {error.strerror or error}") from error
-        refuse_pointer(data, f"{self.name}/{file}")
-        return data
-
-    def text(self, file: str) -> str:
-        return decoded(self.read(file), f"{self.name}/{file}")
-
-    def settings(self, file: str) -> Settings:
-        """A JSON file's values, or none if there is no such file."""
-        origin = f"{self.name}/{file}"
-        return Settings(json_object(self.read(file), origin) if file in self.files else {}, origin)
-
-
 def locate(source: str | os.PathLike[str]) -> Path | Folder:
-    """A GGUF file, or a folder with safetensors. A path that exists wins over a repository."""
+    """Returns a GGUF file, or a folder with safetensors. A path that exists wins over a repository."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise FormatError(f"a model's source is a path or a repository's name, got {source!r:.80}")
     path = Path(os.path.expanduser(source)).absolute()
@@ -80,14 +43,14 @@ def _names_a_file(name: str) -> bool:
 
 
 def _has_safetensors(folder: Folder) -> bool:
-    """Other safetensors files can lie beside a GGUF model, such as an adapter's."""
+    """Returns whether the model is in safetensors. Other such files can lie beside a GGUF model."""
     if any(map(GGUF_ENDING.search, folder.files)):
         return bool(folder.files & {"model.safetensors", "model.safetensors.index.json"})
     return any(file.endswith(".safetensors") for file in folder.files)
 
 
 def _visible(files: Iterable[str]) -> frozenset[str]:
-    """macOS leaves a file called ._name beside each one that it copies to another system's disk."""
+    """Leaves out the ._name files that macOS adds when it copies to another system's disk."""
     return frozenset(file for file in files if not file.rpartition("/")[2].startswith("._"))
 
 
@@ -129,7 +92,7 @@ def _gguf(folder: Folder, choose: Callable[[list[str]], list[str]], tag: str | N
     for file in sorted(folder.files):
         if ending := GGUF_ENDING.search(file):
             copies.setdefault(file[: ending.start()], {}).setdefault(int(ending[1] or 1), []).append(file)
-    models = [name for name in copies if not COMPANION.search(name.rpartition("/")[2])]
+    models = [name for name in copies if not NOT_A_MODEL.search(name.rpartition("/")[2])]
     if tag and (whole_name := GGUF_ENDING.sub("", tag)) in copies:
         chosen = [whole_name]
     elif not models:
@@ -148,7 +111,7 @@ def _gguf(folder: Folder, choose: Callable[[list[str]], list[str]], tag: str | N
 
 
 def _tagged(models: list[str], tag: str) -> list[str]:
-    """Of the names with the tag as a whole word, the shortest: m-Q6_K before m-UD-Q6_K and m-Q6_K-imat."""
+    """Returns the shortest name that has the tag as a whole word: m-Q6_K before m-UD-Q6_K."""
     word = re.escape(GGUF_ENDING.sub("", tag))
     for pattern in rf"(^|[-./]){word}($|[-.])", rf"_{word}$":
         if found := [name for name in models if re.search(pattern, name, re.IGNORECASE)]:
@@ -157,5 +120,5 @@ def _tagged(models: list[str], tag: str) -> list[str]:
 
 
 def _default(models: list[str]) -> list[str]:
-    """llama.cpp's choice for a repository that is given without a tag."""
+    """Returns llama.cpp's choice for a repository that is given without a tag."""
     return next((found for tag in DEFAULT_TAGS if (found := _tagged(models, tag))), models[:1])

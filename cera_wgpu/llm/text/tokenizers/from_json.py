@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
+from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.settings import Settings
-from cera_wgpu.llm.loading.sources import Folder
 from cera_wgpu.llm.text.tokenizers.tokenizer import (
     BYTE_TOKEN,
     FRAMING_TOKEN,

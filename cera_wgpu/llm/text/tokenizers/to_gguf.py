@@ -7,8 +7,8 @@ from typing import Any
 from gguf import TokenType
 
 from cera_wgpu.errors import FormatError
+from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.settings import Settings
-from cera_wgpu.llm.loading.sources import Folder
 from cera_wgpu.llm.text.tokenizers.from_gguf import NAMED_TOKENS, gguf_tokenizer
 from cera_wgpu.llm.text.tokenizers.pretokenizers import PRETOKENIZERS, Pretokenizer
 from cera_wgpu.llm.text.tokenizers.tokenizer import BYTE_CHARACTERS, BYTE_TOKEN, Tokenizer, encoder

@@ -5,7 +5,7 @@ from typing import Any
 from gguf import TokenType
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.llm.loading.sources import Folder
+from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.text.tokenizers.tokenizer import SPACE
 from cera_wgpu.llm.text.tokenizers.wordpiece import SPECIALS
 
