@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from cera_wgpu.errors import DeviceError, FormatError, ShapeError
 from cera_wgpu.formats import host, indexing, quantizers, transfer
 from cera_wgpu.formats.storage import Layout, check_shape, lay_out
-from cera_wgpu.formats.table import F32, Format, lookup
+from cera_wgpu.formats.table import BOOL, F32, Format, lookup
 from cera_wgpu.runtime.device import Device, default_device
 from cera_wgpu.runtime.memory import Allocation
 
@@ -50,32 +50,32 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """This is the size of each axis, in elements."""
+        """The size of each axis, in elements."""
         return self.layout.shape
 
     @property
     def ndim(self) -> int:
-        """This is the number of axes."""
+        """The number of axes."""
         return len(self.layout.shape)
 
     @property
     def size(self) -> int:
-        """This is the number of elements."""
+        """The number of elements."""
         return prod(self.layout.shape)
 
     @property
     def dtype(self) -> str:
-        """This is the GGML name of the format, in lower case."""
+        """The GGML name of the format, in lower case."""
         return self.layout.format.name
 
     @property
     def device(self) -> Device:
-        """This is the Device whose memory holds the values."""
+        """The Device whose memory holds the values."""
         return self._device
 
     @property
     def nbytes(self) -> int:
-        """This is the size in bytes that GGML gives the Tensor."""
+        """The size in bytes that GGML gives the Tensor."""
         return self.size // self.layout.format.block * self.layout.format.block_bytes
 
     def __repr__(self) -> str:
@@ -150,6 +150,9 @@ class Tensor:
     def __iter__(self) -> Iterator["Tensor"]:
         return map(self.__getitem__, range(len(self)))
 
+    def __contains__(self, value: object) -> bool:
+        return _is_numeric(value) and bool((self == value).numpy().any())
+
     def __getitem__(self, key: indexing.Index | tuple[indexing.Index, ...]) -> "Tensor":
         """Returns a view, by NumPy's rules for integers, slices, None and `...`."""
         return self.viewed_as(indexing.indexed(self.layout, key))
@@ -182,12 +185,12 @@ class Tensor:
 
     @property
     def T(self) -> "Tensor":
-        """This is a view with the axes reversed."""
+        """A view with the axes reversed."""
         return self.viewed_as(self.layout.permuted(tuple(reversed(range(len(self.shape))))))
 
     @property
     def mT(self) -> "Tensor":
-        """This is a view with the last two axes exchanged."""
+        """A view with the last two axes exchanged."""
         if len(self.shape) < 2:
             raise ShapeError(f".mT needs two axes or more, got shape {self.shape}")
         return self.viewed_as(self.layout.permuted((*range(len(self.shape) - 2), -1, -2)))
@@ -204,6 +207,9 @@ class Tensor:
 
     __add__ = __radd__ = _operator("add")
     __mul__ = __rmul__ = _operator("multiply")
+    __and__ = __rand__ = _operator("bitwise_and")
+    __or__ = __ror__ = _operator("bitwise_or")
+    __xor__ = __rxor__ = _operator("bitwise_xor")
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
     __rpow__ = _operator("power", reflected=True)
@@ -224,11 +230,14 @@ class Tensor:
     def __neg__(self) -> "Tensor":
         return _apply("negative", self)
 
+    def __invert__(self) -> "Tensor":
+        return _apply("bitwise_invert", self)
+
     def __abs__(self) -> "Tensor":
         return _apply("abs", self)
 
     def astype(self, dtype: str) -> "Tensor":
-        """Returns the values in "f32", "f16", "bf16" or "i32", converted on the device as NumPy would."""
+        """Returns the values as "f32", "f16", "bf16", "i32" or "bool", converted on the device."""
         from cera_wgpu.ops.elementwise import astype
 
         return astype(self, dtype)
@@ -268,7 +277,7 @@ def streamed(read: transfer.Reader, format: Format, shape: tuple[int, ...], devi
 def array(a: Operand, dtype: str | None = None, *, device: Device | None = None) -> Tensor:
     """Returns the values of `a` as a Tensor on `device`.
 
-    Without `dtype`, float16 stays "f16", other floats become "f32", and integers "i32".
+    Without `dtype`, float16 stays "f16", other floats become "f32", integers "i32" and booleans "bool".
     """
     format = None if dtype is None else lookup(dtype)
     if isinstance(a, Tensor):
@@ -319,4 +328,6 @@ def from_blocks(data: Any, dtype: str, shape: tuple[int, ...], *, device: Device
     if view.nbytes != format.nbytes(shape):
         raise ShapeError(f"{format} of shape {shape} takes {format.nbytes(shape)} bytes, got {view.nbytes}")
     flat = np.frombuffer(view if view.c_contiguous and view.nbytes else view.tobytes(), np.uint8)
+    if format is BOOL:
+        flat = host.converted(flat.view(np.int32), BOOL).view(np.uint8)
     return streamed(lambda start, stop: flat[start:stop], format, shape, device)

@@ -1,5 +1,6 @@
 """Running the linear layers of a PyTorch model here. This is the one module that imports torch."""
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,11 @@ from torch.utils._pytree import tree_map_only
 
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.formats.substitutes import fitting
-from cera_wgpu.formats.table import I32, Format, lookup
+from cera_wgpu.formats.table import Format, lookup
 from cera_wgpu.ops.checks import is_fast
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.runtime.device import Device
-from cera_wgpu.tensor import Tensor, quantize, resolve_device
+from cera_wgpu.tensor import Tensor, from_blocks, quantize, resolve_device
 
 __all__ = ["quantize_linears"]
 
@@ -28,8 +29,8 @@ def quantize_linears(
     if not isinstance(module, torch.nn.Module):
         raise FormatError(f"quantize_linears needs a torch.nn.Module, got a {type(module).__name__}")
     format, device = lookup(dtype), resolve_device(device)
-    if format is I32:
-        raise FormatError("weights cannot be quantized to i32")
+    if format.integral:
+        raise FormatError(f"weights cannot be quantized to {format}")
     quantize(np.zeros(format.block), dtype, device=device)  # refuses a format that has no quantizer
     is_fast(precision)
     # nn.MultiheadAttention never calls its out_proj, but computes with its weight.
@@ -52,6 +53,8 @@ def quantize_linears(
 class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     """Takes and gives torch tensors, whose dtype and device it keeps. `tensor` is its weight on the GPU."""
 
+    _host_copy: "_HostCopy | None" = None
+
     def __init__(self, layer: Any, format: Format, precision: str, device: Device) -> None:
         super().__init__()
         if torch.nn.parameter.is_lazy(layer.weight) or layer.weight.is_meta:
@@ -69,8 +72,66 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
 
     @property
     def weight(self) -> Any:
-        """The weight for code that looks at it. Its values are read back only if they are used."""
-        return _Weight(self.tensor, self._weight_dtype)
+        """The dequantized weight, read back only if it is used. What is written to it is quantized."""
+        return _Weight(self, self._weight_dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            self.assign(value)
+        else:
+            super().__setattr__(name, value)
+
+    def assign(self, weight: Any) -> None:
+        """Replaces the weight's values."""
+        if (shape := getattr(weight, "shape", None)) != self.tensor.shape:
+            raise ShapeError(f"this layer's weight has shape {self.tensor.shape}, got {shape}")
+        self.host_weight().copy_(weight.detach())
+        self.upload_changes()
+
+    def host_weight(self) -> Any:
+        """Returns the dequantized weight in host memory that `upload_changes` watches."""
+        self._host_copy = self._host_copy or _HostCopy(self._dequantized(self.tensor))
+        return self._host_copy.share()
+
+    def upload_changes(self) -> None:
+        """Quantizes the rows that were written on the host, and frees that copy once nothing else uses it."""
+        if not (copy := self._host_copy):
+            return
+        rows, values = copy.changed_rows()
+        if not copy.shared:
+            self._host_copy = None
+        if len(rows):
+            old = self.tensor
+            new = quantize(values, old.dtype, device=old.device)
+            blocks = np.frombuffer(old.to_blocks(), np.uint8).reshape(len(old), -1).copy()
+            blocks[rows] = np.frombuffer(new.to_blocks(), np.uint8).reshape(len(rows), -1)
+            self.tensor = from_blocks(blocks, old.dtype, old.shape, device=old.device)
+            copy.mark_uploaded()
+
+    def _dequantized(self, tensor: Tensor) -> Any:
+        return torch.from_dlpack(tensor).to(self._weight_dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.upload_changes()
+        return {**super().__getstate__(), "_host_copy": None}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Saves floats, as nn.Linear does. The metadata gets the blocks, as quantizing again can differ."""
+        self.upload_changes()
+        destination[prefix + "weight"] = self._dequantized(self.tensor)
+        blocks = torch.from_numpy(np.frombuffer(self.tensor.to_blocks(), np.uint8).copy())
+        getattr(destination, "_metadata", {}).get(prefix[:-1], {})[self.tensor.dtype] = blocks
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        if (weight := state.pop(prefix + "weight", None)) is not None:
+            self.assign(weight)
+            old, blocks = self.tensor, metadata.get(self.tensor.dtype)
+            if blocks is not None and len(blocks) == old.nbytes:
+                saved = from_blocks(blocks.cpu().numpy(), old.dtype, old.shape, device=old.device)
+                if torch.equal(self._dequantized(saved), weight.to("cpu", self._weight_dtype)):
+                    self.tensor = saved
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def forward(self, input: Any) -> Any:
         if input.requires_grad and torch.is_grad_enabled():
@@ -82,6 +143,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
             raise FormatError(f"a linear layer takes floats, got {input.dtype}")
         if input.shape[-1:] != (self.in_features,):
             raise ShapeError(f"this layer takes {self.in_features} features, got shape {tuple(input.shape)}")
+        self.upload_changes()
         bias = None if self.bias is None else self.bias.detach().cpu()  # a parameter, so it can change
         y = linear(input.detach().cpu(), self.tensor, bias, precision=self.precision)
         return torch.from_numpy(y.numpy()).to(input.device, input.dtype)
@@ -90,12 +152,41 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         return f"in_features={self.in_features}, out_features={self.out_features}, dtype={self.tensor.dtype}"
 
 
-class _Weight(torch.Tensor):  # type: ignore[misc]
-    """Has a shape and a dtype, but no storage."""
+class _HostCopy:
+    """A weight's floats on the host. Writes are found by comparing, as `.data` and `.numpy()` tell nobody."""
 
-    def __new__(cls, tensor: Tensor, dtype: Any) -> Any:
-        weight = torch.Tensor._make_wrapper_subclass(cls, tensor.shape, dtype=dtype)
-        weight.source = tensor
+    def __init__(self, values: Any) -> None:
+        self._dtype = values.dtype
+        self._bytes = values.contiguous().view(torch.uint8).numpy()
+        self._views: list[weakref.ref[Any]] = []
+        self.mark_uploaded()
+
+    def share(self) -> Any:
+        """Returns a torch tensor over this memory."""
+        view = self._bytes.view()  # it lives as long as the tensor or any alias of it
+        self._views = [*(ref for ref in self._views if ref() is not None), weakref.ref(view)]
+        return torch.from_numpy(view).view(self._dtype)
+
+    @property
+    def shared(self) -> bool:
+        return any(ref() is not None for ref in self._views)
+
+    def changed_rows(self) -> tuple[Any, Any]:
+        """Returns the numbers and the values of the rows that were written since the last upload."""
+        rows = np.flatnonzero((self._bytes != self._uploaded).any(axis=1))
+        return rows, torch.from_numpy(self._bytes).view(self._dtype)[rows]
+
+    def mark_uploaded(self) -> None:
+        self._uploaded = self._bytes.copy()
+
+
+class _Weight(torch.Tensor):  # type: ignore[misc]
+    """Has a shape and a dtype, but no storage. An operation on it runs on its layer's host copy."""
+
+    def __new__(cls, layer: QuantizedLinear, dtype: Any) -> Any:
+        # PyTorch has no public way to make a tensor without storage.
+        weight = torch.Tensor._make_wrapper_subclass(cls, layer.tensor.shape, dtype=dtype)
+        weight.layer = layer
         return weight
 
     @classmethod
@@ -110,7 +201,20 @@ class _Weight(torch.Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(
-            cls, lambda w: torch.from_dlpack(w.source).to(w.dtype), (args, kwargs or {})
-        )
-        return function(*args, **kwargs)
+        used = []
+
+        def on_host(weight: _Weight) -> Any:
+            values = weight.layer.host_weight()
+            used.append((weight.layer, values, values.data_ptr()))
+            return values
+
+        args, kwargs = tree_map_only(cls, on_host, (args, kwargs or {}))
+        result = function(*args, **kwargs)
+        del args, kwargs  # so that a copy which the result does not share is freed below
+        while used:
+            layer, values, address = used.pop()
+            if values.data_ptr() != address:  # as after `weight.data = other`
+                layer.assign(values)
+            del values
+            layer.upload_changes()
+        return result

@@ -1,5 +1,7 @@
 """compile and profile."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 from support import assert_product, normal, weights
@@ -97,6 +99,66 @@ def test_a_tensor_that_escapes_is_refused():
     for use in escaped[0].numpy, lambda: escaped[0] + 1, lambda: identity(escaped[0]):
         with pytest.raises(cw.DeviceError, match="made inside a compiled function"):
             use()
+
+
+class Layer:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+class Slotted:
+    __slots__ = ("w",)
+
+
+def test_an_object_that_changed_is_recorded_again():
+    calls = []
+
+    @cw.compile
+    def step(x, layer):
+        calls.append(1)
+        return x * layer.parts[0].w * layer.factor + layer.bias
+
+    part, x = Slotted(), np.ones(1)
+    part.w = cw.array([2.0])
+    layer = Layer(parts=[part], factor=1.0, bias=np.zeros(1))
+    layer.parent = layer
+    assert [float(step(x, layer)) for _ in range(3)] == [2, 2, 2]
+    assert len(calls) == 1
+    part.w = cw.array([3.0])
+    assert float(step(x, layer)) == 3
+    layer.factor = 2.0
+    assert float(step(x, layer)) == 6
+    layer.bias += 1
+    assert float(step(x, layer)) == 7
+
+
+def test_a_function_that_changes_its_arguments_gives_the_eager_result():
+    def assign(x, state):
+        state[0] = state[0] + x
+        return state[0]
+
+    def in_object(x, layer):
+        layer.count += 1
+        layer.seen.append(x)
+        layer.total = layer.total + x.astype("f32")
+        return layer.total
+
+    for state in [cw.array([0.0])], {0: cw.array([0.0])}:
+        step = cw.compile(assign)
+        assert [float(step(np.ones(1), state)) for _ in range(3)] == [1, 2, 3]
+        assert float(state[0]) == 3
+    step, layer = cw.compile(in_object), Layer(total=cw.array([0.0]), seen=deque(), count=np.zeros(1))
+    assert [float(step(np.ones(1), layer)) for _ in range(3)] == [1, 2, 3]
+    assert (float(layer.total), len(layer.seen), layer.count) == (3, 3, [3])
+
+
+def test_a_cache_among_the_arguments_needs_one_recording():
+    calls, cache = [], cw.nn.KVCache(1, 8, 4)
+    step = cw.compile(lambda layer: calls.append(layer.cache.advance(1)))
+    layer = Layer(cache=cache)
+    for _ in range(3):
+        step(layer)
+    assert (len(calls), cache.length) == (1, 3)
 
 
 def test_an_unhashable_argument_is_named():

@@ -114,6 +114,51 @@ def test_a_replaced_layer_follows_its_bias_and_keeps_its_hooks(torch):
     assert replaced(x).tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_way_to_write_a_weight_takes_effect(torch, dtype):
+    new = torch.full((3, 32), 127.0, dtype=getattr(torch, dtype))
+    writes = [
+        lambda layer: layer.weight.copy_(new),
+        lambda layer: layer.weight.data.copy_(new),
+        lambda layer: [row.fill_(127) for row in layer.weight],
+        lambda layer: layer.weight.__setitem__(slice(None), 127),
+        lambda layer: setattr(layer.weight, "data", new),
+        lambda layer: setattr(layer, "weight", torch.nn.Parameter(new)),
+        lambda layer: torch.nn.init.constant_(layer.weight, 127),
+        lambda layer: torch.add(new, 0, out=layer.weight),
+        lambda layer: layer.load_state_dict({"weight": new}),
+    ]
+    for write in writes:
+        layer = cw.torch.quantize_linears(torch.nn.Linear(32, 3, False, dtype=new.dtype), "q8_0")
+        write(layer)
+        assert copy.deepcopy(layer)(torch.ones(32)).tolist() == layer(torch.ones(32)).tolist() == [4064] * 3
+        assert layer._host_copy is None
+    row = layer.weight[1]
+    layer(torch.ones(32))
+    row.zero_()
+    assert layer(torch.ones(32)).tolist() == [4064, 0, 4064]
+    with pytest.raises(cw.ShapeError, match="shape"):
+        layer.weight = new[:1]
+    with pytest.raises(cw.FormatError, match="NaN"):
+        layer.weight = new * np.nan
+
+
+def test_a_state_dict_carries_the_weights(torch, tmp_path):
+    def floats():
+        return torch.nn.Sequential(torch.nn.Linear(256, 8))
+
+    source, target = (cw.torch.quantize_linears(floats(), "q4_k") for _ in range(2))
+    torch.save(source.state_dict(), tmp_path / "state.pt")
+    state, plain, x = torch.load(tmp_path / "state.pt"), floats(), torch.randn(256)
+    target.load_state_dict(state)
+    assert target[0].tensor.to_blocks() == source[0].tensor.to_blocks()
+    plain.load_state_dict(state)
+    torch.testing.assert_close(plain(x), target(x))
+    state["0.weight"].zero_()
+    target.load_state_dict(state)
+    torch.testing.assert_close(target(x), source[0].bias)
+
+
 def test_a_pruned_layer_is_replaced_as_it_computes(torch):
     from torch.nn.utils import prune
 

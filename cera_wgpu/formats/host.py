@@ -1,4 +1,4 @@
-"""Arrays as people have them, to the contiguous ones that are uploaded."""
+"""Converts lists, NumPy arrays and torch tensors to the contiguous arrays that are uploaded."""
 
 import operator
 import sys
@@ -10,14 +10,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
-from cera_wgpu.formats.table import F16, F32, I32, Format
+from cera_wgpu.formats.table import BOOL, F16, F32, I32, Format
 
-NUMPY_TYPES: dict[Format, type[np.generic]] = {F32: np.float32, F16: np.float16, I32: np.int32}
+NUMPY_TYPES: dict[Format, type[np.generic]] = {
+    F32: np.float32,
+    F16: np.float16,
+    I32: np.int32,
+    BOOL: np.int32,
+}
+"""The type in which each format's elements are stored."""
+
+F32_INTEGERS = 2**24  # f32 holds every integer up to this size
 
 
 @contextmanager
 def memory() -> Iterator[None]:
-    """Around the host's copy of a whole tensor."""
+    """Turns a MemoryError into a LimitError."""
     try:
         yield
     except MemoryError as error:
@@ -25,7 +33,7 @@ def memory() -> Iterator[None]:
 
 
 def numbers(value: Any) -> NDArray[Any]:
-    """An array of booleans, integers or floats."""
+    """Returns the value as an array of booleans, integers or floats, and refuses anything else."""
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         # A model's weights track gradients and are often bf16, and NumPy refuses both.
         value = value.detach().float() if value.dtype == torch.bfloat16 else value.detach()
@@ -44,14 +52,31 @@ def numbers(value: Any) -> NDArray[Any]:
     return array
 
 
-def natural_format(array: NDArray[Any], integers: Format = I32) -> Format:
-    if array.dtype.kind != "f":
-        return integers
-    return F16 if array.dtype.itemsize == 2 else F32
+def natural_format(array: NDArray[Any]) -> Format:
+    """Returns the format that an array gets when no dtype is named."""
+    if array.dtype.kind == "f":
+        return float_format(array)
+    return BOOL if array.dtype.kind == "b" else I32
+
+
+def float_format(array: NDArray[Any]) -> Format:
+    """Returns the format in which an array is uploaded for arithmetic in floats."""
+    return F16 if array.dtype.kind == "f" and array.dtype.itemsize == 2 else F32
+
+
+def inexact_integer(array: NDArray[Any]) -> int | None:
+    """Returns the first of an array's integers that f32 would round, or None if there is none."""
+    if array.dtype.kind not in "iu" or (not array.shape and abs(int(array)) <= F32_INTEGERS):
+        return None
+    with np.errstate(invalid="ignore"):
+        changed = array[array.astype(np.float32).astype(array.dtype) != array]
+    return int(changed[0]) if changed.size else None
 
 
 def converted(array: NDArray[Any], format: Format) -> NDArray[Any]:
-    """A contiguous array in f32, f16 or i32. A value that the format cannot hold is refused."""
+    """Returns a contiguous array as one of NUMPY_TYPES. A value that the format cannot hold is refused."""
+    if format is BOOL:
+        return np.asarray(array != 0, np.int32, order="C")
     try:
         with np.errstate(over="raise", invalid="raise" if format is I32 else "ignore", under="ignore"):
             result = np.asarray(array, NUMPY_TYPES[format], order="C")

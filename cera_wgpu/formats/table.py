@@ -56,6 +56,11 @@ class Format:
     def quantized(self) -> bool:
         return self.block > 1
 
+    @property
+    def integral(self) -> bool:
+        """Whether kernels read it as i32."""
+        return self is I32 or self is BOOL
+
     def nbytes(self, shape: tuple[int, ...]) -> int:
         """GGML's size of a tensor of this shape."""
         if self.quantized and (not shape or shape[-1] % self.block):
@@ -73,6 +78,7 @@ F32 = Format("f32", 0, 1, 4)
 F16 = Format("f16", 1, 1, 2)
 BF16 = Format("bf16", 30, 1, 2)
 I32 = Format("i32", 26, 1, 4)
+BOOL = Format("bool", I32.ggml_id, 1, 4)  # GGML has no such type, so it is stored as an i32 of 0 or 1
 
 # fmt: off
 _QUANTIZED = (
@@ -133,10 +139,11 @@ _QUANTIZED = (
 
 FORMATS = {format.name: format for format in (F32, F16, BF16, I32, *_QUANTIZED)}
 BY_GGML_ID = {format.ggml_id: format for format in FORMATS.values()}
+DTYPES = {**FORMATS, BOOL.name: BOOL}
 
 
 def lookup(dtype: object) -> Format:
     """The format that a dtype names, in any letter case."""
-    if isinstance(dtype, str) and dtype.lower() in FORMATS:
-        return FORMATS[dtype.lower()]
-    raise FormatError(f"unknown dtype {dtype!r}; the dtypes are {', '.join(FORMATS)}")
+    if isinstance(dtype, str) and dtype.lower() in DTYPES:
+        return DTYPES[dtype.lower()]
+    raise FormatError(f"unknown dtype {dtype!r}; the dtypes are {', '.join(DTYPES)}")

@@ -21,7 +21,7 @@ LONGEST_HEADER = 100_000_000  # the format's own limit
 Dtypes = Mapping[str, Format | np.dtype[Any]]  # by the file's names. NumPy's are converted as they are read.
 FLOATS: Dtypes = {"F32": F32, "F16": F16, "BF16": BF16}
 BYTES: Dtypes = {"U8": Format("u8", -1, 1, 1)}  # which no Tensor can have
-NUMBERS: Dtypes = {**FLOATS, "F64": np.dtype("<f8"), "BOOL": np.dtype("u1")} | {
+NUMBERS: Dtypes = {**FLOATS, "F64": np.dtype("<f8"), "BOOL": np.dtype("?")} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)
 }
 

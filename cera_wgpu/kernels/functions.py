@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 from cera_wgpu.runtime.source import templates
 
-_ROW = re.compile(r"^fn ((\w+)_([fi]+))\(.*?\) -> ([fi]32)", re.MULTILINE)
+_ROW = re.compile(r"^fn ((\w+)_([bif]+))\(.*?\) -> (Bool|i32|f32)", re.MULTILINE)
+_LETTERS = {"b": "bool", "i": "i32", "f": "f32"}
+TYPES = tuple(_LETTERS.values())
+"""From the narrowest to the widest. A function takes any narrower type in place of its own."""
 
 
 class Function(NamedTuple):
     symbol: str  # in WGSL
     name: str
-    arguments: tuple[str, ...]  # "f32" or "i32"
+    arguments: tuple[str, ...]  # each is one of TYPES
     result: str
 
 
@@ -34,14 +37,14 @@ class Expression(NamedTuple):
 
 @cache
 def overloads(name: str) -> list[Function]:
-    """The versions of a function, those that take the most integers first."""
+    """The versions of a function, those with the narrowest arguments first."""
     rows = _ROW.findall(templates().get_template("lib/functions.wgsl").render())
     found = [
-        Function(symbol, name, tuple(f"{c}32" for c in types), result)
+        Function(symbol, name, tuple(_LETTERS[letter] for letter in types), result.lower())
         for symbol, own, types, result in rows
         if own == name
     ]
-    return sorted(found, key=lambda function: -function.arguments.count("i32"))
+    return sorted(found, key=lambda function: sum(map(TYPES.index, function.arguments)))
 
 
 def version(name: str, type: str = "f32") -> Function:

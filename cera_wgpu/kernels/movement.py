@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from cera_wgpu.formats.table import I32, Format
+from cera_wgpu.formats.table import Format
 from cera_wgpu.kernels.base import BuiltIn
 from cera_wgpu.kernels.functions import Expression
 from cera_wgpu.kernels.operands import Operand
@@ -17,7 +17,7 @@ class Access(NamedTuple):
 
     @property
     def type(self) -> str:
-        return "i32" if self.format is I32 else "f32"
+        return "i32" if self.format.integral else "f32"
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from cera_wgpu.errors import LimitError, ShapeError
 from cera_wgpu.formats.indexing import axis_of
 from cera_wgpu.nn.checks import amount, count
 from cera_wgpu.ops import checks, fusion, reductions
+from cera_wgpu.ops.arguments import check_exact, operand_for
 from cera_wgpu.ops.copies import concat
 from cera_wgpu.ops.elementwise import exp, log, sqrt
 from cera_wgpu.ops.launch import device_of, launch
@@ -85,8 +86,9 @@ def argmax(x: Operand) -> Tensor:
     values = checks.dense("argmax", x)
     if not values.shape or not values.shape[-1]:
         raise ShapeError(f"argmax needs a last axis that is not empty, got shape {values.shape}")
-    if isinstance(values, Tensor) and checks.kind_of(values) == "integer":  # which f32 would round
-        return _top_places(values, 1)[..., 0]
+    if checks.kind_of(values) == "i32":  # which f32 would round
+        return _top_places(array(values), 1)[..., 0]
+    check_exact(values)
     result: Tensor = launch(rows.argmax, (values,))
     return result
 
@@ -96,7 +98,8 @@ def topk(x: Operand, k: int) -> tuple[Tensor, Tensor]:
 
     A NaN is the largest. Equal values come in the order of their places.
     """
-    tensor, k = _on_device(checks.dense("topk", x), x), count("k", k, 0)
+    values, k = checks.dense("topk", x), count("k", k, 0)
+    tensor = operand_for(checks.common_format(checks.kind_of(values)), values, device_of([x]))
     if not tensor.shape or k > tensor.shape[-1]:
         raise ShapeError(f"topk needs a last axis of {k} values or more, got shape {tensor.shape}")
     places = _top_places(tensor, k)

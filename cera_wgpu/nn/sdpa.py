@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import e, log2, prod
+from math import e, inf, log2, prod
 
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.formats import host
-from cera_wgpu.formats.table import F16, F32, I32
+from cera_wgpu.formats.table import BOOL, F16, F32, I32
 from cera_wgpu.kernels.attention import AttentionForm, MatrixAttention, Spans
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import LARGEST_HEAD, Heads, Pack, Ranges
 from cera_wgpu.nn.checks import amount
-from cera_wgpu.ops import checks
+from cera_wgpu.ops import checks, fusion, reductions
+from cera_wgpu.ops.elementwise import where
 from cera_wgpu.ops.launch import device_of, launch
 from cera_wgpu.planning.attention import UNBOUNDED, attend
 from cera_wgpu.planning.attention_choice import attention_choice
@@ -19,6 +20,7 @@ from cera_wgpu.planning.attention_defaults import AttentionProblem
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import copied, map_into, zeros
 from cera_wgpu.planning.views import View, Views, addressing, collapsed
+from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Operand, Tensor, array
 
 SEQUENCE, KV_HEAD, GROUP, TOKEN = range(4)
@@ -37,17 +39,35 @@ def scaled_dot_product_attention(
     """Returns softmax(q @ k.mT * scale + mask) @ v, without ever storing the scores whole.
 
     The operands have shape (..., heads, tokens, head size), and the heads of k and v may divide those of q.
-    `mask` broadcasts to (..., heads, queries, keys). A float mask is added to the scores, and a bool or i32
-    one keeps them where it is not zero. With `is_causal`, query i sees keys 0 to i. A query that sees no key
-    gives zeros. `scale` defaults to 1 / sqrt(head size). "fast" precision uses f16 operands on matrix units.
+    `mask` broadcasts to (..., heads, queries, keys). A bool mask keeps the scores where it is true, and a
+    float one is added to them. An integer mask counts as bool if it has a positive value and no negative one,
+    and is added otherwise. With `is_causal`, query i sees keys 0 to i. A query that sees no key gives zeros.
+    `scale` defaults to 1 / sqrt(head size). "fast" precision uses f16 operands on matrix units.
     """
     if mask is not None and is_causal:
         raise FormatError("give a mask or is_causal, not both")
-    if mask is not None and not isinstance(mask, Tensor) and (mask := host.numbers(mask)).dtype.kind != "f":
-        mask = array(mask != 0, "i32", device=device_of([q, k, v]))
+    mask = None if mask is None else _kernel_mask(mask, device_of([q, k, v, mask]))
     scale = None if scale is None else amount("scale", scale, -1e38)
     result: Tensor = launch(_plan, (q, k, v, mask), bool(is_causal), scale, checks.is_fast(precision))
     return result
+
+
+def _kernel_mask(mask: Operand, device: Device) -> Tensor:
+    """Returns the mask as kernels take it: i32 that keeps the scores where it is 1, or floats to add."""
+    values = mask if isinstance(mask, Tensor) else host.numbers(mask)
+    format = values.layout.format if isinstance(values, Tensor) else host.natural_format(values)
+    if not isinstance(values, Tensor):
+        values = array(values, "f32" if format is I32 else None, device=device)
+    if format is BOOL or not values.size:
+        return values.astype("i32")
+    if format is not I32:
+        checks.kind_of_layout("a mask", values.layout)
+        return values
+    # Both 0/1 and 0/-10000 are common. The device tells them apart, so that nothing is read back.
+    with fusion.fusing():
+        numbers = values.astype("f32")
+        keeps = (reductions.min(numbers) >= 0) & (reductions.max(numbers) > 0)
+        return fusion.computed(where(keeps, where(numbers, 0.0, -inf), numbers))
 
 
 def _plan(
@@ -73,13 +93,9 @@ def _plan(
         raise LimitError(f"attention takes a head size up to {LARGEST_HEAD}, got {size}")
     scores = (*batch, heads, q.shape[-2], k.shape[-2])
     if mask and (
-        mask.format.quantized
-        or len(mask.shape) > rank
-        or checks.broadcast("the mask and the scores", mask.shape, scores) != scores
+        len(mask.shape) > rank or checks.broadcast("the mask and the scores", mask.shape, scores) != scores
     ):
-        raise ShapeError(
-            f"a {mask.format} mask of shape {mask.shape} does not fit scores of shape {scores[-rank:]}"
-        )
+        raise ShapeError(f"a mask of shape {mask.shape} does not fit scores of shape {scores[-rank:]}")
     out = plan.tensor(F32, (*scores[:-1], v.shape[-1]))
     if not out.size or not k.shape[-2]:
         return map_into(plan, "zero", out).reshaped(*out.shape[-rank:])

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 from cera_wgpu.errors import FormatError, ShapeError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.storage import Layout
-from cera_wgpu.formats.table import I32
+from cera_wgpu.formats.table import BOOL, F32, I32, Format
 from cera_wgpu.kernels.operands import ACTIVATIONS
 from cera_wgpu.planning.views import View
 from cera_wgpu.tensor import Operand, Tensor
 
-Kind = Literal["float", "integer", "host integer"]
+Kind = Literal["bool", "i32", "f32", "host integer"]
+"""The type that an operand is computed in. A host integer is f32, unless it meets an i32 or a bool."""
 
 
 def is_fast(precision: str) -> bool:
@@ -29,7 +30,7 @@ def known_activation(activation: str | None) -> str | None:
 
 
 def weights(**views: View | None) -> None:
-    """Floats, or blocks."""
+    """Refuses an i32 Tensor as an operand of a matmul, which would round it."""
     for name, view in views.items():
         if view is None:
             raise FormatError(f"{name} must be an array or a Tensor, got None")
@@ -53,7 +54,7 @@ def blocks_along(view: View, axis: int, name: str, advice: str) -> None:
 
 
 def dense(operation: str, operand: Operand) -> Tensor | NDArray[Any]:
-    """An array, or a Tensor that is not quantized."""
+    """Returns the operand as an array or a Tensor, and refuses a quantized one."""
     if not isinstance(operand, Tensor):
         return host.numbers(operand)
     kind_of_layout(operation, operand.layout)
@@ -63,17 +64,27 @@ def dense(operation: str, operand: Operand) -> Tensor | NDArray[Any]:
 def kind_of(values: Tensor | NDArray[Any]) -> Kind:
     if isinstance(values, Tensor):
         return kind_of_layout("this operation", values.layout)
-    return "float" if values.dtype.kind == "f" else "host integer"
+    if values.dtype.kind in "bf":
+        return "bool" if values.dtype.kind == "b" else "f32"
+    return "host integer" if host.inexact_integer(values) is None else "i32"
 
 
 def kind_of_layout(operation: str, layout: Layout) -> Kind:
     if layout.format.quantized:
         raise FormatError(
-            f"{operation} takes f32, f16, bf16 or i32, got {layout.format}; convert it with astype('f32')"
+            f"{operation} takes f32, f16, bf16, i32 or bool, got {layout.format}; "
+            "convert it with astype('f32')"
         )
-    if layout.format is not I32:
-        return "float"
-    return "host integer" if layout.from_host else "integer"
+    if layout.format is I32:
+        return "host integer" if layout.from_host else "i32"
+    return "bool" if layout.format is BOOL else "f32"
+
+
+def common_format(*kinds: Kind) -> Format:
+    """Returns the format of a result that holds elements of operands of these kinds."""
+    if set(kinds) == {"bool"}:
+        return BOOL
+    return F32 if "f32" in kinds or set(kinds) == {"host integer"} else I32
 
 
 def pair(name: str, value: Any, least: int) -> tuple[int, int]:
@@ -88,7 +99,7 @@ def pair(name: str, value: Any, least: int) -> tuple[int, int]:
 
 @lru_cache(1024)
 def broadcast(what: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
-    """NumPy's own broadcast_shapes stops at 32 axes."""
+    """Returns the shape that these broadcast to. NumPy's own function stops at 32 axes."""
     rank = max(map(len, shapes))
     sizes = [set(column) - {1} for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes))]
     if any(len(column) > 1 for column in sizes):

@@ -10,10 +10,11 @@ import numpy as np
 from cera_wgpu.errors import DeviceError, FormatError, MixedDevicesError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.storage import Layout, lay_out
-from cera_wgpu.ops import fusion
+from cera_wgpu.ops import assertions, fusion
 from cera_wgpu.ops.arguments import register
 from cera_wgpu.ops.copies import packed
 from cera_wgpu.ops.launch import device_of
+from cera_wgpu.ops.snapshot import PLAIN, Snapshot, is_array
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.executor import ESCAPED, recorder
 from cera_wgpu.runtime.memory import Allocation
@@ -29,11 +30,13 @@ def compile(fn: Callable[P, R]) -> Callable[P, R]:
     """Records fn's launches once for each signature, and replays them on later calls.
 
     A signature is the shapes and dtypes of the arrays and Tensors among the arguments, also inside tuples,
-    lists and dicts, and the values of the other arguments. Everything else that fn reads is a constant.
+    lists and dicts, and the values of the other arguments. If an argument is an object whose contents have
+    changed, fn is recorded again. If fn itself changes an argument, every call runs it, as a replay could not
+    repeat that. What fn reads from its closure or from globals is a constant.
     """
 
     @functools.lru_cache(SIGNATURES)
-    def recorded(signature: Hashable) -> list[_Replay]:
+    def recorded(signature: Hashable) -> list[tuple[Snapshot | None, _Replay]]:
         """Empty until a call with this signature has been recorded."""
         return []
 
@@ -44,29 +47,45 @@ def compile(fn: Callable[P, R]) -> Callable[P, R]:
                 inner: R = _rebuilt(fn(*args, **kwargs), _computed)
             return inner
         arrays: list[Any] = []
-        replays = recorded(_signature((args, kwargs), arrays))
-        if not replays:
-            replays[:] = [_record(fn, (args, kwargs), arrays)]
-        result: R = replays[0].run(arrays)
+        objects: list[object] = []
+        entry = recorded(_signature((args, kwargs), arrays, objects))
+        now = Snapshot(objects) if objects else None
+        then, replay = entry[0] if entry else (None, None)
+        if not replay or (now and then and now.state != then.state and not replay.changes_arguments):
+            replay = _record(fn, (args, kwargs), arrays)
+            entry[:] = [(now, replay)]
+        result: R = (
+            _run_eagerly(fn, args, kwargs, replay.device) if replay.changes_arguments else replay.run(arrays)
+        )
         return result
 
     return compiled
 
 
-def _is_array(value: object) -> bool:
-    return hasattr(value, "__array__") and not isinstance(value, np.generic | type)
+def _run_eagerly(fn: Callable[..., Any], args: Any, kwargs: Any, device: Device | None) -> Any:
+    """Calls fn with the caller's own containers. Arrays outside them become Tensors, as in a recording."""
+
+    def uploaded(value: Any) -> Any:
+        if isinstance(value, Tensor) or not is_array(value):
+            return value
+        values = host.numbers(value)
+        tensor = array(values, device=device)
+        register(tensor, lambda: values)
+        return tensor.viewed_as(tensor.layout._replace(from_host=True))
+
+    return fn(*map(uploaded, args), **{name: uploaded(value) for name, value in kwargs.items()})
 
 
-def _signature(value: Any, arrays: list[Any]) -> Hashable:
-    """Also collects the arrays, in the order in which `_rebuilt` meets them."""
+def _signature(value: Any, arrays: list[Any], objects: list[object]) -> Hashable:
+    """Also collects the arrays, in the order in which `_rebuilt` meets them, and the other objects."""
     if isinstance(value, Tensor):
         arrays.append(value)
-        return _replayed_layout(value), value._device
+        return _replayed_layout(value), value.device
     if isinstance(value, tuple | list):
-        return type(value), *[_signature(item, arrays) for item in value]
+        return type(value), *[_signature(item, arrays, objects) for item in value]
     if isinstance(value, dict):
-        return dict, *[(key, _signature(item, arrays)) for key, item in value.items()]
-    if _is_array(value):
+        return dict, *[(key, _signature(item, arrays, objects)) for key, item in value.items()]
+    if is_array(value):
         arrays.append(values := host.numbers(value))
         return values.shape, host.natural_format(values)
     try:
@@ -76,6 +95,8 @@ def _signature(value: Any, arrays: list[Any]) -> Hashable:
     kind: object = type(value)
     if isinstance(value, float | np.floating):
         return kind, repr(value)  # so that NaN equals itself, and the two zeros differ
+    if not isinstance(value, PLAIN):
+        objects.append(value)
     return kind, value
 
 
@@ -85,11 +106,11 @@ def _replayed_layout(tensor: Tensor) -> Layout:
     if layout.whole:
         return layout
     shape = tuple(layout.shape[axis] for axis in layout.blocks_last)
-    return lay_out(layout.format, shape, tensor._device.profile.binding_bytes).permuted(layout.blocks_last)
+    return lay_out(layout.format, shape, tensor.device.profile.binding_bytes).permuted(layout.blocks_last)
 
 
 def _is_constant(tensor: Tensor) -> bool:
-    return tensor.shards[0].pool is tensor._device.executor.pool
+    return tensor.shards[0].pool is tensor.device.executor.pool
 
 
 def _computed(value: Any) -> Any:
@@ -110,7 +131,7 @@ def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, dict):
         return {key: _rebuilt(item, change) for key, item in value.items()}
-    return change(value) if _is_array(value) else value
+    return change(value) if is_array(value) else value
 
 
 def _record(fn: Callable[..., Any], arguments: Any, arrays: list[Any]) -> "_Replay":
@@ -133,18 +154,25 @@ class _Replay:
         self, fn: Callable[..., Any], arguments: Any, arrays: list[Any], device: Device | None
     ) -> None:
         self._recording = Recording()
-        self._stand_ins = [self._stand_in(value, device) for value in arrays if device]
+        self._placeholders = [self._placeholder(value, device) for value in arrays if device]
         self._copied: dict[Allocation, weakref.ref[Allocation]] = {}
         self._arrays: list[Any] = []  # those of the replay in progress
-        for i, stand_in in enumerate(self._stand_ins):
-            if stand_in.layout.from_host:
-                register(stand_in, functools.partial(self._arrays.__getitem__, i))
-        waiting: Iterator[Tensor] = iter(self._stand_ins)
+        for i, placeholder in enumerate(self._placeholders):
+            if placeholder.layout.from_host:
+                register(placeholder, functools.partial(self._arrays.__getitem__, i))
+        waiting: Iterator[Tensor] = iter(self._placeholders)
         args, kwargs = _rebuilt(arguments, lambda _: next(waiting))
-        with self._recording.active(), fusion.fusing():
-            self._results = _rebuilt(fn(*args, **kwargs), _as_result)
+        before = Snapshot((args, kwargs))
+        try:
+            with self._recording.active(), fusion.fusing(), assertions.collecting() as conditions:
+                self._results = _rebuilt((fn(*args, **kwargs), conditions), _as_result)
+        finally:
+            self.changes_arguments = Snapshot((args, kwargs)).state != before.state
+            if self.changes_arguments:  # they may now hold Tensors that exist only in the recording
+                before.restore()
+        self.device = device
 
-    def _stand_in(self, value: Any, device: Device) -> Tensor:
+    def _placeholder(self, value: Any, device: Device) -> Tensor:
         layout: Layout
         if isinstance(value, Tensor):
             layout = _replayed_layout(value)
@@ -156,6 +184,12 @@ class _Replay:
             return Tensor(device, layout, tuple(map(arena.allocate, layout.shard_bytes())))
 
     def run(self, arrays: list[Any]) -> Any:
+        result, conditions = self._replay(arrays)
+        for condition, message in conditions:
+            assertions.require(condition, message)
+        return result
+
+    def _replay(self, arrays: list[Any]) -> Any:
         executor = self._recording.executor
         if executor is None:
             return _rebuilt(self._results, lambda value: value)
@@ -167,14 +201,14 @@ class _Replay:
             shards = tuple(executor.pool.allocate(shard.size) for shard in value.shards)
             for source, target in zip(value.shards, shards):
                 stream.copy(source.buffer, target.buffer, source.size)
-            return Tensor(value._device, value.layout._replace(from_host=False), shards)
+            return Tensor(value.device, value.layout._replace(from_host=False), shards)
 
         with stream.lock, stream.checked():
-            for value, stand_in in zip(arrays, self._stand_ins):
-                tensor = value if isinstance(value, Tensor) else array(value, device=stand_in._device)
-                if tensor.layout is not stand_in.layout and not tensor.layout.whole:
+            for value, placeholder in zip(arrays, self._placeholders):
+                tensor = value if isinstance(value, Tensor) else array(value, device=placeholder.device)
+                if tensor.layout is not placeholder.layout and not tensor.layout.whole:
                     tensor = packed(tensor)
-                for source, target in zip(tensor.shards, stand_in.shards):
+                for source, target in zip(tensor.shards, placeholder.shards):
                     if source.pool is not executor.pool:
                         raise DeviceError(ESCAPED)
                     if target not in self._copied or self._copied[target]() is not source:

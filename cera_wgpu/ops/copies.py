@@ -5,13 +5,12 @@ from typing import Any, SupportsIndex
 
 from cera_wgpu.errors import ShapeError
 from cera_wgpu.formats.indexing import axis_of
-from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.ops import arguments, checks
 from cera_wgpu.ops.launch import device_of, launch
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import copied, map_into
 from cera_wgpu.planning.views import View
-from cera_wgpu.tensor import Operand, Tensor, array
+from cera_wgpu.tensor import Operand, Tensor
 
 
 def concat(tensors: Iterable[Operand], axis: SupportsIndex | None = 0) -> Tensor:
@@ -27,10 +26,9 @@ def concat(tensors: Iterable[Operand], axis: SupportsIndex | None = 0) -> Tensor
         raise ShapeError(
             f"concat needs shapes that differ only in axis {axis}, got {', '.join(map(str, shapes))}"
         )
-    format = I32 if "integer" in kinds and "float" not in kinds else F32
-    if format is I32:
-        values = [array(value, "i32", device=device_of(values)) for value in values]
-    result: Tensor = launch(_plan_concat, values, along, format)
+    format, device = checks.common_format(*kinds), device_of(values)
+    operands = [arguments.operand_for(format, value, device) for value in values]
+    result: Tensor = launch(_plan_concat, operands, along, format)
     return result
 
 

@@ -6,9 +6,10 @@ from typing import Any
 from cera_wgpu.errors import FormatError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.storage import lay_out
-from cera_wgpu.formats.table import F32, I32, lookup
-from cera_wgpu.kernels.functions import Function, overloads
+from cera_wgpu.formats.table import BOOL, F32, I32, lookup
+from cera_wgpu.kernels.functions import TYPES, Function, overloads
 from cera_wgpu.ops import checks, fusion
+from cera_wgpu.ops.arguments import check_exact
 from cera_wgpu.ops.launch import device_of, launch
 from cera_wgpu.ops.take import dequantized
 from cera_wgpu.planning.builder import Builder
@@ -54,7 +55,7 @@ def minimum(a: Operand, b: Operand) -> Tensor:
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
-    """Returns a's elements where the condition is not zero, and b's elsewhere."""
+    """Returns a's elements where the condition is true or not zero, and b's elsewhere."""
     return apply("where", condition, a, b)
 
 
@@ -67,6 +68,10 @@ def apply(name: str, *operands: Operand) -> Tensor:
     function = _overload(name, tuple(map(checks.kind_of, values)))
     shape = checks.broadcast("the shapes", *(value.shape for value in values))
     layout = lay_out(lookup(function.result), shape, device.profile.binding_bytes)
+    if len(overloads(name)) > 1:  # integers have a version of their own, so they are expected to be exact
+        for value, type_name in zip(values, function.arguments):
+            if type_name == "f32":
+                check_exact(value)
     arguments = [_argument(value, type, device) for value, type in zip(values, function.arguments)]
     return fusion.call(device, layout, function, arguments)
 
@@ -82,14 +87,18 @@ def _plan(plan: Builder, *operands: Any) -> View:
 
 @lru_cache(1024)
 def _overload(name: str, kinds: tuple[str, ...]) -> Function:
-    """Integers from the host count as floats, unless they meet an i32 Tensor or the result is i32 anyway."""
+    """Returns the narrowest version of a function that takes operands of these kinds."""
+    widths = [TYPES.index("i32" if kind == "host integer" else kind) for kind in kinds]
     fitting = [
         function
         for function in overloads(name)
-        if all(type == "f32" or kind != "float" for type, kind in zip(function.arguments, kinds, strict=True))
+        if all(TYPES.index(type) >= width for type, width in zip(function.arguments, widths, strict=True))
     ]
-    if "integer" in kinds:
+    if not fitting:
+        raise FormatError(f"{name} takes bool or i32, got a float; compare it to get a bool")
+    if "i32" in kinds or "bool" in kinds:
         return fitting[0]
+    # Host integers count as floats, unless the result's type is the same either way.
     return next(function for function in fitting if function.result == fitting[-1].result)
 
 
@@ -98,7 +107,7 @@ def _argument(value: Any, type: str, device: Device) -> fusion.Argument:
     if isinstance(value, Tensor):
         return value
     if value.shape:
-        return array(value, "i32" if type == "i32" else host.natural_format(value, F32).name, device=device)
+        return array(value, host.float_format(value).name if type == "f32" else type, device=device)
     number: int | float = host.converted(value, lookup(type)).item()
     return number
 
@@ -111,12 +120,14 @@ def astype(tensor: Tensor, dtype: str) -> Tensor:
         )
     if format.quantized:
         raise FormatError(
-            f"astype gives f32, f16, bf16 or i32, got {dtype!r}; quantize makes the other formats"
+            f"astype gives f32, f16, bf16, i32 or bool, got {dtype!r}; quantize makes the other formats"
         )
     if source.quantized:
         return astype(dequantized(tensor), dtype)
-    if format is I32:
-        return apply("to_i32", tensor)
+    if format is I32 and source is BOOL:
+        return tensor.viewed_as(tensor.layout._replace(format=I32))
+    if format.integral:
+        return apply(f"to_{format}", tensor)
     if format is F32:
         return apply("to_f32", tensor)
     with fusion.fusing():

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from cera_wgpu.formats.storage import Layout
-from cera_wgpu.formats.table import I32, Format
+from cera_wgpu.formats.table import Format
 from cera_wgpu.kernels.functions import Call, Expression, Function, version
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
@@ -38,11 +38,11 @@ def fusing() -> Iterator[None]:
 class Deferred(Tensor):
     """A call of a function, which is launched when something first asks for its buffers."""
 
-    __slots__ = ("_arguments", "_function", "_result")
+    __slots__ = ("arguments", "function", "result")
 
     def __init__(self, device: Device, layout: Layout, function: Function, arguments: list[Argument]) -> None:
-        self._device, self.layout, self._function, self._arguments = device, layout, function, arguments
-        self._result: Tensor | None = None
+        self._device, self.layout, self.function, self.arguments = device, layout, function, arguments
+        self.result: Tensor | None = None
 
     @property
     def shards(self) -> tuple[Allocation, ...]:  # type: ignore[override]
@@ -68,10 +68,10 @@ def computed(tensor: Tensor) -> Tensor:
     """Returns the Tensor as an ordinary one, after launching whatever it was waiting for."""
     if not isinstance(tensor, Deferred):
         return tensor
-    if tensor._result is None:
-        tensor._result = _Chain(tensor).launch(tensor.layout.format, tensor.shape)
-        tensor._arguments = []  # their buffers can be used again
-    return tensor._result
+    if tensor.result is None:
+        tensor.result = _Chain(tensor).launch(tensor.layout.format, tensor.shape)
+        tensor.arguments = []  # their buffers can be used again
+    return tensor.result
 
 
 def stored_as(tensor: Tensor, format: Format) -> Tensor:
@@ -87,7 +87,7 @@ class _Chain:
         self.constants: list[int | float] = []
         self.calls: list[tuple[Function, list[tuple[int, int]]]] = []
         self._seen: dict[int, tuple[int, int]] = {}
-        self._device = result._device
+        self._device = result.device
         self._add(result)
 
     def _add(self, value: Argument) -> tuple[int, int]:
@@ -95,9 +95,9 @@ class _Chain:
             self.constants.append(value)
             return 1, len(self.constants) - 1
         if id(value) not in self._seen:
-            if isinstance(value, Deferred) and value._result is None:
-                arguments = list(map(self._argument, value._arguments, value._function.arguments))
-                self.calls.append((value._function, arguments))
+            if isinstance(value, Deferred) and value.result is None:
+                arguments = list(map(self._argument, value.arguments, value.function.arguments))
+                self.calls.append((value.function, arguments))
                 self._seen[id(value)] = 2, len(self.calls) - 1
             else:
                 self.inputs.append(value)
@@ -106,7 +106,7 @@ class _Chain:
 
     def _argument(self, value: Argument, type: str) -> tuple[int, int]:
         name = self._add(value)
-        if type == "f32" and isinstance(value, Tensor) and value.layout.format is I32:
+        if type == "f32" and isinstance(value, Tensor) and value.layout.format.integral:
             self.calls.append((version("to_f32", "i32"), [name]))
             return 2, len(self.calls) - 1
         return name

@@ -15,7 +15,7 @@ import numpy as np
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.storage import Layout, lay_out
-from cera_wgpu.formats.table import F32, Format, lookup
+from cera_wgpu.formats.table import BOOL, F32, Format, lookup
 from cera_wgpu.ops import checks, kernel_types
 from cera_wgpu.ops.launch import device_of
 from cera_wgpu.planning.builder import Builder
@@ -102,6 +102,7 @@ class Kernel:
         scalars = tuple(_scalar(*item) for item in _named("parameters", parameters).items())
         device = device_of(inputs)
         tensors = [x if isinstance(x, Tensor) else array(x, device=device) for x in inputs]
+        tensors = [x.astype("i32") if x.layout.format is BOOL else x for x in tensors]
         layouts = [tensor.layout for tensor in tensors]
         key = (self, outputs, groups, scalars, bool(zeroed), *layouts)
         executor = device.executor
@@ -190,7 +191,7 @@ def _outputs(
         raise ShapeError(f"each of one or more outputs needs a shape and a dtype, got {shape} and {dtype!r}")
     if any(size < 0 for sizes in shapes for size in sizes):
         raise ShapeError(f"a shape has no negative sizes, got {shape}")
-    if any(format.quantized for format in formats):
+    if any(format.quantized or format is BOOL for format in formats):
         raise FormatError(f"an output is f32, f16, bf16 or i32, got {dtype!r}")
     return tuple(zip(formats, shapes))
 

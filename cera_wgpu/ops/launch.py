@@ -8,7 +8,6 @@ from typing import Any
 from cera_wgpu.errors import MixedDevicesError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.storage import Layout, lay_out
-from cera_wgpu.formats.table import F32
 from cera_wgpu.planning import stored
 from cera_wgpu.planning.builder import Builder, Chooser
 from cera_wgpu.planning.views import View
@@ -39,14 +38,14 @@ def device_of(operands: Sequence[object]) -> Device:
     device = None
     for operand in operands:
         if isinstance(operand, Tensor):
-            if device is not None and operand._device is not device:
-                devices = device, operand._device
+            if device is not None and operand.device is not device:
+                devices = device, operand.device
                 raise MixedDevicesError(
                     f"the Tensors are on two devices, {devices[0]} and {devices[1]}; "
                     "copy one with array(tensor, device=...)",
                     devices,
                 )
-            device = operand._device
+            device = operand.device
     return device or default_device()
 
 
@@ -67,9 +66,7 @@ def launch(
             layouts.append(None)
         else:
             values = arrays[len(layouts)] = host.numbers(operand)
-            layouts.append(
-                lay_out(host.natural_format(values, F32), values.shape, device.profile.binding_bytes)
-            )
+            layouts.append(lay_out(host.float_format(values), values.shape, device.profile.binding_bytes))
     key = (planner, options, _forced.get(), *layouts)
     prepared = device.executor.programs.get(key) or _prepare(device, key, planner, layouts, options)
     shards: list[Allocation] = []

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from cera_wgpu.formats import host, transfer
 from cera_wgpu.formats.indexing import viewed
+from cera_wgpu.formats.table import BOOL
 from cera_wgpu.ops.copies import packed
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.ops.take import dequantized
@@ -19,6 +20,8 @@ DECODED_AT_ONCE = 8 << 20  # weights that are floats on the device at one time
 @host.memory()
 def values_of(tensor: Tensor) -> NDArray[Any]:
     format = tensor.layout.format
+    if format is BOOL:
+        return _downloaded(tensor, np.int32).astype(bool)
     if format in host.NUMPY_TYPES:
         return _downloaded(tensor, host.NUMPY_TYPES[format])
     transfer.check_readable(tensor.device.executor, tensor.shards)

@@ -25,8 +25,8 @@ def fusable(plan: Builder, gate: View, up: View) -> bool:
     checks.weights(gate=gate, up=up)
     if gate.shape != up.shape:
         raise ShapeError(f"gate and up must have one shape, got {gate.shape} and {up.shape}")
-    books = len(header(gate.format)) + len(header(up.format))
-    return gate.format.quantized == up.format.quantized and 2 * books <= plan.device.workgroup_bytes
+    codebook_bytes = len(header(gate.format)) + len(header(up.format))
+    return gate.format.quantized == up.format.quantized and 2 * codebook_bytes <= plan.device.workgroup_bytes
 
 
 def plan_gated(plan: Builder, x: View, gate: View, up: View, activation: str, fast: bool) -> View:

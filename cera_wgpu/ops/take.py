@@ -6,28 +6,33 @@ from typing import SupportsIndex
 from cera_wgpu.errors import ShapeError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.indexing import axis_of
-from cera_wgpu.formats.table import F32, I32
+from cera_wgpu.formats.table import BOOL, F32, I32
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.movement import Access, Gather, Take
 from cera_wgpu.ops import checks
-from cera_wgpu.ops.arguments import indices_in
+from cera_wgpu.ops.arguments import check_exact, indices_in, operand_for
 from cera_wgpu.ops.launch import device_of, launch
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import as_f32, contiguous, whole_rows
 from cera_wgpu.planning.views import View, addressing, collapsed, counter, pieces
 from cera_wgpu.tensor import Operand, Tensor
 
-NAN, LOWEST_I32 = 0x7FC00000, 0x80000000  # as bits
+MISSING = {F32: 0x7FC00000, I32: 0x80000000, BOOL: 0}  # the bits of NaN, the lowest i32 and False
 
 
 def take(w: Operand, indices: Operand) -> Tensor:
-    """Returns rows of a matrix, as f32. A host index out of range raises; one in a Tensor gives NaN."""
+    """Returns rows of a matrix, as f32, or as bool if the matrix is.
+
+    An index out of range raises if it comes from the host. In a Tensor, it gives a row of NaN, or of False.
+    """
     w = w if isinstance(w, Tensor) else host.numbers(w)
     if len(w.shape) != 2:
         raise ShapeError(f"take needs a matrix, got shape {w.shape}")
     indices = indices_in(indices, range(w.shape[0]), f"{w.shape[0]} rows", device_of([w, indices]))
+    check_exact(w)
     result: Tensor = launch(_plan_take, (w, indices))
-    return result
+    is_mask = w.layout.format is BOOL if isinstance(w, Tensor) else w.dtype.kind == "b"
+    return result > 0 if is_mask else result
 
 
 def _plan_take(plan: Builder, w: View, indices: View) -> View:
@@ -75,7 +80,7 @@ def take_along_axis(x: Operand, indices: Operand, axis: SupportsIndex | None = -
     """Returns x's elements at `indices` along an axis, as NumPy does. The other axes broadcast.
 
     A negative index counts from the end. One out of range raises if it comes from the host; in a Tensor, it
-    gives NaN, or the lowest i32.
+    gives NaN, the lowest i32, or False.
     """
     values = checks.dense("take_along_axis", x)
     if axis is None:
@@ -83,7 +88,8 @@ def take_along_axis(x: Operand, indices: Operand, axis: SupportsIndex | None = -
     along = axis_of(axis, len(values.shape))
     size = values.shape[along]
     indices = indices_in(indices, range(-size, size), f"an axis of size {size}", device_of([x, indices]))
-    result: Tensor = launch(_plan_gather, (values, indices), along)
+    format = checks.common_format(checks.kind_of(values))
+    result: Tensor = launch(_plan_gather, (operand_for(format, values, indices.device), indices), along)
     return result
 
 
@@ -94,14 +100,10 @@ def _plan_gather(plan: Builder, x: View, indices: View, axis: int) -> View:
         x = as_f32(plan, x)
     start = x.slice(axis, 0, 1)
     shape = checks.broadcast(f"the other axes of {x.shape} and {indices.shape}", start.shape, indices.shape)
-    out, bounds = plan.tensor(I32 if x.format is I32 else F32, shape), x.layout.bounds
+    out, bounds = plan.tensor(x.format if x.format.integral else F32, shape), x.layout.bounds
     views = {"out": out, "indices": indices.broadcast(shape)}
     views["start"] = counter(shape, start.broadcast(shape).strides, x.offset)
-    along = {
-        "length": x.shape[axis],
-        "step": x.strides[axis],
-        "missing": LOWEST_I32 if x.format is I32 else NAN,
-    }
+    along = {"length": x.shape[axis], "step": x.strides[axis], "missing": MISSING[out.format]}
     for piece in pieces(collapsed(views, len(shape))) if out.size else ():
         rank = len(piece["out"].shape)
         kernel = Gather(x=Access(x.format, "repeated"), rank=rank)

@@ -55,9 +55,9 @@ def map_into(plan: Builder, operation: str, out: View, *inputs: View) -> View:
         return filled(plan, out, 0)
     if operation not in ("copy", "convert"):
         return call_into(plan, version(operation, "i32" if out.format is I32 else "f32"), out, inputs)
-    if (inputs[0].format is I32) == (out.format is I32):
+    if inputs[0].format.integral == out.format.integral:
         return evaluate(plan, Expression(), out, inputs)
-    return call_into(plan, version("to_i32" if out.format is I32 else "to_f32"), out, inputs)
+    return call_into(plan, version("to_i32" if out.format.integral else "to_f32"), out, inputs)
 
 
 def call_into(plan: Builder, function: Function, out: View, inputs: Sequence[View]) -> View:
@@ -65,14 +65,14 @@ def call_into(plan: Builder, function: Function, out: View, inputs: Sequence[Vie
     calls: list[Call] = []
     arguments = list(range(len(inputs)))
     for i, (view, type) in enumerate(zip(inputs, function.arguments, strict=True)):
-        if view.format is I32 and type == "f32":
+        if view.format.integral and type == "f32":
             arguments[i] = len(inputs) + len(calls)
             calls.append(Call(version("to_f32", "i32"), (i,)))
     return evaluate(plan, Expression(calls=(*calls, Call(function, tuple(arguments)))), out, inputs)
 
 
 def filled(plan: Builder, out: View, value: float) -> View:
-    type, constant = ("i32", int(value)) if out.format is I32 else ("f32", float(value))
+    type, constant = ("i32", int(value)) if out.format.integral else ("f32", float(value))
     return evaluate(plan, Expression(constants=(type,)), out, (), (constant,))
 
 
@@ -92,14 +92,14 @@ def _copied_rows(plan: Builder, view: View) -> View:
     out, format, k = plan.tensor(view.format, view.shape), view.format, view.shape[-1]
     if not out.size:
         return out
-    book = len(header(format))
-    for slot in out.slots if book else ():
-        words = lay_out(F32, (book // 4,), plan.device.binding_bytes)
+    codebook = len(header(format))
+    for slot in out.slots if codebook else ():
+        words = lay_out(F32, (codebook // 4,), plan.device.binding_bytes)
         target, source = (View(words, (one,), words.shape, words.strides) for one in (slot, view.slot))
         map_into(plan, "copy", target, source)
     rows = {name: v.without_last_axis() for name, v in (("w", view), ("out", out))}
     for piece in pieces(collapsed(rows, len(view.shape) - 1)):
-        rank, start = len(piece["out"].shape), book
+        rank, start = len(piece["out"].shape), codebook
         for plane in format.planes:
             size = k // format.block * plane.size
             parameters = {"tile": tile_bytes(format, k) // 4, "start": start, "unit": plane.unit}

@@ -127,7 +127,7 @@ class View:
             return Operand("blocks", self.format)
         if self.strides[-1] != 1:
             return Operand("columns", self.format)
-        return Operand("aligned" if self.aligned and self.format is not I32 else "rows", self.format)
+        return Operand("aligned" if self.aligned and not self.format.integral else "rows", self.format)
 
 
 Views = dict[str, View]

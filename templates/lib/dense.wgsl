@@ -1,4 +1,4 @@
-{# Loaders of f32, f16, bf16 and i32 tensors. #}
+{# Loaders of tensors that are not quantized. #}
 
 {# NAME_bits(i) is element i as stored, and NAME_at(i) its value. #}
 {% macro scalars(name, format) %}
@@ -19,6 +19,7 @@ fn {{ name }}_at(i: u32) -> f32 {
         "f16": "unpack2x16float(bits).x",
         "bf16": "bitcast<f32>(bits << 16u)",
         "i32": "f32(bitcast<i32>(bits))",
+        "bool": "f32(bits)",
     }[format.name] }};
 }
 {% endmacro %}

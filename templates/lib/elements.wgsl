@@ -1,4 +1,4 @@
-{# Reading and writing f32, f16, bf16 and i32 tensors, four elements at a time. `access` is an Access from
+{# Reading and writing tensors that are not quantized, four elements at a time. `access` is an Access from
    kernels/movement.py. Where its kind is "vector", the four are the aligned vector that holds the first address. #}
 
 {% macro conversions() %}
@@ -30,9 +30,11 @@ fn from_f32(bits: vec4<u32>) -> vec4<f32> { return bitcast<vec4<f32>>(bits); }
 fn to_f32(x: vec4<f32>) -> vec4<u32> { return bitcast<vec4<u32>>(x); }
 fn from_i32(bits: vec4<u32>) -> vec4<i32> { return bitcast<vec4<i32>>(bits); }
 fn to_i32(x: vec4<i32>) -> vec4<u32> { return bitcast<vec4<u32>>(x); }
+fn from_bool(bits: vec4<u32>) -> vec4<i32> { return from_i32(bits); }
+fn to_bool(x: vec4<i32>) -> vec4<u32> { return to_i32(x); }
 {% endmacro %}
 
-{# NAME_bits(at) is the elements as stored, and NAME_values(at) their values: i32 for i32, and else f32. #}
+{# NAME_bits(at) is the elements as stored, and NAME_values(at) their values: i32 for i32 and bool, and else f32. #}
 {% macro reader(name, access) %}
 {% set narrow = access.format.block_bytes == 2 %}
 {% if access.kind == "vector" and narrow %}

@@ -1,8 +1,10 @@
 {# The table of elementwise functions, which kernels/functions.py reads. A row is a function whose name ends in
-   its arguments' types: f for f32 and i for i32.
+   its arguments' types: f for f32, i for i32 and b for bool.
 
    WGSL leaves NaN, the infinities and arguments outside a domain to the device, so those are told by their bits. #}
 {% include "lib/activations.wgsl" %}
+
+alias Bool = i32;  // 0 or 1
 
 // Not a constant expression, which could not be NaN or infinite.
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
@@ -16,6 +18,7 @@ fn or_nan(y: f32, x: f32) -> f32 { return select(y, x, is_nan(x)); }
 
 fn to_f32_f(x: f32) -> f32 { return x; }
 fn to_f32_i(x: i32) -> f32 { return f32(x); }
+fn to_bool_f(x: f32) -> Bool { return i32(magnitude(x) != 0u); }
 fn to_i32_f(x: f32) -> i32 { return select(-2147483647 - 1, i32(x), magnitude(x) < 0x4f000000u); }
 
 fn add_ff(a: f32, b: f32) -> f32 { return a + b; }
@@ -24,6 +27,7 @@ fn subtract_ff(a: f32, b: f32) -> f32 { return a - b; }
 fn subtract_ii(a: i32, b: i32) -> i32 { return a - b; }
 fn multiply_ff(a: f32, b: f32) -> f32 { return a * b; }
 fn multiply_ii(a: i32, b: i32) -> i32 { return a * b; }
+fn multiply_bb(a: Bool, b: Bool) -> Bool { return a & b; }
 fn divide_ff(a: f32, b: f32) -> f32 { return a / b; }
 fn square_f(x: f32) -> f32 { return x * x; }
 fn negative_f(x: f32) -> f32 { return from_bits(bitcast<u32>(x) ^ 0x80000000u); }
@@ -32,19 +36,31 @@ fn abs_f(x: f32) -> f32 { return from_bits(magnitude(x)); }
 fn abs_i(x: i32) -> i32 { return abs(x); }
 fn maximum_ff(a: f32, b: f32) -> f32 { return select(nan(), max(a, b), ordered(a, b)); }
 fn maximum_ii(a: i32, b: i32) -> i32 { return max(a, b); }
+fn maximum_bb(a: Bool, b: Bool) -> Bool { return a | b; }
 fn minimum_ff(a: f32, b: f32) -> f32 { return select(nan(), min(a, b), ordered(a, b)); }
 fn minimum_ii(a: i32, b: i32) -> i32 { return min(a, b); }
+fn minimum_bb(a: Bool, b: Bool) -> Bool { return a & b; }
 
-fn less_ff(a: f32, b: f32) -> i32 { return i32(ordered(a, b) & (a < b)); }
-fn less_ii(a: i32, b: i32) -> i32 { return i32(a < b); }
-fn less_equal_ff(a: f32, b: f32) -> i32 { return i32(ordered(a, b) & (a <= b)); }
-fn less_equal_ii(a: i32, b: i32) -> i32 { return i32(a <= b); }
-fn equal_ff(a: f32, b: f32) -> i32 { return i32(ordered(a, b) & (a == b)); }
-fn equal_ii(a: i32, b: i32) -> i32 { return i32(a == b); }
-fn not_equal_ff(a: f32, b: f32) -> i32 { return 1 - equal_ff(a, b); }
-fn not_equal_ii(a: i32, b: i32) -> i32 { return i32(a != b); }
+fn bitwise_and_ii(a: i32, b: i32) -> i32 { return a & b; }
+fn bitwise_and_bb(a: Bool, b: Bool) -> Bool { return a & b; }
+fn bitwise_or_ii(a: i32, b: i32) -> i32 { return a | b; }
+fn bitwise_or_bb(a: Bool, b: Bool) -> Bool { return a | b; }
+fn bitwise_xor_ii(a: i32, b: i32) -> i32 { return a ^ b; }
+fn bitwise_xor_bb(a: Bool, b: Bool) -> Bool { return a ^ b; }
+fn bitwise_invert_i(x: i32) -> i32 { return ~x; }
+fn bitwise_invert_b(x: Bool) -> Bool { return x ^ 1; }
+
+fn less_ff(a: f32, b: f32) -> Bool { return i32(ordered(a, b) & (a < b)); }
+fn less_ii(a: i32, b: i32) -> Bool { return i32(a < b); }
+fn less_equal_ff(a: f32, b: f32) -> Bool { return i32(ordered(a, b) & (a <= b)); }
+fn less_equal_ii(a: i32, b: i32) -> Bool { return i32(a <= b); }
+fn equal_ff(a: f32, b: f32) -> Bool { return i32(ordered(a, b) & (a == b)); }
+fn equal_ii(a: i32, b: i32) -> Bool { return i32(a == b); }
+fn not_equal_ff(a: f32, b: f32) -> Bool { return 1 - equal_ff(a, b); }
+fn not_equal_ii(a: i32, b: i32) -> Bool { return i32(a != b); }
 fn where_fff(mask: f32, a: f32, b: f32) -> f32 { return select(b, a, magnitude(mask) != 0u); }
 fn where_fii(mask: f32, a: i32, b: i32) -> i32 { return select(b, a, magnitude(mask) != 0u); }
+fn where_fbb(mask: f32, a: Bool, b: Bool) -> Bool { return select(b, a, magnitude(mask) != 0u); }
 
 fn exp_f(x: f32) -> f32 { return or_nan(select(exp(clamp(x, -110.0, 88.73)), infinity(), x > 88.72283), x); }
 

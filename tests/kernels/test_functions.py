@@ -50,7 +50,7 @@ def test_functions_of_two_arguments():
     equal(cw.minimum(x, b), np.minimum(a, b))
     equal(cw.where(x, b, -1), np.where(a, b, -1))
     for compare in COMPARISONS:
-        equal(compare(x, b).numpy(), compare(a, b).astype(np.int32), strict=True)
+        equal(compare(x, b).numpy(), compare(a, b), strict=True)
     equal(cw.array([[-3.0], [7.0]]) ** [0, 1, 3, 4], [[1, -3, -27, 81], [1, 7, 343, 2401]])
 
 

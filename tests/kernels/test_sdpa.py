@@ -40,6 +40,19 @@ def test_masked_nan_stays_out_and_a_row_without_keys_is_zero(precision):
     check(sdpa(Q, k, v, keep, precision=precision), reference(Q, K, V, keep), precision)
 
 
+def test_a_mask_is_read_the_right_way_round():
+    keep = normal(2, 1, 21, 75) > -0.5
+    expected, compiled = reference(Q, K, V, keep), cw.compile(sdpa)
+    both = cw.compile(lambda a, b: sdpa(Q, K, V, cw.minimum(a, b)))
+    check(both(keep, np.ones(75, bool)), expected)
+    masks = [keep, keep * 2, (1 - keep) * -10000, cw.minimum(keep, keep), cw.concat([keep[:1], keep[1:]])]
+    for mask in *masks, cw.where(keep, 0, -10000), cw.where(keep, 1, 0):
+        check(sdpa(Q, K, V, mask), expected)
+        check(compiled(Q, K, V, mask), expected)
+    check(sdpa(Q, K, V, np.zeros(75, int)), reference(Q, K, V))  # as for a batch with no padding
+    assert not sdpa(Q, K, V, np.zeros(75, bool)).numpy().any()
+
+
 def test_a_float_mask_is_added(precision):
     added = 3 * normal(6, 1, 75)
     added[:, :, 70:], added[:, :, :2] = -np.inf, np.finfo(np.float32).min

@@ -1,0 +1,92 @@
+"""What the arguments of a compiled function hold, so that a change to them is noticed."""
+
+import sys
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from types import MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from cera_wgpu.formats import host
+from cera_wgpu.tensor import Tensor
+
+PLAIN = (int, float, complex, str, bytes, np.generic, type(None))
+# Their objects, such as a logger or a KVCache, change in ways that no recording depends on.
+OPAQUE_PACKAGES = sys.stdlib_module_names | {"cera_wgpu"}
+
+
+def is_array(value: object) -> bool:
+    return hasattr(type(value), "__array__") and not isinstance(value, np.generic)
+
+
+class Snapshot:
+    """The contents of a value, through its containers and attributes.
+
+    Two snapshots have the same `state` if they hold equal numbers, text and arrays, and the same Tensors.
+    """
+
+    def __init__(self, value: object) -> None:
+        self.state: list[object] = []
+        self._undo: list[Callable[[], object]] = []
+        self._places: dict[int, int] = {}
+        self._held: list[object] = []  # so that no id is used again
+        waiting = [value]
+        while waiting:
+            waiting += self._visit(waiting.pop())
+
+    def restore(self) -> None:
+        """Puts back what the containers, attributes and NumPy arrays held."""
+        for undo in self._undo:
+            undo()
+
+    def _visit(self, value: Any) -> list[object]:
+        """Adds a value to the state, and returns the values inside it."""
+        if isinstance(value, PLAIN):
+            self.state.append((type(value), repr(value)))
+            return []
+        if id(value) in self._places:
+            self.state.append(self._places[id(value)])
+            return []
+        self._places[id(value)] = len(self.state)
+        self._held.append(value)
+        if is_array(value) and not isinstance(value, Tensor):
+            self._visit_array(value)
+            return []
+        parts = self._parts(value)
+        self.state.append(("id", id(value)) if parts is None else (type(value), len(parts)))
+        return parts or []
+
+    def _visit_array(self, value: Any) -> None:
+        values = value if isinstance(value, np.ndarray) else host.numbers(value)
+        data = values.tobytes()
+        self.state.append((values.dtype, values.shape, data))
+        if values.flags.writeable and not values.dtype.hasobject:
+            self._undo.append(lambda: np.copyto(values, np.ndarray(values.shape, values.dtype, data)))
+
+    def _parts(self, value: Any) -> list[object] | None:
+        """Returns None for an object that counts by its identity."""
+        if isinstance(value, dict):
+            self._undo += value.clear, partial(value.update, dict(value))
+            return [*value, *value.values()]
+        if isinstance(value, list | deque | set):
+            refill = value.update if isinstance(value, set) else value.extend
+            self._undo += value.clear, partial(refill, list(value))
+            return list(value)
+        if isinstance(value, tuple | frozenset):
+            return list(value)
+        if isinstance(value, MethodType):
+            return [value.__func__, value.__self__]
+        if isinstance(value, partial):
+            return [value.func, value.args, value.keywords]
+        opaque = type(value).__module__.partition(".")[0] in OPAQUE_PACKAGES
+        if isinstance(value, type | ModuleType) or (opaque and not isinstance(value, SimpleNamespace)):
+            return None
+        parts: list[object] = [vars(value)] if hasattr(value, "__dict__") else []
+        for base in type(value).__mro__:
+            for name in vars(base) if "__slots__" in vars(base) else ():
+                if isinstance(slot := vars(base)[name], MemberDescriptorType) and hasattr(value, name):
+                    parts.append(getattr(value, name))
+                    self._undo.append(partial(slot.__set__, value, parts[-1]))
+        return parts or None
