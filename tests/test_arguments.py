@@ -68,7 +68,7 @@ def test_any_array_gives_what_a_clean_one_does(kind):
 
 @pytest.mark.parametrize(
     ("value", "dtype"),
-    [(np.float16(2), "f16"), (np.ones(3, ">f2"), "f16"), (2.5, "f32"), ([1, 2], "i32"), ([True], "i32")],
+    [(np.float16(2), "f16"), (np.ones(3, ">f2"), "f16"), (2.5, "f32"), ([1, 2], "i32"), ([True], "bool")],
 )
 def test_the_dtype_of_an_upload(value, dtype):
     t = cw.array(value)
