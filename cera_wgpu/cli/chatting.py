@@ -9,6 +9,7 @@ from typing import Any
 
 from cera_wgpu.cli.showing import say, show
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
+from cera_wgpu.io.text import HOLDS_NULS
 from cera_wgpu.llm.model import Model
 from cera_wgpu.llm.options import Checked
 from cera_wgpu.llm.prompts import ContextError, Prompt
@@ -50,13 +51,16 @@ class Chat:
 
     def _line(self) -> str | None:
         try:
-            return input("> " if self._interactive else "")
+            line = input("> " if self._interactive else "")
         except EOFError:
             return None
         except UnicodeDecodeError as error:
             raise FormatError(
                 f"standard input is not {error.encoding.upper()} text ({error.reason})"
             ) from None
+        if "\0" in line and not self._interactive:
+            raise FormatError(f"standard input {HOLDS_NULS}")
+        return line
 
     def _take(self, line: str) -> None:
         if line.strip() == "/clear":

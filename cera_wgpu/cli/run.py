@@ -55,8 +55,9 @@ def main(args: argparse.Namespace) -> int:
         raise FormatError("--raw continues a text, so it needs --prompt and takes no --system")
     if not once and sys.stdin is None:
         raise FormatError("standard input is closed, so there is nothing to reply to; give --prompt")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model can write what the terminal cannot encode
+    for stream in sys.stdout, sys.stderr:  # on Windows, a redirected one has the locale's code page
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
 
     model = load_model(args)
     chats = bool(model.prompter.needed_tokenizer().chat_template) and not args.raw

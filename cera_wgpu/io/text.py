@@ -6,10 +6,13 @@ from typing import Any
 from cera_wgpu.errors import FormatError
 
 LFS_POINTER = b"version https://git-lfs"
+HOLDS_NULS = "is not UTF-8 text: it holds NUL bytes, as UTF-16 and binary files do"
 
 
 def decoded(data: bytes, subject: object) -> str:
     """Returns UTF-8 as text, without a BOM and with Windows' line ends as newlines."""
+    if b"\0" in data:  # which is valid UTF-8, so UTF-16 without a BOM would pass
+        raise FormatError(f"{subject} {HOLDS_NULS}")
     try:
         return data.decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError as error:

@@ -17,9 +17,8 @@ from cera_wgpu.llm.perplexity import perplexity
 from cera_wgpu.llm.prompts import Prompter
 from cera_wgpu.llm.reply import Generation, Reply
 from cera_wgpu.llm.saving import save_model
-from cera_wgpu.llm.text.chat import chat_parts
+from cera_wgpu.llm.text.chat.prompt import chat_parts
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
-from cera_wgpu.llm.text.turn import Turn
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tuning.report import Report
 
@@ -69,10 +68,12 @@ class Model:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """Returns the ids that a chat sends to the model."""
         tokenizer = self.prompter.needed_tokenizer()
-        return tokenizer.with_bos(tokenizer.encode_parts(chat_parts(tokenizer, messages, tools, variables)))
+        parts = chat_parts(tokenizer, messages, tools, variables, continue_final_message)
+        return tokenizer.with_bos(tokenizer.encode_parts(parts))
 
     def logits(self, ids: Ids) -> NDArray[np.float32]:
         """Returns the next token's logits after each of the ids, as a (len(ids), vocabulary) array."""
@@ -171,16 +172,12 @@ class Model:
         """Returns the assistant's next turn as an iterator of text. `complete` also separates its parts.
 
         The messages have OpenAI's shapes. The options are those of `stream`, and `tools=None`,
-        `tool_choice="auto"` and `variables=None`.
+        `tool_choice="auto"`, `variables=None` and `continue_final_message=False`.
         """
         checked = checked_options(max_tokens, temperature, **options)
         prompt = self.prompter.chat(messages, checked)
-        hidden = self.prompter.needed_tokenizer().control_ids
-        if prompt.grammar or prompt.turn.form or hidden.keys() & prompt.turn.markers():
-            return self._pieces(self.prompter.generation(prompt, checked))
-        # Reasoning that is ordinary text is shown as it is written, with its opening if the prompt had that.
-        opening = f"{prompt.turn.thought.opening}\n" if prompt.turn.thought and prompt.turn.thinking else ""
-        return self._pieces(self.prompter.generation(prompt._replace(turn=Turn()), checked), opening)
+        prompt = prompt.showing_reasoning(self.prompter.needed_tokenizer())
+        return self._pieces(self.prompter.generation(prompt, checked))
 
     def complete(
         self,
@@ -217,9 +214,7 @@ class Model:
             error.add_note(f"This is prompt {index}.")
             raise
 
-    def _pieces(self, generation: Generation, opening: str = "") -> Iterator[str]:
-        if opening:
-            yield opening
+    def _pieces(self, generation: Generation) -> Iterator[str]:
         for update in generation.updates(self.engine):
             if update.text:
                 yield update.text

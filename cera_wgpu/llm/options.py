@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any]
     variables: Mapping[str, Any] | None
+    continue_final_message: bool
 
 
 class UnknownOptionError(FormatError, TypeError):
@@ -45,10 +46,13 @@ class Checked:
     tools: object = None
     tool_choice: object = "auto"
     variables: object = None
+    continue_final_message: object = False
 
     def refuse_chat_options(self) -> None:
         if self.tools or self.variables or self.tool_choice not in ("auto", "none", None):
             raise FormatError("tools, tool_choice and variables need a prompt that is a list of messages")
+        if self.continue_final_message:
+            raise FormatError("continue_final_message needs a prompt that is a list of messages")
 
 
 def checked_options(max_tokens: int | None, temperature: float, **options: Any) -> Checked:

@@ -29,6 +29,12 @@ class Prompt(NamedTuple):
     grammar: Grammar | None  # at its start
     fresh: bool  # the reply is a text of its own, and does not continue a sentence
 
+    def showing_reasoning(self, tokenizer: Tokenizer) -> "Prompt":
+        """Returns a prompt whose reply has its reasoning in `text`, where all of it is plain text."""
+        if self.grammar or self.turn.form or tokenizer.control_ids.keys() & self.turn.markers():
+            return self
+        return self._replace(turn=replace(self.turn, shows_reasoning=True))
+
 
 def id_array(ids: Any, vocabulary: int) -> NDArray[Any]:
     if isinstance(ids, str | bytes):
@@ -76,10 +82,18 @@ class Prompter:
     def chat(self, messages: object, options: Checked, parallel: bool = True) -> Prompt:
         """Without `parallel`, the reply has one tool call at most."""
         tokenizer = self.needed_tokenizer()
-        parts, turn = chat_turn(tokenizer, messages, options.tools, options.tool_choice, options.variables)
+        parts, turn = chat_turn(
+            tokenizer,
+            messages,
+            options.tools,
+            options.tool_choice,
+            options.variables,
+            options.continue_final_message,
+            options.schema,
+        )
         self._refuse_endless(sum(len(part) for part in parts if isinstance(part, str)))
         ids = tokenizer.with_bos(tokenizer.encode_parts(parts))
-        return self._prompt(ids, replace(turn, parallel=parallel), options, True)
+        return self._prompt(ids, replace(turn, parallel=parallel), options, not turn.written)
 
     def generation(
         self, prompt: Prompt, options: Checked, index: int = 0, scores: bool = False
@@ -115,12 +129,15 @@ class Prompter:
     def _prompt(self, ids: list[int], turn: Turn, options: Checked, fresh: bool) -> Prompt:
         if len(ids) > (context := self._engine.context):
             raise ContextError(f"a prompt of {len(ids)} tokens is longer than the context of {context}")
-        if options.schema is None and options.regex is None and not turn.required:
+        if options.schema is None and options.regex is None and not (turn.required or turn.strict):
             return Prompt(ids, turn, None, fresh)
         tokenizer = self.needed_tokenizer()
         source = turn.grammar(tokenizer, options.schema, options.regex)
         assert source is not None
         with self._lock:
             self._grammars = self._grammars or Grammars(tokenizer, self._engine.vocabulary, self._ends)
-        what = "a tool's parameters" if turn.required else "regex" if options.schema is None else "schema"
-        return Prompt(ids, turn, self._grammars.compile(source, what), fresh)
+        what = "regex" if options.regex is not None else "schema"
+        if turn.required or (options.schema is None and options.regex is None):
+            what = "a tool's parameters"
+        written = "" if turn.thinking else turn.written
+        return Prompt(ids, turn, self._grammars.compile(source, what, written), fresh)

@@ -7,9 +7,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from cera_wgpu.llm.generation.engine import Engine
 from cera_wgpu.llm.generation.sequence import Listener, Sequence, Token
-from cera_wgpu.llm.text.calls import ToolCall
-from cera_wgpu.llm.text.parser import Delta
-from cera_wgpu.llm.text.streaming import Detokenizer, Marks
+from cera_wgpu.llm.text.output import CallPiece, ToolCall
+from cera_wgpu.llm.text.reader import Delta, ReplyReader
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer
 from cera_wgpu.llm.text.turn import Turn
 
@@ -42,6 +41,8 @@ class Update(NamedTuple):
     calls: list[ToolCall]
     tokens: list[Token]
     finish: Finish | None  # only in the last update
+    text_tokens: list[Token]  # those that wrote `text`, which may have come in earlier updates
+    call_pieces: list[CallPiece]  # of calls as they are written; `calls` has each again when it is whole
 
 
 class Generation:
@@ -53,16 +54,19 @@ class Generation:
     def __init__(
         self, sequence: Sequence, tokenizer: Tokenizer | None, turn: Turn, stops: tuple[str, ...], strip: bool
     ) -> None:
-        self.sequence, self.prompt, self._parallel = sequence, sequence.ids.copy(), turn.parallel
+        self.sequence, self.prompt = sequence, sequence.ids.copy()
         self.finish: Finish | None = None  # once all of it has been read
-        self._read, self._called, self._text = 0, False, None
+        self._read, self._called, self._reader = 0, False, None
         if tokenizer:
-            marks, ends = Marks(tokenizer, [*stops, *turn.markers()]), sequence.ends
-            detokenizer = partial(Detokenizer, tokenizer, marks, stops, strip, ends)
-            grammar = sequence.constraint
-            self._text = detokenizer(), turn.parser(marks)
-            sequence.renew = lambda: (grammar and grammar.copy(), _listener(detokenizer()) if stops else None)
+            reader = partial(ReplyReader, tokenizer, turn, stops, strip, sequence.ends)
+            self._reader, grammar = reader(), sequence.constraint
+            sequence.renew = lambda: (grammar and grammar.copy(), _listener(reader()) if stops else None)
             sequence.constraint, sequence.listener = sequence.renew()
+
+    @property
+    def stop(self) -> str | None:
+        """The stop string that ended the reply, once that has been read."""
+        return self._reader.stop if self._reader else None
 
     @property
     def has_news(self) -> bool:
@@ -76,16 +80,18 @@ class Generation:
         self._read += len(tokens)
         last = ended not in (None, "error") and self._read == len(sequence.tokens)
         delta = Delta()
-        if self._text:
-            detokenizer, parser = self._text
-            text = "".join([detokenizer.feed(token.id) for token in tokens])
-            delta = parser.feed(text + detokenizer.rest() if last else text, last)
-            if not self._parallel:
-                del delta.calls[0 if self._called else 1 :]
+        if reader := self._reader:
+            for token in tokens:
+                reader.feed(token.id)
+            if last and not self.finish:
+                reader.end(cut=ended != "stop")
+            delta = reader.read()
             self._called |= bool(delta.calls)
         if last:
-            self.finish = "length" if ended != "stop" else "tool_calls" if self._called else "stop"
-        return Update(delta.text, delta.reasoning, delta.calls, tokens, self.finish)
+            stopped = ended == "stop" or self.stop
+            self.finish = "length" if not stopped else "tool_calls" if self._called else "stop"
+        own = [sequence.tokens[number] for number in delta.text_tokens]
+        return Update(delta.text, delta.reasoning, delta.calls, tokens, self.finish, own, delta.call_pieces)
 
     def updates(
         self, engine: Engine, submitted: Callable[[], None] | None = None
@@ -103,7 +109,7 @@ class Generation:
 
     def reply(self) -> Reply:
         """Returns all of a reply that has ended, and of which nothing has been read."""
-        text, reasoning, calls, tokens, finish = self.read()
+        text, reasoning, calls, tokens, finish, *_ = self.read()
         assert finish is not None
         tokens = [token for token in tokens if token.id not in self.sequence.ends]
         scored = self.sequence.sampling.logprobs is not None
@@ -119,9 +125,9 @@ class Generation:
         )
 
 
-def _listener(detokenizer: Detokenizer) -> Listener:
+def _listener(reader: ReplyReader) -> Listener:
     def has_stopped(token: Token) -> bool:
-        detokenizer.feed(token.id)
-        return detokenizer.stopped
+        reader.feed(token.id)
+        return reader.stop is not None
 
     return has_stopped

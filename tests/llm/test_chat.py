@@ -11,9 +11,9 @@ from tiny import CHATML, ID, TOKENIZER_JSON, TOKENS, Tiny
 
 import cera_wgpu as cw
 from cera_wgpu.llm.loading.sources import locate
-from cera_wgpu.llm.text import sandbox
-from cera_wgpu.llm.text.calls import ToolCall
-from cera_wgpu.llm.text.chat import chat_parts, spelled
+from cera_wgpu.llm.text.chat import sandbox
+from cera_wgpu.llm.text.chat.prompt import chat_parts, spelled
+from cera_wgpu.llm.text.output import ToolCall
 from cera_wgpu.llm.text.tokenizers.from_json import json_tokenizer
 
 HI = [{"role": "user", "content": "hi"}]
@@ -103,7 +103,7 @@ def test_messages_as_clients_send_them():
     ]
     call = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}, "id": "call00001"}
     assert json.loads(rendered(tokenizer(template="{{ messages | tojson }}{# tool_calls #}"), messages)) == [
-        {"role": "system", "content": "ab"},
+        {"role": "system", "content": "a\nb"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": "2", "tool_call_id": "call00001"},
         {"role": "assistant", "content": "c"},

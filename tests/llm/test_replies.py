@@ -2,138 +2,31 @@
 
 import json
 import re
-from functools import cache
+from dataclasses import replace
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import TOKENS, VOCABULARY_KEYS
+from speaking import (
+    CALL,
+    FORMS,
+    PARAMETERS,
+    PLACE,
+    TOOLS,
+    allowed,
+    compiled,
+    deltas,
+    matches,
+    parsed,
+    speaker,
+    turn_of,
+    wander,
+)
 
 import cera_wgpu as cw
-from cera_wgpu.llm.checkpoint.settings import Settings
-from cera_wgpu.llm.text.calls import ToolCall
-from cera_wgpu.llm.text.forms import CALL_FORMS
-from cera_wgpu.llm.text.grammar import Grammars
-from cera_wgpu.llm.text.streaming import Detokenizer, Marks
-from cera_wgpu.llm.text.tokenizers.from_gguf import gguf_tokenizer
-from cera_wgpu.llm.text.turn import Turn, chat_turn
-
-HI = [{"role": "user", "content": "hi"}]
-CONTROL = """<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|return|> <|call|> <|tool_call>
-<tool_call|> <|"|> <|channel> <channel|> <|tool_call|> <|tool_call_start|> <|tool_call_end|> [TOOL_CALLS]
-[CALL_ID] [ARGS] [THINK] [/THINK] <|python_tag|>""".split()  # noqa: SIM905
-PLACE = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
-PARAMETERS = {
-    "type": "object",
-    "properties": {
-        "city": {"type": "string"},
-        "days": {"type": "array", "items": {"type": "integer"}},
-        "hot": {"type": "boolean"},
-        "place": {"$ref": "#/$defs/place"},
-        "unit": {"enum": ["1", "2"]},
-    },
-    "required": ["city", "unit"],
-    "additionalProperties": False,
-    "$defs": {"place": PLACE | {"additionalProperties": False}},
-}
-TOOLS = [
-    {"type": "function", "function": {"name": "get-weather", "parameters": PARAMETERS}},
-    {"type": "function", "function": {"name": "now"}},
-]
-CITY = 'Zü "a", b:(c=True)}\n'
-CALL = ToolCall("get-weather", {"city": CITY, "days": [1, 2], "hot": True, "place": {"x": -1}, "unit": "1"})
-ARGUMENTS, WHOLE = (json.dumps(value, ensure_ascii=False) for value in (CALL.arguments, CALL._asdict()))
-QUOTED = json.dumps(CITY, ensure_ascii=False)
-XML = {"city": CITY, "days": "[1, 2]", "hot": "True", "place": '{"x": -1}', "unit": "1"}
-# For each form, what its chat template holds, and CALL as its models write it.
-FORMS = {
-    "gpt-oss": (
-        "<|channel|>",
-        f"<|channel|>commentary to=functions.get-weather <|constrain|>json<|message|>{ARGUMENTS}",
-    ),
-    "Gemma 4": (
-        "<|tool_call>call:",
-        f'<|tool_call>call:get-weather{{city:<|"|>{CITY}<|"|>,days:[1,2],hot:true,place:{{x:-1}},'
-        'unit:<|"|>1<|"|>}<tool_call|>',
-    ),
-    "Qwen3.5": (
-        "<tool_call><parameter=",
-        "<tool_call>\n<function=get-weather>\n"
-        + "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in XML.items())
-        + "</function>\n</tool_call>",
-    ),
-    "JSON in tags": ('<tool_call>{"arguments":', f"<tool_call>\n{WHOLE}\n</tool_call>"),
-    "Granite 3": ("<|tool_call|>", f"<|tool_call|>[{WHOLE}]"),
-    "LFM2": (
-        "List of tools: ",
-        f'<|tool_call_start|>[get-weather(city={QUOTED}, days=[1, 2], hot=True, place={{"x": -1}}, unit="1")]'
-        "<|tool_call_end|>",
-    ),
-    "Mistral": ("[TOOL_CALLS][ARGS]", f"[TOOL_CALLS]get-weather[CALL_ID]abc123XYZ[ARGS]{ARGUMENTS}"),
-    "Mistral Nemo": ("[TOOL_CALLS]tojson", f"[TOOL_CALLS][{WHOLE}]"),
-    "Llama 3": ('"parameters": dictionary', WHOLE.replace("arguments", "parameters")),
-}
-SIZE = len(TOKENS) + len(CONTROL) + 40  # padded
-
-
-@cache
-def speaker(signs="", ending=""):
-    keys = VOCABULARY_KEYS | {
-        "tokenizer.ggml.tokens": TOKENS + CONTROL,
-        "tokenizer.ggml.token_type": VOCABULARY_KEYS["tokenizer.ggml.token_type"] + [3] * len(CONTROL),
-        "tokenizer.chat_template": f"{{# {signs} #}}{{{{ messages[0].content }}}}{ending}",
-    }
-    return gguf_tokenizer(Settings(keys, "test"))
-
-
-@cache
-def grammars():
-    return Grammars(speaker(), SIZE, speaker().ends)
-
-
-def parsed(turn, reply):
-    marks = Marks(speaker(), turn.markers())
-    detokenizer, parser = Detokenizer(speaker(), marks, (), False), turn.parser(marks)
-    ids = speaker().encode(reply) if isinstance(reply, str) else reply
-    deltas = [*(parser.feed(detokenizer.feed(id)) for id in ids), parser.feed("", last=True)]
-    calls = [call for delta in deltas for call in delta.calls]
-    return "".join(d.text for d in deltas), "".join(d.reasoning for d in deltas), calls
-
-
-def turn_of(signs, tools=None, choice="auto", ending=""):
-    return chat_turn(speaker(signs, ending), HI, tools, choice)[1]
-
-
-def compiled(turn, **constraint):
-    return grammars().compile(turn.grammar(speaker(), **constraint), "schema")
-
-
-def allowed(grammar):
-    mask = grammar.mask()
-    assert (mask.dtype, mask.shape) == (np.uint32, (-(-SIZE // 32),))
-    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
-
-
-def matches(grammar, reply):
-    for id in [*speaker().encode(reply), speaker().eos]:
-        if id not in allowed(grammar):
-            return False
-        grammar.accept(id)
-    return True
-
-
-def wander(grammar, seed):
-    """A random reply that the grammar allows. It prefers what ends a value, and so it ends."""
-    rng, ids = np.random.default_rng(seed), []
-    closers = {*b'"]}),\n', *speaker().control}
-    while True:
-        choices = allowed(grammar)
-        weights = np.array([40.0 if id in closers else 1.0 for id in choices])
-        if (id := int(rng.choice(choices, p=weights / weights.sum()))) in speaker().ends:
-            return ids
-        grammar.accept(id)
-        ids.append(id)
+from cera_wgpu.llm.text.output import ToolCall
+from cera_wgpu.llm.text.tools import FORMS as CALL_FORMS
+from cera_wgpu.llm.text.turn import Turn
 
 
 def test_every_form_has_a_case():
@@ -162,8 +55,10 @@ def test_text_before_calls_and_a_call_that_is_broken(name):
     turn = turn_of(signs, TOOLS)
     assert turn.grammar(speaker()) is None
     assert parsed(turn, f"So [a] <b>\n\n{written}\n{written}") == ("So [a] <b>", "", [CALL, CALL])
-    for cut in written[: written.index("Z")], turn.form.opening:
-        assert parsed(turn, f"a{cut}") == (f"a{cut}", "", [])
+    text, _, calls = parsed(turn, "a" + written[: written.index("Zü") + 2], cut=True)
+    assert (calls, re.findall("^a|get-weather|city|Zü", text)) == ([], ["a", "get-weather", "city", "Zü"])
+    assert not re.search(r"<|>|\[[A-Z]", text)
+    assert parsed(turn, f"a{turn.form.opening}") == ("a", "", [])
 
 
 def test_text_that_spells_a_control_token_is_no_marker():
@@ -268,7 +163,7 @@ def test_reasoning_starts_a_reply_or_there_is_none():
 
 
 @settings(max_examples=40)
-@given(st.lists(st.sampled_from(["<", "<think", "<tool_call>", "</tool_call>", "\n", "a", "{", "é", " "])))
+@given(st.lists(st.sampled_from(["<", "<think", "<tool_call> a", "</tool_call>", "\n", "a", "{", "é", " "])))
 def test_what_is_no_call_and_no_reasoning_is_kept(pieces):
     reply = "".join(pieces)
     text, reasoning, calls = parsed(turn_of(FORMS["JSON in tags"][0] + "</think>", TOOLS), reply)
@@ -300,6 +195,54 @@ def test_a_complete_grammar_allows_only_end_tokens():
     assert not set(allowed(other)) & speaker().ends
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "json_schema", "json_schema": {"name": "a", "schema": PLACE}},
+        {"type": "json_schema", "name": "a", "schema": PLACE},
+        {"name": "a", "strict": True, "schema": PLACE},
+        {"properties": PLACE["properties"], "required": ["x"]},
+    ],
+)
+def test_a_schema_as_clients_wrap_it(schema):
+    for reply, fits in ('{"x": 1}', True), ('{"x": "1"}', False), ("1", False):
+        assert matches(compiled(Turn(), schema=schema), reply) == fits
+
+
+@pytest.mark.parametrize(
+    ("signs", "opening", "closing"),
+    [
+        ("</think>", "<think>\n", "\n</think>\n"),
+        ("<channel|>", "<|channel>thought\n", "<channel|>"),
+        (
+            "<|channel|>",
+            "<|channel|>analysis<|message|>",
+            "<|end|><|start|>assistant<|channel|>final<|message|>",
+        ),
+    ],
+)
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning(signs, opening, closing):
+    turn, reply = turn_of(signs), f"{opening}They wrote User: hi.{closing}Hello!\nUser: bye"
+    assert parsed(turn, reply, stops=("User:",)) == ("Hello!\n", "They wrote User: hi.", [])
+    assert parsed(turn, reply, stops=(closing,)) == ("", "They wrote User: hi.", [])
+
+
+@pytest.mark.parametrize("ending", ["", "<think>\n"])
+def test_nor_reasoning_that_is_shown(ending):
+    turn, reply = (
+        replace(turn_of("</think>", ending=ending), shows_reasoning=True),
+        "<think>\na.\n</think>\n\nb",
+    )
+    assert parsed(turn, f"{reply.removeprefix(ending)}.c", stops=(".", "\n")) == (reply, "", [])
+
+
+def test_the_tokens_of_the_answer_are_known():
+    signs, written = FORMS["JSON in tags"]
+    ids = speaker().encode(f"<think>a</think>\nSo é<|im_start|>.\n{written}!END?")
+    found = deltas(turn_of(f"{signs}</think>", TOOLS), ids, stops=("END",))
+    assert speaker().decode(ids[i] for delta in found for i in delta.text_tokens) == "So é.\n!"
+
+
 def test_a_schema_leaves_the_choice_of_calling_a_tool():
     signs, written = FORMS["JSON in tags"]
     for reply, fits in (written, True), ('{"x": 1}', True), ('{"x":1}', True), ("hello", False):
@@ -316,6 +259,8 @@ def test_a_schema_leaves_the_choice_of_calling_a_tool():
         ({"schema": {"$ref": "other.json"}}, "other.json"),
         ({"schema": {"const": {1}}}, "JSON's types"),
         ({"schema": "{}"}, "dict"),
+        ({"schema": {"city": "string"}}, "any JSON"),
+        ({"schema": {"type": "json_schema", "json_schema": {"name": "a"}}}, "any JSON"),
         ({"regex": "(a"}, "unclosed"),
         ({"regex": "a)|(b"}, "unopened"),
         ({"regex": "a\\"}, "escape"),

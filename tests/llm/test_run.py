@@ -84,7 +84,12 @@ def test_documents(command, tmp_path):
 @pytest.mark.parametrize("flags", [(), ("--file=-",)])
 @pytest.mark.parametrize(
     ("typed", "named"),
-    [(None, "closed"), ("a\n".encode("utf-16"), "UTF-8"), ("é\n".encode("cp1252"), "UTF-8")],
+    [
+        (None, "closed"),
+        ("a\n".encode("utf-16"), "UTF-8"),
+        ("é\n".encode("cp1252"), "UTF-8"),
+        ("a\n".encode("utf-16-le"), "NUL"),
+    ],
 )
 def test_standard_input_that_cannot_be_read(command, flags, typed, named):
     status, out, err = command(*flags, typed=typed)
@@ -102,6 +107,12 @@ def test_structure_reasoning_and_scores(command, tmp_path):
     assert out == '{"name": "set", "arguments": {"on": true}}\n'
     _, out, err = command("-pa", "-n2", f"--logit-bias={ID['<think>']}=100", "--logprobs=1")
     assert (out, err[:7], err.count("'<think>' -")) == ("\n", "<think>", 2)
+
+
+def test_a_redirected_reply_is_utf_8_in_any_locale(command, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", file := io.TextIOWrapper(io.BytesIO(), "cp1252", newline=""))
+    assert command("-pa", "--raw", "--regex=日")[0] == 0
+    assert file.buffer.getvalue() == "日\n".encode()
 
 
 def test_without_a_chat_template(command, monkeypatch):

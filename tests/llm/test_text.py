@@ -10,11 +10,12 @@ from tiny import CHATML, ID, TOKENIZER_JSON, TOKENS, VOCABULARY, VOCABULARY_KEYS
 import cera_wgpu as cw
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.loading.sources import locate
-from cera_wgpu.llm.text.streaming import Detokenizer, Marks
+from cera_wgpu.llm.text.reader import ReplyReader
 from cera_wgpu.llm.text.tokenizers.from_gguf import gguf_tokenizer
 from cera_wgpu.llm.text.tokenizers.from_json import configured_ends, json_tokenizer
 from cera_wgpu.llm.text.tokenizers.pretokenizers import PRETOKENIZERS
 from cera_wgpu.llm.text.tokenizers.to_gguf import gguf_vocabulary
+from cera_wgpu.llm.text.turn import Turn
 
 PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), "bc", "ab", "▁a", "▁", "a", "b", "c"]
 SENTENCEPIECE = {
@@ -45,12 +46,12 @@ def from_folder(path, **files):
 
 
 def streamed(reply, stops=(), text=BPE, strip=False):
-    marks = Marks(text, stops)
-    detokenizer, pieces = Detokenizer(text, marks, stops, strip), []
+    reader, pieces = ReplyReader(text, Turn(), tuple(stops), strip), []
     for id in text.encode(reply) if isinstance(reply, str) else reply:
-        if not detokenizer.stopped:
-            pieces.append(detokenizer.feed(id))
-    return [shown for piece in (*pieces, detokenizer.rest()) if (shown := marks.shown(piece))]
+        reader.feed(id)
+        pieces.append(reader.read().text)
+    reader.end()
+    return [piece for piece in (*pieces, reader.read().text) if piece]
 
 
 @pytest.mark.parametrize("form", ["gguf", "folder"])

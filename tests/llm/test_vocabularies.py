@@ -6,7 +6,7 @@ from made import expected_ids, vocabulary_path
 from cera_wgpu.io.gguf import open_gguf
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.loading.sources import locate
-from cera_wgpu.llm.text.chat import chat_parts
+from cera_wgpu.llm.text.chat.prompt import chat_parts
 from cera_wgpu.llm.text.tokenizers.from_gguf import gguf_tokenizer
 from cera_wgpu.llm.text.tokenizers.from_json import json_tokenizer
 

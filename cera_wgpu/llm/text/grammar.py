@@ -11,11 +11,12 @@ from cera_wgpu.errors import FormatError, LimitError
 from cera_wgpu.llm.extras import extra
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer
 
+MOST_ITEMS = 50_000  # ways to go on at one place, of which an optional property takes about four
 _INTERRUPTED = re.compile(r"panic: .*PyErr \{ type: <class 'KeyboardInterrupt'>")
 
 
 class Grammar:
-    """One reply's way through a grammar."""
+    """Tells which tokens may come next in one reply."""
 
     def __init__(self, matcher: Any, size: int, ends: frozenset[int]) -> None:
         self._matcher, self._words, self._ends = matcher, -(-size // 32), ends
@@ -33,6 +34,12 @@ class Grammar:
         if id not in self._ends:
             self._matcher.consume_token(id)
             self._check()
+
+    def after(self, ids: list[int]) -> "Grammar":
+        """Returns the grammar after these tokens if it can start with them, and else as it is."""
+        matcher = self._matcher.deep_copy()
+        fits = matcher.try_consume_tokens(ids) == len(ids)
+        return Grammar(matcher, 32 * self._words, self._ends) if fits else self
 
     def _check(self) -> None:
         if _has_failed(self._matcher):
@@ -52,18 +59,23 @@ class Grammars:
         self._tokenizer = self._library.LLTokenizer(vocabulary, eos_token=sorted(self._ends))
         self._recent = lru_cache(maxsize=16)(partial(_matcher, self._library, self._tokenizer))
 
-    def compile(self, lark: str, what: str) -> Grammar:
-        """Returns the grammar at its start. `what` names the user's argument for an error."""
+    def compile(self, lark: str, what: str, written: str = "") -> Grammar:
+        """Returns the grammar at its start, or after `written` if it can start so.
+
+        `what` names the user's argument for an error.
+        """
         matcher = self._recent(lark).deep_copy()
         if matcher.is_error():
             raise FormatError(f"{what} cannot be enforced: {_cause(matcher)}")
-        return Grammar(matcher, self._size, self._ends)
+        grammar = Grammar(matcher, self._size, self._ends)
+        return grammar.after(self._tokenizer.tokenize_str(written)) if written else grammar
 
 
 def _matcher(library: Any, tokenizer: Any, lark: str) -> Any:
-    matcher = library.LLMatcher(
-        tokenizer, lark, log_level=0, limits=library.LLParserLimits(verbose_errors=False)
+    limits = library.LLParserLimits(
+        max_items_in_row=MOST_ITEMS, step_max_items=20 * MOST_ITEMS, verbose_errors=False
     )
+    matcher = library.LLMatcher(tokenizer, lark, log_level=0, limits=limits)
     if not matcher.is_error():
         matcher.compute_bitmask()  # some limits show only now
     _has_failed(matcher)  # so that an interrupted one is not kept

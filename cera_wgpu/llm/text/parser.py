@@ -1,164 +1,161 @@
 """Separates a reply into its answer, its reasoning and its tool calls, as it arrives."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from cera_wgpu.llm.text.calls import Schemas, ToolCall
-from cera_wgpu.llm.text.forms import CallForm, ThoughtForm
-from cera_wgpu.llm.text.streaming import Marks, unfinished
+from cera_wgpu.llm.text.output import Calls, Output
+from cera_wgpu.llm.text.source import Malformed, Parse, Source
+from cera_wgpu.llm.text.streaming import CUT, END, MARK
+from cera_wgpu.llm.text.tools.gpt_oss import GptOss
+from cera_wgpu.llm.text.turn import Turn
 
-
-@dataclass(slots=True)
-class Delta:
-    """What some tokens add to a reply."""
-
-    text: str = ""
-    reasoning: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
+_NEWLINES = re.compile("\n*")
+_SPARE_BRACKETS = re.compile(r"[\]}]*")
+_AFTER_MENTION = " `'\".,;:)"  # what follows a marker that a sentence only names
 
 
-class Parser:
-    """A state machine. Each state is a method that takes what it can of `_held`, and says whether to go on.
+def parse_reply(turn: Turn, source: Source, output: Output) -> Parse[None]:
+    if isinstance(turn.form, GptOss):
+        inside = ("analysis" if turn.thinking else "final") if turn.continues else ""
+        yield from turn.form.parse_reply(source, output, inside)
+    else:
+        yield from _Parser(turn, source, output).reply()
+    output.answer.close()
+    output.reasoning.close()
 
-    Text that could be the start of a marker is held back, and so is white space that a marker could follow.
-    A call that cannot be read is passed on as text.
-    """
 
-    def __init__(
-        self,
-        marks: Marks,
-        thought: ThoughtForm | None = None,
-        thinking: bool = False,
-        form: CallForm | None = None,
-        schemas: Schemas | None = None,
-    ) -> None:
-        """`thinking` says that the prompt has opened the reasoning already."""
-        self._marks, self._form, self._schemas = marks, form, schemas or {}
-        self._think = marks.marked(thought.opening + thought.label) if thought else ""
-        self._unthink = marks.marked(thought.closing) if thought else ""
-        self._call, self._uncall = map(marks.marked, (form.opening, form.closing) if form else ("", ""))
-        self._openings = [self._call, *map(marks.marked, form.aliases)] if form and form.aliases else []
-        self._state: Callable[[], bool] = self._thought_start if thinking else self._start
-        self._held, self._delta, self._last = "", Delta(), False
+class _Parser:
+    """For the families whose markers stand between the parts of a reply."""
 
-    def feed(self, text: str, last: bool = False) -> Delta:
-        """Returns what is certain now. After the last text, nothing is held back."""
-        self._held, self._delta, self._last = self._held + text, Delta(), last
-        while self._held and self._state():
-            pass
-        return self._delta
+    def __init__(self, turn: Turn, source: Source, output: Output) -> None:
+        self._turn, self._source, self._output, self._form = turn, source, output, turn.form
+        self._think, self._unthink, self._label, anywhere = turn.reasoning or ("", "", "", False)
+        self._later_thoughts = (self._think, self._unthink) if anywhere else ()
+        form = turn.form
+        self._openings = tuple(filter(None, (form.opening, *form.aliases, form.bare))) if form else ()
+        self._closings: tuple[str, ...] = ()  # which are markup once a call has begun
 
-    def _go(self, state: Callable[[], bool]) -> bool:
-        self._state = state
+    def reply(self) -> Parse[None]:
+        source, answer = self._source, self._output.answer
+        if self._think and (self._turn.thinking or not self._turn.written):
+            yield from (self._shown_reasoning() if self._turn.shows_reasoning else self._first_reasoning())
+        while found := (
+            yield from source.until(answer.write, *self._openings, *self._later_thoughts, *self._closings)
+        ):
+            if found in self._openings:
+                yield from self._call_in_answer(found)
+                continue
+            yield from source.take(found)
+            if found == self._think:
+                yield from self._reasoning()
+            answer.pause((yield from source.run(_NEWLINES)))
+
+    def _first_reasoning(self) -> Parse[None]:
+        source, turn = self._source, self._turn
+        if turn.thinking and turn.written:
+            yield from self._reasoning(begun=True)
+        else:
+            blanks = yield from source.run(_NEWLINES)
+            if (yield from source.take(self._think)) or turn.thinking:
+                yield from self._reasoning()
+            elif not (yield from source.take(self._unthink)):
+                self._output.answer.write(blanks)
+                return
+        yield from source.run(_NEWLINES)
+
+    def _shown_reasoning(self) -> Parse[None]:
+        """Passes the reasoning on just as it is written, with its markers."""
+        source, write = self._source, self._output.reasoning.write
+        blanks = yield from source.run(_NEWLINES)
+        if not (self._turn.thinking or (yield from source.sees(self._think))):
+            self._output.answer.write(blanks)
+            return
+        write(blanks)
+        yield from source.until(write, self._unthink)
+        write((yield from source.take(self._unthink)))
+        write((yield from source.run(_NEWLINES)))
+
+    def _reasoning(self, begun: bool = False) -> Parse[None]:
+        """Reads through the closing marker. Models also end their reasoning by just making a call."""
+        source, reasoning = self._source, self._output.reasoning
+        if not begun:
+            if self._label:
+                yield from source.take(self._think)
+                yield from source.take(self._label)
+            yield from source.run(_NEWLINES)
+        while found := (yield from source.until(reasoning.write, self._unthink, *self._openings)):
+            if found == self._unthink:
+                yield from source.take(found)
+                reasoning.pause()
+                return
+            if (yield from self._calls_in_reasoning(found)):
+                return
+
+    def _calls_in_reasoning(self, opening: str) -> Parse[bool]:
+        """A call counts unless an answer follows, which shows that the model only thought of it.
+
+        Returns whether the reasoning is over.
+        """
+        source, reasoning, start = self._source, self._output.reasoning, self._source.position
+        calls, words = Calls(source, self._output.calls.tools), list[str]()
+        while opening in self._openings:
+            at, count = source.position, len(calls.whole)
+            yield from self._call(opening, calls)
+            if not calls.whole:
+                reasoning.write(source.since(start))
+                return False
+            if len(calls.whole) == count:
+                words.append(source.since(at))
+            opening = yield from source.until(words.append, self._unthink, *self._openings)
+        thought = source.since(start)
+        yield from source.take(self._unthink)
+        yield from source.run(_NEWLINES)
+        after, rest = (yield from source.peek()), "".join(words).strip()
+        if after == END or (after == CUT and not rest):
+            for call in calls.whole:
+                self._output.calls.add(call)
+            reasoning.pause()
+            reasoning.write(rest)
+        else:
+            reasoning.write(source.marks.spelled(thought))
+            reasoning.pause()
         return True
 
-    def _until(self, marker: str, blanks: str = "\n") -> tuple[str, bool]:
-        """Takes the text before a marker, without the blanks just before it, and says whether it came."""
-        if marker and marker in self._held:
-            before, _, self._held = self._held.partition(marker)
-            return self._marks.shown(before.rstrip(blanks)), True
-        ready = self._held
-        if marker and not self._last:
-            ready = ready[: unfinished(ready, marker)].rstrip(blanks)
-        self._held = self._held[len(ready) :]
-        return self._marks.shown(ready), False
-
-    def _place(self, marker: str) -> int:
-        """Returns where a marker starts, or could start."""
-        return self._held.find(marker) if marker in self._held else unfinished(self._held, marker)
-
-    def _start(self) -> bool:
-        begun = self._held.lstrip("\n")
-        if self._think and begun.startswith(self._think):
-            self._held = begun.removeprefix(self._think)
-            return self._go(self._thought_start)
-        if self._think and self._think.startswith(begun) and not self._last:
-            return False
-        return self._go(self._answer_start)
-
-    def _thought_start(self) -> bool:
-        self._held = self._held.lstrip("\n")
-        return bool(self._held) and self._go(self._thought)
-
-    def _thought(self) -> bool:
-        text, closed = self._until(self._unthink)
-        self._delta.reasoning += text
-        return closed and self._go(self._after_thought)
-
-    def _after_thought(self) -> bool:
-        self._held = self._held.lstrip("\n")
-        return bool(self._held) and self._go(self._answer_start)
-
-    def _answer_start(self) -> bool:
-        if self._form and not self._call:
-            if not (begun := self._held.lstrip()) and not self._last:
-                return False
-            if begun.startswith("{"):
-                return self._go(self._in_call)
-        return self._go(self._answer)
-
-    def _answer(self) -> bool:
-        if self._openings:
-            self._call = min(self._openings, key=self._place)
-        text, opened = self._until(self._call)
-        self._delta.text += text
-        if opened:
-            self._held = self._call + self._held
-        return opened and self._go(self._in_call)
-
-    def _in_call(self) -> bool:
-        end = self._uncall or self._call
-        held = self._held.removeprefix(self._call)
-        body, found, rest = held.partition(end) if end else (held, "", "")
-        if not found and not self._last:
-            return False
-        self._held = rest if self._uncall else found + rest
-        return self._go(self._after_call if self._read(body, self._uncall if found else "") else self._answer)
-
-    def _after_call(self) -> bool:
-        self._held = self._held.lstrip()
-        return bool(self._held) and self._go(self._answer)
-
-    def _read(self, body: str, closing: str) -> bool:
-        assert self._form is not None
+    def _call(self, opening: str, calls: Calls) -> Parse[bool]:
+        """Reads from an opening through the closing marker, and says whether that was well formed."""
+        source, form, start = self._source, self._form, self._source.position
+        assert form is not None
+        if opening != form.bare:
+            yield from source.take(opening)
         try:
-            calls = self._form.read(self._marks.spelled(body), self._schemas)
-        except (ValueError, RecursionError):
-            calls = []
-        self._delta.calls += calls
-        if not calls:
-            self._delta.text += self._marks.spelled(self._call + body + closing)
-        return bool(calls)
-
-
-class HarmonyParser(Parser):
-    """gpt-oss's reply is messages: a header, `<|message|>`, a content and `<|end|>`."""
-
-    def _start(self) -> bool:
-        self._message, self._end = map(self._marks.marked, ("<|message|>", "<|end|>"))
-        header, found, rest = self._held.partition(self._message)
-        if not found:
+            yield from form.parse(source, calls)
+        except Malformed:
+            source.advance(source.position == start)
             return False
-        if re.search(r"\bto=", header):
-            return self._go(self._in_call)
-        self._held = rest
-        return self._go(self._thought if "analysis" in header else self._answer)
+        yield from source.run(_SPARE_BRACKETS)
+        if form.closing:
+            yield from source.run()
+            yield from source.take(form.closing)
+        return True
 
-    def _thought(self) -> bool:
-        text, closed = self._until(self._end, "")
-        self._delta.reasoning += text
-        return closed and self._go(self._start)
-
-    def _answer(self) -> bool:
-        text, closed = self._until(self._end, "")
-        self._delta.text += text
-        return closed and self._go(self._start)
-
-    def _in_call(self) -> bool:
-        body, found, rest = self._held.partition(self._end)
-        if not found and not self._last:
-            return False
-        self._held = rest
-        self._read(body, "")
-        return self._go(self._start)
+    def _call_in_answer(self, opening: str) -> Parse[None]:
+        """The words of a malformed call go to the answer, without its markup."""
+        source, form, (answer, _, calls) = self._source, self._form, self._output
+        assert form is not None
+        start, begun = source.position, calls.begun
+        body = start if opening == form.bare else start + len(source.marks.marked(opening))
+        if (yield from self._call(opening, calls)):
+            self._closings = (form.closing, *form.inner)
+            end = source.position
+            yield from source.run()
+            answer.pause("\n" if source.position > end or form.closing else "")
+            return
+        following = source.since(body)[:1] or (yield from source.peek())
+        if calls.begun == begun and (opening == form.bare or following in _AFTER_MENTION):
+            answer.write(source.since(start))
+            return
+        yield from source.until(len, form.closing, form.opening, *form.aliases)
+        markup = [*map(re.escape, form.markers()), f"[{MARK}]", *filter(None, [form.markup])]
+        answer.pause()
+        answer.write(source.since(max(body, calls.ended_at)), re.compile("|".join(markup)))
+        yield from source.take(form.closing)
+        answer.pause()

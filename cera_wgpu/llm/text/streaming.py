@@ -1,10 +1,17 @@
 """Token ids to pieces of text that can be shown at once."""
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from cera_wgpu.errors import FormatError
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
+
+# Decoded text never holds a lone surrogate, so these can stand for what is not text.
+MARK = "\ud800-\udfff"  # all of them, for a character class
+STRAY = "\udc00-\udffd"  # control tokens that are no marker
+CUT = "\udffe"  # the reply was cut short here
+END = "\udfff"  # the model ended its reply here
+_MOST_MARKS = 0x3FE
 
 
 def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -17,85 +24,85 @@ def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:
 
 
 class Marks:
-    """Stands one character for each control token that a stop string or a parser looks for.
+    """Gives each control token one character, so that text which spells the token is not taken for it."""
 
-    They are lone surrogates, which no decoded text holds, so text that spells a token is never taken for it.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, texts: Iterable[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, texts: Iterable[str], strays: bool = False) -> None:
+        """The tokens in `texts` get marks. With `strays` all others do too, for a call's strings to keep."""
         joined = "\0".join(texts)
-        tokens = (
-            sorted(filter(joined.__contains__, tokenizer.control_ids), key=len, reverse=True)
-            if joined
-            else []
-        )
-        self._marks = {token: chr(0xD800 + i) for i, token in enumerate(tokens[:0x800])}
+        found = filter(joined.__contains__, tokenizer.control_ids) if joined else ()
+        tokens = sorted(found, key=len, reverse=True)[:_MOST_MARKS]
+        self._tokenizer, self._strays = tokenizer, 0 if strays else _MOST_MARKS
+        self._marks = {token: chr(0xD800 + i) for i, token in enumerate(tokens)}
         self._spellings = {ord(mark): token for token, mark in self._marks.items()}
-        self._hidden = dict.fromkeys(self._spellings)
-        self.by_id = {tokenizer.control_ids[token]: mark for token, mark in self._marks.items()}
+        self._by_id = {tokenizer.control_ids[token]: mark for token, mark in self._marks.items()}
+        self._marked: dict[str, str] = {}
+
+    def of(self, id: int, is_end: bool) -> str:
+        """Returns a control token's mark, or "" if it has none."""
+        if id not in self._by_id and self._strays < _MOST_MARKS and not is_end:
+            self._by_id[id] = chr(code := 0xDC00 + self._strays)
+            self._spellings[code] = self._tokenizer.tokens.get(id, "")
+            self._strays += 1
+        return self._by_id.get(id, "")
 
     def marked(self, text: str) -> str:
-        for token, mark in self._marks.items():
-            text = text.replace(token, mark)
-        return text
+        """Returns a marker or a stop string with its control tokens as marks."""
+        if text not in self._marked:
+            marked = text
+            for token, mark in self._marks.items():
+                marked = marked.replace(token, mark)
+            self._marked[text] = marked
+        return self._marked[text]
 
     def spelled(self, text: str) -> str:
         return text.translate(self._spellings)
 
-    def shown(self, text: str) -> str:
-        return text.translate(self._hidden) if self._hidden else text
-
 
 class Detokenizer:
-    """Gives each token's whole characters, up to the first stop string.
-
-    An ending that could grow into a stop string is held back. The start of a character that was cut off is
-    never given.
-    """
+    """Gives each token's whole characters. The start of a character that was cut off is never given."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        marks: Marks,
-        stops: Sequence[str],
-        strip: bool,
-        ends: frozenset[int] = frozenset(),
+        self, tokenizer: Tokenizer, marks: Marks, strip: bool, ends: frozenset[int] = frozenset()
     ) -> None:
         """`strip` drops the space that SentencePiece puts before a text. The `ends` give no text."""
-        self._ends = ends
-        self._tokenizer, self._marks, self._strip = tokenizer, marks, strip
-        self._stops = {*stops, *map(marks.marked, stops)}
+        self._tokenizer, self._marks, self._strip, self._ends = tokenizer, marks, strip, ends
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self._held = ""
-        self.stopped = False
+
+    def is_text(self, id: int) -> bool:
+        return id not in self._tokenizer.control and id not in self._ends
 
     def feed(self, id: int) -> str:
-        if self.stopped:
-            return ""
-        if id in self._tokenizer.control or id in self._ends:
-            text = self._marks.by_id.get(id, "")
-        else:
-            piece = self._tokenizer.piece(id)
-            text, self._strip = self._decode(piece.removeprefix(b" ") if self._strip else piece), False
-        if not self._stops:
-            return text
-        text = self._held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self._held, self.stopped = "", True
-            return text[: min(found)]
-        ready = min(unfinished(text, stop) for stop in self._stops)
-        self._held = text[ready:]
-        return text[:ready]
-
-    def rest(self) -> str:
-        """Returns what was held back, once no token follows."""
-        text, self._held = self._held, ""
+        if not self.is_text(id):
+            return self._marks.of(id, is_end=id in self._ends)
+        piece = self._tokenizer.piece(id)
+        text, self._strip = self._decode(piece.removeprefix(b" ") if self._strip else piece), False
         return text
 
 
-def unfinished(text: str, marker: str) -> int:
+class StopFilter:
+    """Passes text on up to the first stop string, and holds back an ending that could grow into one."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._stops, self._held = set(stops), ""
+        self.found: str | None = None
+
+    def feed(self, text: str, last: bool = False) -> str:
+        if self.found:
+            return ""
+        if not self._stops:
+            return text
+        text = self._held + text
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            at, self.found = min(found)
+            return text[:at]
+        ready = len(text) if last else min(unfinished(text, stop) for stop in self._stops)
+        self._held = text[ready:]
+        return text[:ready]
+
+
+def unfinished(text: str, marker: str, start: int = 0) -> int:
     """Returns where an ending of the text starts that could grow into the marker, or else its length."""
-    at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
+    at = text.find(marker[0], max(len(text) - len(marker) + 1, start))
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)
     return len(text) if at < 0 else at

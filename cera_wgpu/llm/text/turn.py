@@ -1,85 +1,108 @@
-"""The assistant's turn: its prompt, the grammar that its reply keeps to, and the parser that reads it."""
+"""The assistant's turn: its prompt, what its reply can hold, and the grammar that the reply keeps to."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.llm.text.chat import chat_parts, spelled, template_of
-from cera_wgpu.llm.text.forms import HARMONY, CallForm, ThoughtForm, call_form, find_call_form, thought_form
-from cera_wgpu.llm.text.lark import Lark
-from cera_wgpu.llm.text.messages import checked_tools, chosen_tools, parameters
-from cera_wgpu.llm.text.parser import HarmonyParser, Parser
-from cera_wgpu.llm.text.streaming import Marks
+from cera_wgpu.llm.text.chat.messages import checked_messages
+from cera_wgpu.llm.text.chat.prompt import chat_parts, final_text, spelled, template_of
+from cera_wgpu.llm.text.lark import ANY_TEXT, Lark, enforceable
+from cera_wgpu.llm.text.reasoning import ReasoningForm, reasoning_form
+from cera_wgpu.llm.text.schemas import Schema, answer_schema
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
+from cera_wgpu.llm.text.tools import find_form, needed_form
+from cera_wgpu.llm.text.tools.definitions import checked_tools, chosen_tools, is_strict, parameters
+from cera_wgpu.llm.text.tools.form import ToolForm
+from cera_wgpu.llm.text.tools.gpt_oss import GptOss
 
 
 @dataclass(frozen=True)
 class Turn:
-    """The forms that a reply can take. The default is plain text."""
+    """What a reply can hold. The default is plain text."""
 
-    thought: ThoughtForm | None = None
+    reasoning: ReasoningForm | None = None
     thinking: bool = False  # the prompt has opened the reasoning
-    form: CallForm | None = None
-    tools: Mapping[str, Mapping[str, Any]] | None = None  # the schemas of their arguments
+    may_think: bool = True  # the prompt has not closed it
+    shows_reasoning: bool = False  # it is given as text, with its markers
+    continues: bool = False  # the reply goes on with the last message
+    written: str = ""  # what that message has so far, of its answer or its open reasoning
+    form: ToolForm | None = None
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # the schemas of their arguments
     required: tuple[str, ...] = ()  # the tools of which one must be called
+    strict: tuple[str, ...] = ()  # the tools whose calls must fit their schemas
     parallel: bool = True  # a reply can have more than one call
 
     def markers(self) -> list[str]:
-        calls = (
-            (self.form.opening, self.form.closing, *self.form.inner, *self.form.aliases) if self.form else ()
-        )
-        return [*(self.thought or ()), *calls]
-
-    def parser(self, marks: Marks) -> Parser:
-        kind = HarmonyParser if self.form is HARMONY else Parser
-        return kind(marks, self.thought, self.thinking, self.form, self.tools)
+        thought = [self.reasoning.opening, self.reasoning.closing] if self.reasoning else []
+        return [*thought, *(self.form.markers() if self.form else ())]
 
     def grammar(self, tokenizer: Tokenizer, schema: object = None, regex: object = None) -> str | None:
         """Returns the source of the reply's grammar, or None if it is free. Reasoning always is."""
         if schema is not None and regex is not None:
             raise FormatError("give a schema or a regex, not both")
-        if not isinstance(schema, Mapping | None):
-            raise FormatError(f"schema must be a JSON Schema as a dict, got {schema!r:.80}")
         if not isinstance(regex, str | None):
             raise FormatError(f"regex must be a string, got {regex!r:.80}")
-        if schema is None and regex is None and not self.required:
-            return None
         lark = Lark(tokenizer.control_ids)
         try:
-            options = [self._calls(lark, self.required or tuple(self.tools))] if self.tools else []
-            if not self.required:
-                answer = lark.json(schema) if regex is None else lark.regex(regex)
-                options.append(f"{self._header(lark, 'final')} {answer}")
+            if self.required:
+                start = f"{self._reasoning(lark)} {self._calls(lark, self.required)}"
+            elif regex is not None:
+                start = self._answer_or_calls(lark, lark.regex(regex))
+            elif schema is not None:
+                start = self._answer_or_calls(lark, lark.answer(answer_schema(schema)))
+            elif self.strict:
+                start = self._text_and_calls(lark, tokenizer)
+            else:
+                return None
         except RecursionError:
             raise FormatError("the schema is nested too deeply") from None
-        return checked_text(lark.source(f"{self._reasoning(lark)} {lark.either(options)}"))
-
-    def _header(self, lark: Lark, channel: str) -> str:
-        if self.form is not HARMONY:
-            return ""
-        return f'{lark.marker("<|channel|>")} "{channel}" {lark.marker("<|message|>")}'
+        return checked_text(lark.source(start))
 
     def _reasoning(self, lark: Lark) -> str:
-        if self.form is HARMONY:
-            next_message = f'{lark.marker("<|start|>")} "assistant"'
-            return f"({self._header(lark, 'analysis')} {lark.through('<|end|>')} {next_message})?"
-        if self.thought is None:
+        if isinstance(self.form, GptOss):
+            rest = self.form.rest_of_message(lark)
+            return rest if self.continues else f"({self.form.header(lark, 'analysis')} {rest})?"
+        if self.reasoning is None or not self.may_think:
             return ""
-        rest = f'{lark.through(self.thought.closing)} ("\\n" | "\\n\\n")?'
-        opening = f"{lark.marker(self.thought.opening)} {lark.text(self.thought.label)}"
+        rest = f'{lark.through(self.reasoning.closing)} ("\\n" | "\\n\\n")?'
+        opening = f"{lark.marker(self.reasoning.opening)} {lark.text(self.reasoning.label)}"
         return rest if self.thinking else f"({opening} {rest})?"
 
     def _calls(self, lark: Lark, names: tuple[str, ...]) -> str:
-        form, tools = self.form, self.tools
-        assert form is not None and tools is not None
-        body = lark.either(form.grammar(lark, name, tools[name]) for name in names)
-        call = lark.rule(f"{lark.marker(form.opening)} {body} {lark.marker(form.closing)}")
-        return (
-            f"{call} ({lark.text(form.between)} {call})*"
-            if form.between is not None and self.parallel
-            else call
-        )
+        assert self.form is not None
+        schemas = {name: enforceable(self.tools[name]) for name in names}
+        return self.form.required_calls(lark, schemas, self.parallel)
+
+    def _answer_or_calls(self, lark: Lark, answer: str) -> str:
+        if self.continues and not self.thinking:
+            return answer
+        header = self.form.header(lark, "final") if isinstance(self.form, GptOss) else ""
+        calls = [self._calls(lark, tuple(self.tools))] if self.tools else []
+        return f"{self._reasoning(lark)} {lark.either([*calls, f'{header} {answer}'])}"
+
+    def _text_and_calls(self, lark: Lark, tokenizer: Tokenizer) -> str:
+        """Leaves the model free until it starts a call. A tool that is not strict takes any arguments."""
+        assert self.form is not None
+        schemas = {
+            name: enforceable(schema) if name in self.strict else {"type": "object"}
+            for name, schema in self.tools.items()
+        }
+        if isinstance(form := self.form, GptOss):
+            rest = form.rest_of_message(lark)
+            spoken = lark.either(form.header(lark, each) for each in ("analysis", "commentary", "final"))
+            last = f"({form.required_calls(lark, schemas, False)} | {spoken} {ANY_TEXT})"
+            messages = f"({spoken} {rest})* {last}"
+            return f"{ANY_TEXT} | {rest} {messages}" if self.continues else messages
+        others = [m for m in (*self.markers()[:2], "<|python_tag|>") if m not in self.form.markers()]
+        allowed = [lark.through(marker) for marker in others if marker in tokenizer.control_ids]
+        return f"{lark.either([*self.form.text_then_call(lark, schemas), *allowed])}* {ANY_TEXT}"
+
+
+def _instruction(schema: object) -> str:
+    """A model that is not told to answer in JSON would rather repeat its call than write that."""
+    shown = json.dumps(answer_schema(schema), ensure_ascii=False, default=str)
+    return f"When you need no more tools, give your final answer as JSON that fits this schema: {shown}"
 
 
 def chat_turn(
@@ -88,19 +111,37 @@ def chat_turn(
     tools: object = None,
     tool_choice: object = "auto",
     variables: object = None,
+    continue_final_message: object = False,
+    schema: object = None,
 ) -> tuple[list[str | int], Turn]:
-    """Returns a chat's prompt as `chat_parts` does, and the forms of the assistant's reply."""
+    """Returns a chat's prompt as `chat_parts` does, and what the assistant's reply can hold."""
     offered = checked_tools(tools)
     required = tuple(tool["function"]["name"] for tool in chosen_tools(offered, tool_choice))
     offered = [] if tool_choice == "none" else offered
     template = template_of(tokenizer, bool(offered))
-    form = call_form(template) if offered else HARMONY if find_call_form(template) is HARMONY else None
-    parts = chat_parts(tokenizer, messages, offered, variables)
+    form = needed_form(template) if offered else find_form(template)
+    instruction = _instruction(schema) if offered and not required and schema is not None else ""
+    parts = chat_parts(tokenizer, messages, offered, variables, continue_final_message, instruction)
 
-    thought, thinking = thought_form(template), False
-    if thought:
+    reasoning, thinking, may_think, written = reasoning_form(template), False, True, ""
+    if continue_final_message:
+        key, written = final_text(checked_messages(messages)[-1])
+        thinking = key != "content"
+    if reasoning and written:
+        thinking |= written.rfind(reasoning.opening) > written.rfind(reasoning.closing)
+        may_think = thinking
+    elif reasoning:
         ending = spelled(tokenizer, parts[-3:]).rstrip()
-        thinking = ending.endswith(thought.opening + thought.label)
-        thought = None if ending.endswith(thought.closing) else thought
-    schemas = {tool["function"]["name"]: parameters(tool) for tool in offered}
-    return parts, Turn(thought, thinking, form, schemas, required)
+        thinking = ending.endswith(reasoning.opening + reasoning.label)
+        may_think = not ending.endswith(reasoning.closing)
+    return parts, Turn(
+        reasoning=reasoning,
+        thinking=thinking,
+        may_think=may_think,
+        continues=bool(continue_final_message),
+        written=written,
+        form=form if offered or isinstance(form, GptOss) else None,
+        tools={tool["function"]["name"]: parameters(tool) for tool in offered},
+        required=required,
+        strict=tuple(tool["function"]["name"] for tool in offered if is_strict(tool)),
+    )

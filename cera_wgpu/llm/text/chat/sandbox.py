@@ -1,4 +1,8 @@
-"""Runs a chat template, which is a program from a model's file, with limits on its time and memory."""
+"""Runs a chat template, which is a program from a model's file, with limits on its time and memory.
+
+It uses Jinja, as transformers does. minijinja has limits built in, but renders some real templates
+differently and fails on others, such as Qwen3-Coder's.
+"""
 
 import json
 import re
@@ -43,6 +47,14 @@ UNUSED_FILTERS = ("urlize", "wordwrap", "pprint", "striptags")  # whose time and
 _WIDE_FIELD = re.compile(r"%(\([^%]*?\))?[-+ #0-9.]*(\*|\d{4})|:[^{}:]*(\{|\d{4})")
 
 
+class TemplateFailure(FormatError):
+    """A template raised an error within its limits, so it may work with other variables."""
+
+
+class _OverLimit(TemplateError):
+    pass
+
+
 class Budget:
     """What one rendering may still use. Templates that copy the conversation for each message fit."""
 
@@ -73,19 +85,19 @@ class Budget:
 
     def allow(self, size: float) -> None:
         if size > self.largest:
-            raise TemplateError(f"it makes a value of more than {self.largest} characters")
+            raise _OverLimit(f"it makes a value of more than {self.largest} characters")
 
     def charge(self, value: Any) -> Any:
         self.allow(size := 0 if isinstance(value, range) else self.size(value))
         self._left -= size + ITEM_SIZE
         if self._left < 0:
-            raise TemplateError("it makes far more text than the messages explain")
+            raise _OverLimit("it makes far more text than the messages explain")
         return self.step(value)
 
     def step(self, value: Any) -> Any:
         self._steps += 1
         if self._steps % 16 == 0 and time.thread_time() > self._deadline:
-            raise TemplateError(f"it runs for more than {self._seconds:.1f} s")
+            raise _OverLimit(f"it runs for more than {self._seconds:.1f} s")
         return value
 
     def foresee(self, name: str, subject: Any, arguments: list[Any]) -> None:
@@ -94,7 +106,7 @@ class Budget:
         if name in WIDENING:
             width = max((abs(a) if isinstance(a, int) else self.size(a) for a in arguments), default=0)
             if width > LARGEST_WIDTH:
-                raise TemplateError(f"it calls {name} with a width of more than {LARGEST_WIDTH}")
+                raise _OverLimit(f"it calls {name} with a width of more than {LARGEST_WIDTH}")
             self.allow(size + width * len(re.findall("[\t\n-\r\x1c-\x1e\x85\u2028\u2029]", str(subject))))
         elif name == "replace" and len(arguments) > 1:
             self.allow(size + str(subject).count(str(arguments[0])) * self.size(arguments[1]))
@@ -104,7 +116,7 @@ class Budget:
             self.allow(size * given)
         elif name in ("format", "format_map"):
             if _WIDE_FIELD.search(text := str(subject)):
-                raise TemplateError("it formats a field whose width is huge or computed")
+                raise _OverLimit("it formats a field whose width is huge or computed")
             self.allow((text.count("%") + text.count("{")) * (given + 1000))
 
 
@@ -145,7 +157,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > LARGEST_INTEGER_BITS:
-                raise TemplateError(f"it makes a number of more than {LARGEST_INTEGER_BITS} bits")
+                raise _OverLimit(f"it makes a number of more than {LARGEST_INTEGER_BITS} bits")
         elif operator == "*" and (isinstance(left, int) or isinstance(right, int)):
             budget.allow(budget.size(right) * left if isinstance(left, int) else budget.size(left) * right)
         elif operator == "%":
@@ -160,7 +172,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             if name == "join" and arguments:
                 arguments = (_joined(subject, arguments[0]), *arguments[1:])
         elif name == "fromkeys":
-            raise TemplateError("it calls fromkeys")
+            raise _OverLimit("it calls fromkeys")
         elif hasattr(function, "depth0") and arguments:  # the next level of a recursive loop
             arguments = (map(budget.step, arguments[0]), *arguments[1:])
         return budget.charge(super().call(context, function, *arguments, **options))
@@ -235,7 +247,7 @@ def _to_json(
 def _compiled(source: str) -> Template:
     """Returns the template with the settings and the names that transformers gives one."""
     if len(source) > LONGEST_TEMPLATE:
-        raise TemplateError(f"it has more than {LONGEST_TEMPLATE} characters")
+        raise _OverLimit(f"it has more than {LONGEST_TEMPLATE} characters")
     sandbox = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loopcontrols, _GenerationTag]
     )
@@ -263,8 +275,9 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     try:
         return _compiled(source).render(variables)
     except Exception as error:  # a template is a program, and can raise anything
-        raise FormatError(
-            f"the model's chat template failed: {type(error).__name__}: {error!s:.500}"
-        ) from None
+        if isinstance(error, _OverLimit):
+            raise FormatError(f"the model's chat template failed: {error}") from None
+        cause = f"{type(error).__name__}: {error!s:.500}"
+        raise TemplateFailure(f"the model's chat template failed: {cause}") from None
     finally:
         _budget.reset(token)

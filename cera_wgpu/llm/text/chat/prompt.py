@@ -7,17 +7,19 @@ The tokens that are still whole in the result are the template's, and then the g
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 from cera_wgpu.errors import FormatError
 from cera_wgpu.io.text import LFS_POINTER
-from cera_wgpu.llm.text.calls import ToolCall
-from cera_wgpu.llm.text.forms import find_call_form
-from cera_wgpu.llm.text.messages import Message, Tool, checked_messages, checked_tools
-from cera_wgpu.llm.text.sandbox import render
+from cera_wgpu.llm.text.chat import adapting
+from cera_wgpu.llm.text.chat.messages import Message, checked_messages
+from cera_wgpu.llm.text.chat.sandbox import TemplateFailure, render
+from cera_wgpu.llm.text.output import ToolCall
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
+from cera_wgpu.llm.text.tools import find_form
+from cera_wgpu.llm.text.tools.definitions import checked_tools
 
 ROLES = {"system", "developer", "user", "assistant", "tool"}
 OWN_WORDS = ROLES | {"messages", "tools", "role", "content", "tool_calls", "function", "name", "arguments"}
@@ -37,35 +39,47 @@ def template_of(tokenizer: Tokenizer, has_tools: bool) -> str:
 
 
 def chat_parts(
-    tokenizer: Tokenizer, messages: object, tools: object = None, variables: object = None
+    tokenizer: Tokenizer,
+    messages: object,
+    tools: object = None,
+    variables: object = None,
+    continue_final_message: object = False,
+    instruction: str = "",
 ) -> list[str | int]:
-    """Returns the prompt for the assistant's next turn, as texts and the ids of control tokens."""
+    """Returns the prompt for the assistant's turn, as texts and the ids of control tokens.
+
+    `instruction` is added to the system message.
+    """
     turns, offered = checked_messages(messages), checked_tools(tools)
     template = template_of(tokenizer, bool(offered))
-    # The templates of gpt-oss and Hermes fail without the keys that OpenAI lets one omit.
-    if "+ tool.description" in template:
-        offered = list(map(_in_full, offered))
+    if (form := find_form(template)) and form.short_ids:
+        adapting.shorten_ids(turns)
+    if "tool_calls[0]" in template and not re.search(r"\bin \S*tool_calls", template):
+        turns = adapting.one_call_each(turns)
+    if instruction:
+        turns = adapting.with_instruction(turns, instruction)
     given = _checked_variables(variables) | {"messages": turns, "tools": offered or None}
     guard = _unused_guard(template, given)
     starts, controls = _patterns(tokenizer, template)
+    given = _guarded(given, lambda text: starts.sub(rf"\g<0>{guard}", text))
 
-    def guarded(value: Any, depth: int = 0) -> Any:
-        if depth > DEEPEST:
-            raise FormatError(f"messages, tools and variables can be nested {DEEPEST} deep at most")
-        if isinstance(value, str):
-            return value if value in OWN_WORDS else starts.sub(rf"\g<0>{guard}", value)
-        if isinstance(value, Mapping):
-            return {guarded(key): guarded(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [guarded(item, depth + 1) for item in value]
-        if value is None or isinstance(value, int | float):
-            return value
-        raise FormatError(f"messages, tools and variables hold JSON's types, not a {type(value).__name__}")
-
-    given = guarded(given)
-    given["messages"] = [_for_template(message, template, guard) for message in given["messages"]]
-    defaults = {"add_generation_prompt": True, "documents": None, **tokenizer.named_tokens}
-    text = checked_text(render(template, defaults | given)).replace(json.dumps(guard)[1:-1], guard)
+    place = f"{guard}here{guard}"  # no message holds it, so it shows where the template puts a text
+    if not isinstance(continue_final_message, bool | None):
+        raise FormatError(f"continue_final_message is True or False, got {continue_final_message!r:.80}")
+    if continue_final_message:
+        last = given["messages"][-1]
+        key, text = final_text(last)
+        last[key] = f"{text}{place} "
+        given["add_generation_prompt"] = False
+    given = {"add_generation_prompt": True, "documents": None, **tokenizer.named_tokens, **given}
+    text = _rendered(template, given, guard)
+    if continue_final_message:
+        text, found, after = text.rpartition(place)
+        if not found:
+            raise FormatError("the last message cannot be continued: the chat template leaves it out")
+        text = text if after.startswith(" ") else text.rstrip()  # the template trims messages
+    elif form and given["add_generation_prompt"]:
+        text = form.mend_prompt(text)
 
     parts: list[str | int] = [""]
     pieces = controls.split(text)
@@ -82,10 +96,62 @@ def spelled(tokenizer: Tokenizer, parts: Sequence[str | int]) -> str:
     return "".join(part if isinstance(part, str) else tokenizer.tokens[part] for part in parts)
 
 
-def _in_full(tool: Tool) -> Tool:
-    function = tool["function"]
-    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    return {**tool, "function": {**function, **{k: function.get(k) or v for k, v in defaults.items()}}}
+def final_text(message: Message) -> tuple[str, str]:
+    """Returns the key and the text that a reply continues: the content, or reasoning with no content yet."""
+    if message["role"] != "assistant" or "tool_calls" in message:
+        raise FormatError("continue_final_message needs a last message from the assistant, with no calls")
+    keys = (key for key in ("content", "reasoning_content", "reasoning") if message.get(key))
+    key = next(keys, "content")
+    return key, checked_text(message[key])
+
+
+def _guarded(value: Any, guard: Callable[[str], str], depth: int = 0) -> Any:
+    if depth > DEEPEST:
+        raise FormatError(f"messages, tools and variables can be nested {DEEPEST} deep at most")
+    if isinstance(value, str):
+        return value if value in OWN_WORDS else guard(value)
+    if isinstance(value, Mapping):
+        return {_guarded(key, guard): _guarded(item, guard, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_guarded(item, guard, depth + 1) for item in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    raise FormatError(f"messages, tools and variables hold JSON's types, not a {type(value).__name__}")
+
+
+def _rendered(template: str, variables: dict[str, Any], guard: str) -> str:
+    """Renders the first layout of the system messages in which the template takes them and loses none."""
+
+    def run(messages: list[Message]) -> str:
+        given = variables | {"messages": [_for_template(dict(m), template, guard) for m in messages]}
+        try:
+            text = render(template, given)
+        except TemplateFailure:
+            if not given["tools"]:
+                raise
+            text = render(template, given | {"tools": list(map(adapting.in_full, given["tools"]))})
+        return checked_text(text).replace(json.dumps(guard)[1:-1], guard)
+
+    def keeps_system(messages: list[Message], text: str) -> bool:
+        system = [i for i, message in enumerate(messages) if adapting.is_system(message)]
+        if not system or (system == [0] and messages[0]["content"].strip() in text):
+            return True
+        # The same words can be elsewhere, and a template can rewrite them, so labels show what it keeps.
+        labels = {i: f"{guard}{i}{guard}" for i in system}
+        labelled = run([{**m, "content": labels[i]} if i in labels else m for i, m in enumerate(messages)])
+        return set(re.findall(f"{guard}[0-9]+{guard}", labelled)) >= set(labels.values())
+
+    texts, failures = [], []
+    for messages in adapting.system_layouts(variables["messages"]):
+        try:
+            texts.append(run(messages))
+            if keeps_system(messages, texts[-1]):
+                return texts[-1]
+        except TemplateFailure as failure:
+            failures.append(failure)
+    if not texts:
+        raise failures[0]
+    return texts[0]
 
 
 def _checked_variables(variables: object) -> dict[str, Any]:
@@ -137,10 +203,9 @@ def _for_template(message: Message, template: str, guard: str) -> Message:
         message.setdefault("reasoning_content", thought)
         if ".thinking" in template and not (message["content"] and "tool_calls" in message):
             message.setdefault("thinking", thought)
-    form = find_call_form(template)
     if "tool_calls" in message and "tool_calls" not in template:
-        if form is None or form.write is None:
+        form = find_form(template)
+        if not (written := form and form.write([ToolCall(**c["function"]) for c in message["tool_calls"]])):
             raise FormatError("a message has tool_calls, which this model's chat template would leave out")
-        written = form.write([ToolCall(**call["function"]) for call in message["tool_calls"]])
-        message["content"] += form.opening + written + form.closing
+        message["content"] += written
     return message

@@ -1,4 +1,4 @@
-"""Messages and tools in OpenAI's shapes, checked and put as chat templates expect them."""
+"""Messages in OpenAI's shapes, checked and put as chat templates expect them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,10 +6,8 @@ from itertools import count
 from typing import Any, TypeAlias
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.llm.text.calls import resolved
 
 Message: TypeAlias = dict[str, Any]
-Tool: TypeAlias = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": ...}}
 
 
 def checked_messages(messages: object) -> list[Message]:
@@ -23,7 +21,8 @@ def checked_messages(messages: object) -> list[Message]:
         if "tool_calls" in message:
             waiting = [call.setdefault("id", f"call{next(numbers):05}") for call in message["tool_calls"]]
         elif message["role"] == "tool" and waiting:
-            message.setdefault("tool_call_id", waiting.pop(0))
+            id = message.setdefault("tool_call_id", waiting[0])
+            waiting.pop(waiting.index(id) if id in waiting else 0)
     return checked
 
 
@@ -35,6 +34,8 @@ def _message(given: object) -> Message:
     # Templates ask whether a key is there, and clients send every key, with null for those that are not.
     message = {key: value for key, value in given.items() if value is not None}
     message["content"] = _text(message.get("content", ""))
+    if "tool_call_id" in message:
+        message["tool_call_id"] = str(message["tool_call_id"])
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise FormatError(f"tool_calls must be a list, got {calls!r:.80}")
@@ -50,13 +51,13 @@ def _text(content: object) -> str:
     texts = []
     for part in content:
         match part:
-            case {"type": "text", "text": str(text)}:
+            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
             case {"type": str(kind)} if kind != "text":
                 raise FormatError(f"a content part of type {kind!r:.80} is not supported, only text")
             case _:
                 raise FormatError(f'a content part is {{"type": "text", "text": ...}}, got {part!r:.80}')
-    return "".join(texts)
+    return "\n".join(texts)
 
 
 def _call(given: Any) -> dict[str, Any]:
@@ -74,52 +75,5 @@ def _call(given: Any) -> dict[str, Any]:
         ) from None
     if not isinstance(arguments, Mapping):
         raise FormatError(f"a tool call's arguments are a JSON object, got {arguments!r:.80}")
-    id = {"id": call["id"]} if call.get("id") is not None else {}
+    id = {"id": str(call["id"])} if call.get("id") is not None else {}
     return {**id, "type": "function", "function": {"name": function["name"], "arguments": dict(arguments)}}
-
-
-def checked_tools(tools: object) -> list[Tool]:
-    if tools is None:
-        return []
-    if not isinstance(tools, list | tuple):
-        raise FormatError(f"tools must be a list, got {tools!r:.80}")
-    names = set()
-    for tool in tools:
-        match tool:
-            case {"type": "function", "function": {"name": str(name)} as function} if name:
-                if not isinstance(function.get("parameters"), Mapping | None):
-                    raise FormatError(
-                        f"the parameters of the tool {name!r:.80} must be a JSON Schema, as a dict"
-                    )
-            case _:
-                shape = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
-                raise FormatError(f"each of the tools is {shape}, got {tool!r:.80}")
-        if name in names:
-            raise FormatError(f"two tools have the name {name!r:.80}")
-        names.add(name)
-    return list(tools)
-
-
-def chosen_tools(tools: list[Tool], choice: object) -> list[Tool]:
-    """Returns the tools of which one must be called, so none for "auto" and "none"."""
-    match choice:
-        case "auto" | "none" | None:
-            return []
-        case "required":
-            chosen = tools
-        case {"type": "function", "function": {"name": str(name)}}:
-            chosen = [tool for tool in tools if tool["function"]["name"] == name]
-        case _:
-            named = '{"type": "function", "function": {"name": ...}}'
-            raise FormatError(f'tool_choice is "auto", "none", "required" or {named}, got {choice!r:.80}')
-    if not chosen:
-        raise FormatError(f"tool_choice is {choice!r:.120}, but there is no such tool in tools")
-    return chosen
-
-
-def parameters(tool: Tool) -> dict[str, Any]:
-    """Returns the schema of a tool's arguments. A tool that states none takes none."""
-    schema = {"type": "object", **(tool["function"].get("parameters") or {"additionalProperties": False})}
-    if target := resolved(schema, schema):  # a recursive schema is only a reference to its own definition
-        return {key: value for key, value in schema.items() if key != "$ref"} | dict(target)
-    return schema

@@ -1,0 +1,62 @@
+"""What a form of tool call has to say about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from cera_wgpu.llm.text.lark import Lark
+from cera_wgpu.llm.text.output import Calls, ToolCall
+from cera_wgpu.llm.text.schemas import Schema
+from cera_wgpu.llm.text.source import Parse, Source
+
+
+class ToolForm(ABC):
+    """How one family of models writes a call: `opening`, a body, and `closing`."""
+
+    name: str
+    opening = ""
+    closing = ""  # empty if the body shows where it ends
+    aliases: tuple[str, ...] = ()  # openings that models write though their template asks for another
+    bare = ""  # how a body starts, if that makes a call even without an opening
+    inner: tuple[str, ...] = ()  # markers inside a body
+    markup = ""  # a regular expression for the rest of a body's markup, to take out of a malformed call
+    between: str | None = None  # two calls, if a grammar is to allow more than one in a reply
+    short_ids = False  # the ids of calls must be nine letters or digits
+
+    @abstractmethod
+    def recognizes(self, template: str) -> bool:
+        """Says whether a model with this chat template writes this form."""
+
+    @abstractmethod
+    def parse(self, source: Source, calls: Calls) -> Parse[None]:
+        """Reads a body into `calls`, or raises Malformed."""
+
+    @abstractmethod
+    def constrain(self, lark: Lark, name: str, schema: Schema) -> str:
+        """Returns the grammar of a body that calls this tool with arguments that fit the schema."""
+
+    def write(self, calls: list[ToolCall]) -> str | None:
+        """Returns calls as the model writes them, if the family's templates leave that to the caller."""
+        return None
+
+    def mend_prompt(self, prompt: str) -> str:
+        """Corrects a known fault in what the family's templates write."""
+        return prompt
+
+    def markers(self) -> list[str]:
+        return [marker for marker in (self.opening, self.closing, *self.aliases, *self.inner) if marker]
+
+    def required_calls(self, lark: Lark, tools: Mapping[str, Schema], parallel: bool) -> str:
+        """Returns the grammar of a reply that is nothing but calls."""
+        call = lark.rule(f"{lark.marker(self.opening)} {self._rest(lark, tools)}")
+        return (
+            f"{call} ({lark.text(self.between)} {call})*" if parallel and self.between is not None else call
+        )
+
+    def text_then_call(self, lark: Lark, tools: Mapping[str, Schema]) -> list[str]:
+        """Returns grammars of any text and then a call, one for each way in which a call can start."""
+        rest = self._rest(lark, tools)
+        return [f"{lark.through(opening)} {rest}" for opening in (self.opening, *self.aliases)]
+
+    def _rest(self, lark: Lark, tools: Mapping[str, Schema]) -> str:
+        body = lark.either(self.constrain(lark, name, schema) for name, schema in tools.items())
+        return f"{body} {lark.marker(self.closing)}"
