@@ -131,3 +131,11 @@ def test_a_tensor_of_an_unsupported_dtype_raises_only_when_it_is_asked_for(tmp_p
     assert (sorted(loaded), "w" in loaded, loaded["scale"].tolist()) == (["scale", "w"], True, [2])
     with pytest.raises(cw.FormatError, match="tensor 'w' has dtype 'F8_E4M3'"):
         loaded["w"]
+
+
+def test_floats_keep_their_digits(tmp_path):
+    kept = {"time": 1700000030.5, "times": [1, 1700000030.5], "nested": [[0.5], [1e-50]], "third": 1 / 3}
+    usual = {"eps": 0.1, "llama.attention.scale": 1 / 3}  # llama.cpp takes only f32 for its keys
+    cw.save_gguf(tmp_path / "a.gguf", {}, kept | usual)
+    expected = kept | {key: float(np.float32(value)) for key, value in usual.items()}
+    assert cw.load_gguf(tmp_path / "a.gguf").metadata == expected

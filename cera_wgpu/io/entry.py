@@ -1,6 +1,6 @@
 """The tensors of a file, not yet uploaded."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -19,6 +19,8 @@ from cera_wgpu.tensor import Tensor, streamed
 
 @dataclass(frozen=True)
 class Entry:
+    """A tensor whose format and shape are known, and whose bytes are read when they are needed."""
+
     format: Format
     shape: tuple[int, ...]
     read: Reader  # GGML's bytes between two offsets
@@ -32,10 +34,11 @@ class Entry:
 
 
 class Entries(Mapping[str, Entry]):
-    """Each is made when it is asked for, so one of an unsupported type is listed, and raises only then."""
+    """A file's tensors by name. One of an unsupported type is listed, and raises when it is asked for."""
 
-    def __init__(self, path: Path, makers: Mapping[str, Callable[[], Entry]]) -> None:
-        self._path, self._makers = path, makers
+    def __init__(self, paths: Sequence[Path], makers: Mapping[str, Callable[[], Entry]]) -> None:
+        self.paths = paths  # of the file's parts
+        self._path, self._makers = paths[0], makers
 
     def __getitem__(self, name: str) -> Entry:
         if name not in self._makers:
@@ -58,7 +61,7 @@ class Entries(Mapping[str, Entry]):
 
 
 def converting(stored: np.dtype[Any], shape: tuple[int, ...], read: Reader) -> Entry:
-    """Numbers of a type that no Tensor has, as what `array` makes of them."""
+    """Returns numbers of a type that no Tensor has, converted as `array` converts them."""
     format = host.natural_format(np.empty(0, stored))
 
     def converted(start: int, stop: int) -> Bytes:
@@ -66,3 +69,10 @@ def converting(stored: np.dtype[Any], shape: tuple[int, ...], read: Reader) -> E
         return host.converted(read(first, last).view(stored), format).view(np.uint8)
 
     return Entry(format, shape, converted)
+
+
+def mxfp4_codes(pairs: Bytes) -> Bytes:
+    """Reorders (n, 16) bytes of 4-bit codes: each holds two neighbours, and in GGML two that are 16 apart."""
+    low, high, codes = pairs[:, :8], pairs[:, 8:], np.empty_like(pairs)
+    codes[:, 0::2], codes[:, 1::2] = low & 15 | high << 4, low >> 4 | high & 240
+    return codes

@@ -23,25 +23,25 @@ class Tensors(Mapping[str, Tensor]):
 
     def __init__(self, metadata: dict[str, Any], entries: Mapping[str, Entry], device: Device | None) -> None:
         self.metadata = metadata
-        self._entries, self._device = entries, device
+        self.entries, self._device = entries, device
         self._alive: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 
     def __getitem__(self, name: str) -> Tensor:
         if (tensor := self._alive.get(name)) is None:
-            tensor = self._alive[name] = self._entries[name].upload(self._device)
+            tensor = self._alive[name] = self.entries[name].upload(self._device)
         return tensor
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self.entries
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self.entries)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.entries)
 
     def __repr__(self) -> str:
-        return repr(self._entries)
+        return repr(self.entries)
 
 
 def load_gguf(path: str | os.PathLike[str], *, device: Device | None = None) -> Tensors:
@@ -52,8 +52,8 @@ def load_gguf(path: str | os.PathLike[str], *, device: Device | None = None) -> 
     return Tensors(*open_gguf(path), None if device is None else resolve_device(device))
 
 
-def open_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Mapping[str, Entry]]:
-    """The metadata, and the tensors as they lie in the file."""
+def open_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Entries]:
+    """Returns the metadata, and the tensors as they lie in the file."""
     try:
         # Links stay unresolved: in Hugging Face's cache, only they have the names of a file's parts.
         absolute = Path(os.path.expanduser(os.fsdecode(path))).absolute()
@@ -74,11 +74,13 @@ def _entries(parts: list[File]) -> Entries:
         for name in part.tensors:
             if (first := files.setdefault(name, part)) is not part:
                 raise FormatError(f"{part.path}: tensor {name!r:.80} is also in {first.path.name}")
-    return Entries(parts[0].path, {name: partial(file.entry, name) for name, file in files.items()})
+    return Entries(
+        [part.path for part in parts], {name: partial(file.entry, name) for name, file in files.items()}
+    )
 
 
 def _place(file: File) -> tuple[int, int]:
-    """Which part a file is, counting from 1, and of how many."""
+    """Returns which part a file is, counting from 1, and of how many."""
     index, count = file.metadata.get("split.no", 0), file.metadata.get("split.count", 1)
     # llama-gguf-split leaves a count of 0 in a file that it has merged.
     if type(index) is not int or type(count) is not int or not 0 <= index < (count or 1):

@@ -14,13 +14,14 @@ from gguf import GGMLQuantizationType
 
 from cera_wgpu.errors import FormatError
 from cera_wgpu.formats.layout import Bytes
-from cera_wgpu.formats.table import BY_GGML_ID
-from cera_wgpu.io.entry import Entry, converting
+from cera_wgpu.formats.table import BY_GGML_ID, FORMATS
+from cera_wgpu.io.entry import Entry, converting, mxfp4_codes
 from cera_wgpu.io.gguf_header import TensorInfo, parse
 
 MOST_ELEMENTS = 1 << 48
 
 _CONVERTED = {24: "<i1", 25: "<i2", 27: "<i8", 28: "<f8"}  # GGML's I8, I16, I64 and F64
+_OLLAMA_MXFP4 = 4  # a retired type's id, which Ollama's first gpt-oss files use
 _TYPE_NAMES = {kind.value: f" ({kind.name})" for kind in GGMLQuantizationType}
 
 
@@ -35,7 +36,7 @@ def _blamed_on(subject: object) -> Iterator[None]:
 
 
 class File:
-    """Only the header is mapped, and only while it is parsed.
+    """A GGUF file's header, and a way to read its tensors. Only the header is mapped, while it is parsed.
 
     Tensors are read piece by piece: mapped pages would count as the process's memory, and would kill it with
     SIGBUS if the file shrank. Each read opens the file anew, so threads and forks share no position.
@@ -77,7 +78,14 @@ class File:
         def read(start: int, stop: int) -> Bytes:
             return self._read(info.offset + start, stop - start)
 
-        if info.ggml_id in BY_GGML_ID:
+        def read_reordered(start: int, stop: int) -> Bytes:
+            blocks = read(start, stop).reshape(-1, FORMATS["mxfp4"].block_bytes)
+            blocks[:, 1:] = mxfp4_codes(blocks[:, 1:])
+            return blocks.reshape(-1)
+
+        if info.ggml_id == _OLLAMA_MXFP4 and self.metadata.get("general.architecture") == "gptoss":
+            entry = Entry(FORMATS["mxfp4"], info.shape, read_reordered)
+        elif info.ggml_id in BY_GGML_ID:
             entry = Entry(BY_GGML_ID[info.ggml_id], info.shape, read)
         elif info.ggml_id in _CONVERTED:
             entry = converting(np.dtype(_CONVERTED[info.ggml_id]), info.shape, read)
@@ -97,7 +105,7 @@ class File:
 
 
 def _least_bytes(info: TensorInfo) -> int:
-    """A tensor's size in the file. Of an unknown type, only its first byte is certain."""
+    """Returns a tensor's size in the file, or 1 if its type is unknown."""
     if prod(size or 1 for size in info.shape) > MOST_ELEMENTS:
         raise FormatError(f"shape {info.shape} is too large; the file is corrupt")
     if info.ggml_id in BY_GGML_ID:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUFValueType, GGUFWriter
+from gguf import MODEL_ARCH_NAMES, GGUFValueType, GGUFWriter
 
 from cera_wgpu.errors import FormatError, LimitError
 from cera_wgpu.formats import host
@@ -23,6 +23,8 @@ from cera_wgpu.tensor import Operand, Tensor
 
 BLOCKS_AT_ONCE = 1 << 14  # times 16 for the formats whose block is one value
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")  # would call the one file a part of several
+# llama.cpp refuses a float of any type but f32 under these.
+_F32_PREFIXES = ("tokenizer.", "general.sampling.", "adapter.", *(f"{n}." for n in MODEL_ARCH_NAMES.values()))
 
 
 def save_gguf(
@@ -41,7 +43,7 @@ def save_gguf(
     for key, value in (metadata or {}).items():
         if key not in _SPLIT_KEYS:
             _add_metadata(writer, _name("a metadata key", key), value)
-    source = tensors._entries if isinstance(tensors, Tensors) else tensors  # which need no device
+    source = tensors.entries if isinstance(tensors, Tensors) else tensors  # which need no device
     entries = {_name("a tensor's name", name): _entry(name, value) for name, value in source.items()}
     for name, entry in entries.items():
         # Any dtype but uint8 makes the writer take the shape as it is.
@@ -66,6 +68,10 @@ def save_gguf(
 class _Writer(GGUFWriter):
     """Also takes what gguf's writer refuses or would cut to 32 bits: empty lists, and those within lists."""
 
+    def check(self, value: Any, kind: GGUFValueType) -> None:
+        """Raises now what writing the value would raise later."""
+        self._pack_val(value, kind, True)
+
     def _pack_val(self, val: Any, vtype: GGUFValueType, add_vtype: bool, sub_type: Any = None) -> bytes:
         if vtype == GGUFValueType.ARRAY:
             sub_type, val = _element_type(val), val.tolist() if isinstance(val, np.ndarray) else val
@@ -82,7 +88,9 @@ def _name(what: str, name: object) -> str:
 
 def _add_metadata(writer: _Writer, key: str, value: Any) -> None:
     try:
-        writer._pack_val(value, kind := _type(value), True)  # so that an error can name its key
+        writer.check(value, kind := _type(value))  # so that an error can name its key
+        if not key.startswith(_F32_PREFIXES):
+            kind = _type(value := _widened(value))
     except (ValueError, OverflowError) as error:
         raise FormatError(f"metadata {key!r:.80} cannot be stored: {error}") from None
     if key == "general.alignment":
@@ -90,6 +98,21 @@ def _add_metadata(writer: _Writer, key: str, value: Any) -> None:
             raise FormatError(f"general.alignment must be a power of two, got {value!r:.80}")
         writer.data_alignment = int(value)
     writer.add_key_value(key, value, kind)
+
+
+def _widened(value: Any) -> Any:
+    """Returns Python floats as f64 if f32 would lose one of their digits: 1700000030.5, but not 0.1."""
+    numbers = value if isinstance(value, list | tuple) else [value]
+    kinds = set(map(type, numbers))
+    if float not in kinds or not kinds <= {int, float}:
+        return list(map(_widened, value)) if kinds & {list, tuple} else value
+    wide = np.array(numbers, np.float64)
+    if any(type(number) is int and float(number) != number for number in numbers):
+        raise ValueError("an integer among floats does not fit f64")
+    inexact = wide[np.isfinite(wide) & (wide.astype(np.float32) != wide)]
+    if np.array_equal(inexact.astype(np.float32).astype(str).astype(np.float64), inexact):
+        return value
+    return wide if numbers is value else wide[0]
 
 
 def _type(value: Any) -> GGUFValueType:
@@ -134,7 +157,7 @@ def _numpy_type(dtype: np.dtype[Any]) -> GGUFValueType:
 
 
 def _entry(name: str, value: "Operand | Entry") -> Entry:
-    """Nothing is read back or converted before its turn comes."""
+    """Returns an Entry that reads the value back, or converts it, only when it is written."""
     if isinstance(value, Entry):
         return value
     if isinstance(value, Tensor):
@@ -158,13 +181,18 @@ def _entry(name: str, value: "Operand | Entry") -> Entry:
     return Entry(format, shape, lambda start, stop: data()[start:stop])
 
 
-@contextmanager
-def _replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Gives a name beside the file, and renames what was written there unless the block raises."""
+def target_path(path: str | os.PathLike[str]) -> Path:
+    """Returns the file that saving to `path` replaces."""
     try:
-        target = Path(os.path.realpath(os.path.expanduser(os.fsdecode(path))))
+        return Path(os.path.realpath(os.path.expanduser(os.fsdecode(path))))
     except (TypeError, ValueError):
         raise FormatError(f"expected the path of a file, got {path!r:.80}") from None
+
+
+@contextmanager
+def _replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Gives a temporary name beside the file, and renames it unless the block raises."""
+    target = target_path(path)
     temporary = target.parent / f".{secrets.token_hex(8)}.partial"
     try:
         if target.exists() and not target.is_file():

@@ -29,9 +29,9 @@ NUMBERS: Dtypes = {**FLOATS, "F64": np.dtype("<f8"), "BOOL": np.dtype("?")} | {
 def open_safetensors(
     path: Path, dtypes: Callable[[str], Dtypes] = lambda name: FLOATS
 ) -> Mapping[str, Entry]:
-    """The tensors as they lie in the file. The safetensors package is no use here: NumPy has no bf16.
+    """Returns the file's tensors. `dtypes` gives the types that the tensor of a name may have.
 
-    `dtypes` gives those that the tensor of a name may have.
+    The safetensors package cannot do this, because NumPy has no bf16.
     """
     if path.exists() and not path.is_file():
         raise FormatError(f"{path}: this is a folder, pipe or device, not a safetensors file")
@@ -48,13 +48,13 @@ def open_safetensors(
     header.pop("__metadata__", None)
 
     def read(offset: int, size: int) -> Bytes:
-        return _read(path, 8 + length + offset, size, status.st_mtime_ns)
+        return _read(path, 8 + length + offset, size, status)
 
     makers = {
         name: _maker(f"{path}: tensor {name!r:.80}", record, read, room, dtypes(name))
         for name, record in header.items()
     }
-    return Entries(path, makers)
+    return Entries([path], makers)
 
 
 def _maker(
@@ -88,8 +88,8 @@ def _refuse(message: str) -> NoReturn:
     raise FormatError(message)
 
 
-def _read(path: Path, offset: int, size: int, modified: int | None = None) -> Bytes:
-    """Reads, because mapped pages would count as a second copy of the model."""
+def _read(path: Path, offset: int, size: int, opened: os.stat_result | None = None) -> Bytes:
+    """Returns a range of the file. It is not mapped, since its pages would count as a copy of the model."""
     data = np.empty(size, np.uint8)
     try:
         with path.open("rb") as file:
@@ -99,6 +99,6 @@ def _read(path: Path, offset: int, size: int, modified: int | None = None) -> By
         raise FormatError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
     if count < size:
         raise FormatError(f"{path}: the file is truncated: it ends before byte {offset + size}")
-    if modified not in (None, now.st_mtime_ns):
+    if opened and (opened.st_size, opened.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
         raise FormatError(f"{path}: the file was changed after it was opened; load it again")
     return data

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,13 @@ from typing import Any
 import gguf
 from tqdm import tqdm
 
-from cera_wgpu.errors import MissingTensorError
+from cera_wgpu.errors import FormatError, MissingTensorError
 from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.table import F32
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.io.gguf_writer import save_gguf
+from cera_wgpu.io.gguf_writer import save_gguf, target_path
 from cera_wgpu.llm.checkpoint.folder import Folder
+from cera_wgpu.llm.checkpoint.llama_cpp import for_llama_cpp
 from cera_wgpu.llm.checkpoint.quantizing import KEPT, converted
 from cera_wgpu.llm.checkpoint.weights import byte_progress
 from cera_wgpu.llm.loading.files import ModelFiles
@@ -31,9 +33,11 @@ FILE_TYPES = {"f32": "ALL_F32", "q4_k": "MOSTLY_Q4_K_S", "q5_k": "MOSTLY_Q5_K_S"
 
 
 def save_model(files: ModelFiles, path: str | os.PathLike[str]) -> None:
-    metadata, tensors = dict(files.checkpoint.metadata.values), dict(files.checkpoint.tensors)
+    _refuse_source(files, path)
+    checkpoint = for_llama_cpp(files.checkpoint)
+    metadata, tensors = dict(checkpoint.metadata.values), dict(checkpoint.tensors)
     if isinstance(files.place, Folder):
-        metadata = _completed(files, files.place)
+        metadata = _completed(replace(files, checkpoint=checkpoint), files.place)
         # llama.cpp's kernels for these take only f32.
         tensors |= {name: converted(name, e, F32) for name, e in tensors.items() if KEPT.search(name)}
     if files.quantize:
@@ -46,8 +50,17 @@ def save_model(files: ModelFiles, path: str | os.PathLike[str]) -> None:
         save_gguf(path, {name: _counted(entry, bar) for name, entry in tensors.items()}, metadata)
 
 
+def _refuse_source(files: ModelFiles, path: str | os.PathLike[str]) -> None:
+    """Refuses a path that is one of the model's own files, under any name or link."""
+    target = target_path(path)
+    for source in files.paths:
+        with suppress(OSError):  # either is missing, so they are not one file
+            if target.samefile(source):
+                raise FormatError(f"cannot write {path}: that would overwrite the model's source, {source}")
+
+
 def _completed(files: ModelFiles, folder: Folder) -> dict[str, Any]:
-    """The metadata, with what a folder keeps in other files, or leaves to the shapes of its tensors."""
+    """Returns the metadata, with what a folder keeps in other files or in the shapes of its tensors."""
     checkpoint = files.checkpoint
     tensors, architecture = checkpoint.tensors, checkpoint.architecture
     if "token_embd.weight" not in tensors:
@@ -69,7 +82,7 @@ def _completed(files: ModelFiles, folder: Folder) -> dict[str, Any]:
 
 
 def _width(tensors: Mapping[str, Entry], kinds: tuple[str, ...], layers: int) -> int | list[int]:
-    """The columns of the first kind of tensor that the model has, or a list if its layers differ in them."""
+    """Returns the columns of the first of the kinds that the model has, or a list if its layers differ."""
     for kind in kinds:
         found = (re.fullmatch(rf"blk\.(\d+)\.{kind}\.weight", name) for name in tensors)
         widths = {int(match[1]): sum(tensors[match[0]].shape[-1:]) for match in found if match}

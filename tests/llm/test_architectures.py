@@ -22,6 +22,13 @@ pytestmark = pytest.mark.models
 HERE = Path(__file__).parent
 # The converter drops what makes these differ from their families' usual models.
 NOT_CONVERTED = {"mistral", "qwen3moe-unnormalized", "granite-4-no-rope", "gemma3-own-pattern"}
+# The setting that llama.cpp would ignore.
+NOT_SAVED = {
+    "mistral": "sliding_window",
+    "phi3": "sliding_window",
+    "qwen3-yarn": "beta_fast",
+    "qwen3moe-unnormalized": "norm_topk_prob",
+}
 
 
 def randomized(model):
@@ -95,9 +102,13 @@ def test_from_llama_cpps_converter(saved, converted, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_saved_as_gguf(saved, tmp_path, caplog, family):
+def test_saved_as_gguf(saved, tmp_path, caplog, capsys, family):
     folder, reference = saved[family]
-    assert main(["quantize", str(folder), str(tmp_path / "a.gguf"), "--to", "f32"]) == 0
+    status = main(["quantize", str(folder), str(tmp_path / "a.gguf"), "--to", "f32"])
+    assert status == (family in NOT_SAVED)
+    if status:
+        assert NOT_SAVED[family] in capsys.readouterr().err
+        return
     caplog.clear()  # these have no vocabulary
     assert_logits(cw.llm.load(tmp_path / "a.gguf", precision="exact").logits(IDS), logits(reference, IDS))
 

@@ -128,7 +128,12 @@ def test_what_a_checkpoint_stores_without_using_is_left_out(tmp_path):
         "lm_head.weight": tiny.weights["model.embed_tokens.weight"].copy(),
         "model.layers.0.self_attn.rotary_emb.inv_freq": normal(16),
     }
-    unused_window = {"sliding_window": 8, "use_sliding_window": False, "max_window_layers": 1}
+    unused_window = {
+        "sliding_window": 8,
+        "use_sliding_window": False,
+        "max_window_layers": 1,
+        "use_mrope": False,
+    }
     assert len(checkpoint(tiny.folder(tmp_path, unused_window, spare)).tensors) == len(tiny.weights)
     spare["lm_head.weight"][-1, -1] += 1
     assert "output.weight" in checkpoint(tiny.folder(tmp_path, (), spare)).tensors
@@ -138,7 +143,12 @@ def test_what_a_checkpoint_stores_without_using_is_left_out(tmp_path):
     ("keys", "tensors", "named"),
     [
         ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),
-        ({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.yarn_attn_factor": 0.8}, {}, "yarn_attn"),
+        ({"llama.rope.novel": 2.0}, {}, "llama.rope.novel"),
+        ({"llama.rope.local.freq_base": 7.0}, {}, "freq_base_swa"),
+        ({"llama.rope.global.freq_base": 7.0}, {}, "contradict"),
+        ({"llama.attention.window_size": 8}, {}, "window_size"),
+        ({"llama.attention.sliding_window": 8, "llama.attention.sliding_window_pattern": 2}, {}, "pattern"),
+        ({"general.type": "adapter"}, {}, "adapter"),
         ({"llama.rope.scaling.yarn_log_multiplier": 0.1}, {}, "YaRN"),
         ({"llama.rope.dimension_count": 16}, {}, "partial RoPE"),
         ({"llama.expert_count": 8}, {}, "expert_used_count"),
@@ -191,6 +201,9 @@ def test_a_gguf_is_refused_before_any_upload(tmp_path, monkeypatch, keys, tensor
         ({"config": {"rope_scaling": {"factor": 4}}}, "rope_scaling.type is missing"),
         ({"config": {"rope_scaling": {"type": "llama3", "factor": 4}}}, "original_max"),
         ({"config": {"rope_parameters": {"partial_rotary_factor": 0.5}}}, "partial RoPE"),
+        ({"config": {"rope_scaling": {"type": "linear", "factor": 2, "beta": 1}}}, "rope_scaling.beta"),
+        ({"config": {"interleaved_sliding_window": [8, None]}}, "interleaved_sliding_window"),
+        ({"config": {"no_rope_layers": [1, 0]}}, "no_rope_layers"),
         ({"config": {"hidden_act": "gelu"}}, "gelu"),
         ({"config": {"num_experts": 8}}, "experts"),
         ({"config": {"sliding_window": 16}}, "sliding window"),

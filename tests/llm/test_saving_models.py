@@ -1,15 +1,22 @@
 """model.save and `cera-wgpu quantize`."""
 
+import json
 import os
 
 import numpy as np
 import pytest
 from families import recorded_folder
 from made import made_models
-from tiny import CHATML, HIDDEN, IDS, TOKENIZER_JSON, VOCABULARY, Tiny, assert_logits, rounding
+from tiny import CHATML, HIDDEN, IDS, MERGES, TOKENIZER_JSON, VOCABULARY, Tiny, assert_logits, rounding
 
 import cera_wgpu as cw
 from cera_wgpu.cli import main
+from cera_wgpu.llm.checkpoint import entries
+from cera_wgpu.llm.checkpoint.config import Checkpoint
+from cera_wgpu.llm.checkpoint.llama_cpp import for_llama_cpp
+from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.loading.files import model_files
+from cera_wgpu.llm.saving import save_model
 from cera_wgpu.llm.text.tokenizers import to_gguf
 
 TEXT = "hello hello!! <think><|im_end|>é"
@@ -106,3 +113,93 @@ def test_smollm2_is_saved_as_llama_cpp_writes_it(tmp_path):
         assert ours[name].dtype == theirs[name].dtype
         # llama.cpp's went through f16, which can move a weight to the next step.
         np.testing.assert_allclose(ours[name], theirs[name], atol=abs(theirs[name].numpy()).max() / 120)
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+def test_no_file_of_the_source_is_overwritten(tmp_path, capsys, link):
+    folder, part = Tiny().folder(tmp_path / "hf", shards=2), "m-0000{}-of-00003.gguf".format
+    Tiny().gguf(tmp_path / "m.gguf", split_max_tensors=8)
+    cases = [(folder, folder / name) for name in ("model-1.safetensors", "config.json", "tokenizer.json")]
+    for i, (source, file) in enumerate([*cases, *((tmp_path / part(1), tmp_path / part(n)) for n in (1, 3))]):
+        before, out = file.read_bytes(), tmp_path / f"link{i}" if link else file
+        if link:
+            link(file, out)
+        assert main(["quantize", str(source), str(out), "--to", "q8_0"]) == 1
+        assert "overwrite the model's source" in capsys.readouterr().err
+        assert file.read_bytes() == before
+
+
+def test_the_tokenizer_and_template_are_saved_as_they_were_loaded(tmp_path):
+    files = model_files(Tiny().folder(tmp_path))
+    changed = TOKENIZER_JSON | {"model": TOKENIZER_JSON["model"] | {"merges": MERGES[:2]}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(changed))
+    (tmp_path / "tokenizer_config.json").write_text('{"chat_template": "other"}')
+    save_model(files, tmp_path / "a.gguf")
+    metadata = cw.load_gguf(tmp_path / "a.gguf").metadata
+    assert (metadata["tokenizer.ggml.merges"], metadata["tokenizer.chat_template"]) == (MERGES, CHATML)
+
+
+def converted(architecture, keys, tensors=()):
+    sizes = {"block_count": 4, "embedding_length": 64, "attention.head_count": 2, "context_length": 64}
+    sizes |= {"attention.layer_norm_rms_epsilon": 1e-5}
+    values = {f"{architecture}.{key}": value for key, value in (sizes | keys).items()}
+    return for_llama_cpp(
+        Checkpoint(Settings(values | {"general.architecture": architecture}, "m"), dict(tensors))
+    )
+
+
+WINDOW, PATTERN = {"attention.sliding_window": 8}, "attention.sliding_window_pattern"
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 256}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "named"),
+    [
+        ("llama", WINDOW, "sliding_window"),
+        ("phi3", WINDOW, "sliding_window"),
+        ("qwen3moe", {"expert_count": 4, "expert_weights_norm": False}, "norm_topk_prob"),
+        ("qwen3", YARN | {"rope.scaling.yarn_beta_fast": 4.0}, "beta_fast"),
+        ("qwen2", YARN | {"rope.scaling.yarn_truncate": False}, "truncate"),
+        ("gpt-oss", YARN | {"rope.scaling.yarn_beta_slow": 4.0}, "beta_slow"),
+        ("gemma3", WINDOW | {PATTERN: [False, True, True, False]}, "sliding_window_pattern"),
+        (
+            "gemma4",
+            {PATTERN: [False, True, True, False], "attention.shared_kv_layers": 2},
+            "shared_kv_layers",
+        ),
+        ("bert", {"hidden_activation": "relu"}, "hidden_activation"),
+    ],
+)
+def test_what_llama_cpp_would_ignore_is_refused(architecture, keys, named):
+    with pytest.raises(cw.FormatError, match=f"llama.cpp would ignore.*{named}"):
+        converted(architecture, keys)
+
+
+def test_what_llama_cpp_would_ignore_is_written_in_a_form_that_it_reads():
+    norm = "blk.0.attn_q_norm.weight"
+    keys = WINDOW | {PATTERN: [True, False] * 2, "attention.scale": 2 * 32**-0.5}
+    gemma = converted("gemma3", keys, {norm: entries.from_values([1, 3])})
+    assert (gemma.metadata.get(f"gemma3.{PATTERN}"), gemma.metadata.get("gemma3.attention.scale")) == (
+        2,
+        None,
+    )
+    assert entries.floats(gemma.tensors[norm], 0, 2).tolist() == [2, 6]
+    granite = converted("granitemoe", {"rope.scaling.finetuned": False})
+    assert (granite.architecture, granite.metadata.get("granite.rope.scaling.finetuned")) == (
+        "granite",
+        False,
+    )
+    qwen = converted("qwen3", YARN | {"rope.scaling.yarn_attn_factor": 1.5}).metadata.under(
+        "qwen3.rope.scaling"
+    )
+    assert (qwen.get("yarn_attn_factor"), qwen.get("attn_factor")) == (None, pytest.approx(1.5 / 1.138629))
+
+
+def test_a_llamas_own_yarn_is_saved_as_divisors_of_its_frequencies(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "beta_fast": 4.0}
+    model = cw.llm.load(Tiny().folder(tmp_path, {"rope_scaling": yarn}), context=128, precision="exact")
+    model.save(path := tmp_path / "a.gguf")
+    saved = cw.load_gguf(path)
+    assert ("rope_freqs.weight" in saved, saved.metadata["llama.context_length"]) == (True, 512)
+    assert not [key for key in saved.metadata if "yarn" in key or "scaling.type" in key]
+    assert_logits(cw.llm.load(path, context=128, precision="exact").logits(IDS), model.logits(IDS))

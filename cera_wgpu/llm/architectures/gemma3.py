@@ -17,6 +17,8 @@ from cera_wgpu.llm.blocks import (
 from cera_wgpu.llm.checkpoint import entries
 from cera_wgpu.llm.checkpoint.config import Config, optional_number
 from cera_wgpu.llm.checkpoint.conversion import Conversion
+from cera_wgpu.llm.checkpoint.llama_cpp import gemma3_usual_scale
+from cera_wgpu.llm.checkpoint.refusals import refuse_unknown_parameters
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.batch import Batch
@@ -50,9 +52,7 @@ def network(config: Config, weights: Weights, cache: Cache) -> Network:
     settings, window = config.settings, config.window()
     rope = rope_of(config, weights)
     local_rope = plain_rope(config, weights, settings.number("rope.freq_base_swa", 1e4))
-    # llama.cpp's files leave the scale out. Only the 27B model's, with its 62 layers, is unusual.
-    usual = (config.width // config.heads if config.layers == 62 else config.head_size) ** -0.5
-    scale = optional_number(settings, "attention.scale") or usual
+    scale = optional_number(settings, "attention.scale") or gemma3_usual_scale(config)
     embedding, layers = Embedding(config, weights, scale=config.width**0.5), []
     for i in range(config.layers):
         slides = bool(settings.get("attention.sliding_window")) and config.slides(i, period=6)
@@ -76,6 +76,8 @@ def add_gemma_settings(conversion: Conversion) -> None:
         config.expect(key, "gelu_pytorch_tanh", "this activation")
     conversion.add_window(period=config.size("sliding_window_pattern", 6))
     local = config.section("rope_parameters").section("sliding_attention")
+    refuse_unknown_parameters(local)
+    local.expect("type", "default", "a scaled RoPE in the window layers")
     local.expect("rope_type", "default", "a scaled RoPE in the window layers")
     local.expect("partial_rotary_factor", 1, "partial RoPE in the window layers")
     conversion.settings |= {

@@ -28,10 +28,12 @@ from cera_wgpu.llm.blocks import (
 from cera_wgpu.llm.checkpoint import entries
 from cera_wgpu.llm.checkpoint.config import Config, optional_number, optional_size
 from cera_wgpu.llm.checkpoint.conversion import Conversion
+from cera_wgpu.llm.checkpoint.refusals import refuse_unknown_parameters
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.experts import route
 from cera_wgpu.model_ops.joins import add_normed, gated
+from cera_wgpu.ops.copies import concat
 from cera_wgpu.ops.take import take
 from cera_wgpu.tensor import Tensor
 
@@ -43,15 +45,20 @@ class LayerInputs:
 
     def __init__(self, config: Config, weights: Weights, size: int, vocabulary: int) -> None:
         self.size, self.eps = size, config.eps * config.width
-        self.table = weights.matrix("per_layer_token_embd.weight", vocabulary, config.layers * size)
+        self.table = weights.table("per_layer_token_embd.weight", vocabulary, config.layers * size)
         self.projection = Linear.load(weights, "per_layer_model_proj", config.layers * size, config.width)
         self.norm = weights.floats("per_layer_proj_norm.weight", size, scale=size**-0.5)
 
     def __call__(self, ids: Tensor, x: Tensor) -> Tensor:
         """Returns (rms_norm(projection(x) / sqrt(width)) + table[ids] * sqrt(size)) / sqrt(2)."""
         projected = self.projection(x)
+        parts = [take(part, ids) for part in self.table]
         mixed = add_normed(
-            projected, self.norm, take(self.table, ids), eps=self.eps, scale=(self.size / 2) ** 0.5
+            projected,
+            self.norm,
+            parts[0] if len(parts) == 1 else concat(parts, -1),
+            eps=self.eps,
+            scale=(self.size / 2) ** 0.5,
         )
         return mixed.reshape(len(x), -1, self.size)
 
@@ -81,12 +88,10 @@ class MLPAndExperts:
         self.experts_norm = PostNorm(config, weights, f"{block}.post_ffw_norm_2")
         self.router_norm = RMSNorm(config, weights, f"{block}.ffn_gate_inp.scale", scale=width**-0.5)
         self.router = Linear.load(weights, f"{block}.ffn_gate_inp", self.experts.count, width).exact()
-        self.scales = weights.floats(f"{block}.ffn_down_exps.scale", self.experts.count).reshape(-1, 1)
 
     def __call__(self, x: Tensor) -> Tensor:
         scores = self.router.after(self.router_norm, x)
         ids, shares = route(scores, self.experts.used, normalize=True)
-        shares = shares * take(self.scales, ids).reshape(*ids.shape)
         mixed = self.experts(self.norm(x), ids, shares)
         return self.experts_norm(mixed, residual=self.mlp_norm(self.mlp(x)))
 
@@ -177,6 +182,7 @@ def from_transformers(config: Settings, window: int = 512, layer_input: int = 25
     }
 
     rope = config.section("rope_parameters").section("full_attention")
+    refuse_unknown_parameters(rope)
     rope.expect("rope_type", "proportional", "this RoPE")
     rotated = int(min(rope.number("partial_rotary_factor", 1.0 if rope.values else 0.25), 1) * size // 2)
     divisors = np.where(

@@ -1,12 +1,17 @@
 """The feed-forward block of a mixture of experts."""
 
-from cera_wgpu.llm.blocks.linear import GatedLinears, Linear
+from functools import partial
+
+from cera_wgpu.llm.blocks.linear import GATES, GatedLinears, Linear
 from cera_wgpu.llm.blocks.mlp import GatedMLP
 from cera_wgpu.llm.blocks.norms import RMSNorm
 from cera_wgpu.llm.checkpoint.config import Config, optional_size
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.experts import expert_mlp, route
 from cera_wgpu.model_ops.joins import gated
+from cera_wgpu.ops import reductions
+from cera_wgpu.ops.expert_linear import expert_linear
+from cera_wgpu.ops.take import take
 from cera_wgpu.tensor import Tensor
 
 
@@ -21,10 +26,29 @@ class ExpertMLPs:
         if self.used > self.count:
             raise config.settings.error(f"a token cannot use {self.used} of {self.count} experts")
         self.activation = activation
-        self.linears = GatedLinears.load(weights, f"blk.{layer}.ffn_{{}}_exps", config.width, self.count)
+        name = f"blk.{layer}.ffn_{{}}_exps"
+        self.linears = GatedLinears.load(weights, name, config.width, self.count)
+        # Files can scale each expert's matrices. Without biases, up's and down's scale the whole result.
+        self.gate_scales = self.output_scales = None
+        if activation in GATES and all(part.bias is None for part in self.linears):
+            gate, up, down = (
+                weights.scales(name.format(part), self.count) for part in ("gate", "up", "down")
+            )
+            self.gate_scales, self.output_scales = (
+                weights.constant(scales[:, None]) if (scales != 1).any() else None
+                for scales in (gate, up * down)
+            )
 
     def __call__(self, x: Tensor, ids: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
         gate, up, down = self.linears
+        if self.output_scales is not None:
+            shares = shares * take(self.output_scales, ids).reshape(*ids.shape)
+        if self.gate_scales is not None:  # which apply before the activation, so the matmuls run one by one
+            project = partial(expert_linear, ids=ids, precision=gate.precision)
+            gates = project(x, gate.matrix) * take(self.gate_scales, ids)
+            outputs = project(gated(project(x, up.matrix), gates, GATES[self.activation]), down.matrix)
+            mixed = reductions.sum(outputs * shares.reshape(*ids.shape, 1), axis=1)
+            return mixed if residual is None else mixed + residual
         return expert_mlp(
             x,
             ids,

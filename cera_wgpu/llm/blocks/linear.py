@@ -1,16 +1,20 @@
 """Projections. Every matrix that multiplies a model's states is held by a Linear, and is applied here."""
 
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import NamedTuple
 
 from cera_wgpu.llm.blocks.norms import RMSNorm
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.fused import gated_mlp, normed_projections
+from cera_wgpu.model_ops.joins import gated
 from cera_wgpu.nn.norm import normed_linear
 from cera_wgpu.ops.copies import concat
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.swiglu import swiglu
 from cera_wgpu.tensor import Tensor
+
+GATES = {"silu": "silu", "gelu": "gelu_tanh"}  # an MLP's activations, by the names that `gated` has for them
 
 
 class Linear(NamedTuple):
@@ -23,6 +27,7 @@ class Linear(NamedTuple):
     matrices: tuple[Tensor, ...]  # neighbours of one format are one matrix
     bias: Tensor | None
     precision: str
+    scales: tuple[float, ...] = ()  # NVFP4's factor for each matrix, if any is not 1
 
     @classmethod
     def load(cls, weights: Weights, name: str, *shape: int, bias: bool | None = False) -> "Linear":
@@ -30,14 +35,24 @@ class Linear(NamedTuple):
         matrix = weights.matrix(f"{name}.weight", *shape)
         biased = f"{name}.bias" in weights if bias is None else bias
         added = weights.floats(f"{name}.bias", *shape[:-1]) if biased else None
-        return cls({name: shape[-2]}, (matrix,), added, weights.precision)
+        return cls(
+            {name: shape[-2]},
+            (matrix,),
+            added,
+            weights.precision,
+            () if shape[2:] else _scales(weights, name),
+        )
 
     @classmethod
     def joined(cls, weights: Weights, rows: Mapping[str, int], columns: int, bias: bool = False) -> "Linear":
         """Loads several projections of one input."""
-        matrices = weights.stacked({f"{name}.weight": count for name, count in rows.items()}, columns)
+        names = {f"{name}.weight": count for name, count in rows.items()}
+        if scales := _scales(weights, *rows):
+            matrices = tuple(weights.matrix(name, count, columns) for name, count in names.items())
+        else:
+            matrices = weights.stacked(names, columns)
         added = weights.joined({f"{name}.bias": count for name, count in rows.items()}) if bias else None
-        return cls(rows, matrices, added, weights.precision)
+        return cls(rows, matrices, added, weights.precision, scales)
 
     @property
     def matrix(self) -> Tensor:
@@ -50,16 +65,19 @@ class Linear(NamedTuple):
 
     def __call__(self, x: Tensor, *, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         parts, start = [], 0
-        for w in self.matrices:
+        for w, scale in zip_longest(self.matrices, self.scales):
             bias = self.bias if self.bias is None or len(w) == len(self.bias) else self.bias[start:][: len(w)]
+            scaled = x if scale is None else x * scale
             parts.append(
-                linear(x, w, bias, activation=activation, residual=residual, precision=self.precision)
+                linear(scaled, w, bias, activation=activation, residual=residual, precision=self.precision)
             )
             start += len(w)
         return parts[0] if len(parts) == 1 else concat(parts, -1)
 
     def after(self, norm: RMSNorm, x: Tensor) -> Tensor:
         """Returns self(norm(x))."""
+        if self.scales:
+            return self(norm(x))
         if len(self.matrices) == 1:
             return normed_linear(
                 x, norm.weight, self.matrix, self.bias, eps=norm.eps, precision=self.precision
@@ -67,6 +85,11 @@ class Linear(NamedTuple):
         return normed_projections(
             x, norm.weight, self.matrices, self.bias, eps=norm.eps, precision=self.precision
         )
+
+
+def _scales(weights: Weights, *names: str) -> tuple[float, ...]:
+    scales = tuple(float(weights.scales(name)[0]) for name in names)
+    return () if set(scales) == {1} else scales
 
 
 class GatedLinears(NamedTuple):
@@ -92,10 +115,15 @@ class GatedLinears(NamedTuple):
 
     def hidden(self, x: Tensor) -> Tensor:
         """Returns silu(gate(x)) * up(x)."""
+        if self.gate.scales or self.up.scales:
+            return gated(self.up(x), self.gate(x), "silu")
         return swiglu(x, self.gate.matrix, self.up.matrix, precision=self.gate.precision)
 
     def after(self, norm: RMSNorm, x: Tensor, activation: str, residual: Tensor | None) -> Tensor:
         """Returns the whole MLP of norm(x), plus the residual."""
+        if self.gate.scales or self.up.scales or self.down.scales:
+            x = norm(x)
+            return self.down(gated(self.up(x), self.gate(x), GATES[activation]), residual=residual)
         return gated_mlp(
             x,
             norm.weight,

@@ -1,6 +1,5 @@
 """A model's RoPE, from its settings."""
 
-from math import ceil, floor, log, pi
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,8 @@ from numpy.typing import NDArray
 
 from cera_wgpu.errors import LimitError
 from cera_wgpu.kernels.cache import LARGEST_HEAD
+from cera_wgpu.llm.checkpoint import yarn
 from cera_wgpu.llm.checkpoint.config import Config, optional_number
-from cera_wgpu.llm.checkpoint.conversion import yarn_magnitude
-from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.rope import Rotation, base_frequencies
 from cera_wgpu.runtime.device import Device
@@ -50,11 +48,9 @@ def rope_of(
     if kind == "linear":
         frequencies /= factor
     elif kind == "yarn":
-        slowed = _yarn_ramp(scaling, size, base, config.context, truncate)
+        slowed = yarn.ramp(settings, size, base, truncate)
         frequencies *= 1 - slowed + slowed / factor
-        magnitude *= scaling.number("yarn_attn_factor", yarn_magnitude(factor))
-        if scaling.number("yarn_attn_factor", 1.0) < 1:  # some files mean a multiplier by it
-            raise scaling.unsupported("yarn_attn_factor", "this form of YaRN")
+        magnitude *= yarn.magnitude(settings, factor)
     elif kind != "none" and not (kind == "longrope" and "rope_factors_long.weight" in weights):
         raise scaling.unsupported("type", f"the RoPE scaling {kind!r:.80}")
 
@@ -78,16 +74,3 @@ def _frequencies(config: Config, size: int, base: float) -> NDArray[Any]:
     if size % 2 or not 0 < size <= config.head_size:
         raise config.settings.error(f"RoPE cannot rotate {size} elements of a head of {config.head_size}")
     return base_frequencies(size, base)
-
-
-def _yarn_ramp(scaling: Settings, size: int, base: float, context: int, truncate: bool) -> NDArray[Any]:
-    """How far each pair is slowed: from 0 if it turns often in the original context, to 1 if seldom."""
-    if base <= 1:
-        raise scaling.error(f"YaRN needs a RoPE base above 1, got {base}")
-    original = scaling.size("original_context_length", context)
-    turns = scaling.number("yarn_beta_fast", 32.0), scaling.number("yarn_beta_slow", 1.0)
-    low, high = (size * (log(original / (2 * pi)) - log(count)) / (2 * log(base)) for count in turns)
-    if scaling.flag("yarn_truncate", truncate):
-        low, high = floor(low), ceil(high)
-    low, high = max(low, 0), min(high, size - 1)
-    return np.asarray(np.clip((np.arange(size // 2) - low) / (high - low or 0.001), 0, 1))

@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from cera_wgpu.io.entry import Entry
-from cera_wgpu.llm.checkpoint.refusals import noting
+from cera_wgpu.llm.checkpoint.refusals import (
+    GGUF,
+    GGUF_POSITIONS,
+    noting,
+    refuse_unknown_positions,
+    refuse_unread,
+    unread,
+)
 from cera_wgpu.llm.checkpoint.settings import Settings
 
 
@@ -27,7 +34,7 @@ class Config:
     width: int
     heads: int
     head_size: int
-    context: int  # that the model was trained for
+    context: int  # the longest sequence that the model was trained for, or that its RoPE is stretched to
     eps: float
 
     def of_layer(self, key: str, layer: int) -> Settings:
@@ -56,6 +63,25 @@ class Config:
             return bool(self.of_layer(key, layer).get(key))
         return (layer + 1) % self.settings.size(key, period) != 0
 
+    def refuse_unread(self) -> None:
+        """Raises for a setting that would change the results, once the network has read what it uses."""
+        settings, window = self.settings, "attention.sliding_window"
+        if unread(settings, window) and self.window():
+            raise settings.unsupported(window, "a sliding window")
+        refuse_unread(settings, GGUF)
+        refuse_unknown_positions(
+            settings, GGUF_POSITIONS | (set() if self.window() else {f"{window}_pattern"})
+        )
+
+
+def _longest_sequence(settings: Settings) -> int:
+    """Users turn on scaling in config.json and leave its length as it was, so the product counts too."""
+    stated, scaling = settings.size("context_length"), settings.under("rope.scaling")
+    kind = scaling.text("type", "linear")
+    original = optional_size(scaling, "original_context_length") or (stated if kind == "yarn" else 0)
+    factor = (optional_number(scaling, "factor") or 1) if kind in ("linear", "yarn") else 1
+    return max(stated, int(min(original * factor, 2**31 - 1)))
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -72,6 +98,6 @@ class Checkpoint:
         width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
         head_size = settings.size("attention.key_length", width // heads)
         settings.expect("attention.value_length", head_size, "a value size other than the key size")
-        layers, context = settings.size("block_count"), settings.size("context_length")
+        layers, context = settings.size("block_count"), _longest_sequence(settings)
         eps = settings.number("attention.layer_norm_rms_epsilon")
         return Config(settings, layers, width, heads, head_size, context, eps)

@@ -12,8 +12,9 @@ from cera_wgpu.io.entry import Entry
 from cera_wgpu.kernels.cache import LARGEST_HEAD
 from cera_wgpu.llm.checkpoint import entries
 from cera_wgpu.llm.checkpoint.config import optional_size
-from cera_wgpu.llm.checkpoint.refusals import noting
+from cera_wgpu.llm.checkpoint.refusals import noting, refuse_unknown_parameters
 from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.checkpoint.yarn import usual_magnitude
 from cera_wgpu.model_ops.rope import llama3_divisors
 
 ORIGINAL = "original_max_position_embeddings"
@@ -22,8 +23,9 @@ Edit = Callable[[str, Entry], dict[str, Entry]]
 
 
 class Conversion:
-    """An architecture's `from_transformers` makes one from config.json, and adds what is particular to it.
+    """The GGUF settings for a config.json, and the edits that its tensors need.
 
+    An architecture's `from_transformers` makes one, and adds what is particular to it.
     `defaults` are those of transformers' configuration class, since a file may leave them out.
     """
 
@@ -54,7 +56,7 @@ class Conversion:
         self.edits.append((endings, lambda name, entry: {name: to(entry)}))
 
     def reorder_rows(self, *endings: str, count: int, order: Callable[[], entries.Indices]) -> None:
-        """Tensors that do not have `count` rows stay as they are, and are refused later for their shape."""
+        """Reorders the tensors that have `count` rows. Others are refused later for their shape."""
 
         def reordered(entry: Entry) -> Entry:
             return entries.rows(entry, order()) if entry.shape[:1] == (count,) else entry
@@ -94,7 +96,7 @@ class Conversion:
         self.settings |= {"expert_count": count, "expert_used_count": self.config.size(used)}
 
     def expert_count(self) -> int:
-        """transformers has two names for it."""
+        """Returns the number of experts, under either of transformers' names for it."""
         return max(optional_size(self.config, key) for key in ("num_experts", "num_local_experts"))
 
     def rope_parameters(self) -> Settings:
@@ -102,8 +104,9 @@ class Conversion:
         return self.config.section("rope_scaling" if self.config.get("rope_scaling") else "rope_parameters")
 
     def add_rope(self, rope: Settings | None = None, *, partial: bool = False) -> None:
-        """`partial` says whether the architecture can rotate only a part of each head."""
+        """Adds RoPE's settings. `partial` says whether the architecture can rotate a part of each head."""
         config, rope = self.config, rope or self.rope_parameters()
+        refuse_unknown_parameters(rope)
         for settings in () if partial else (config, rope):
             settings.expect("partial_rotary_factor", 1, "partial RoPE")
         share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
@@ -142,13 +145,15 @@ class Conversion:
     def _yarn(self, rope: Settings) -> dict[str, Any]:
         for key in "mscale", "mscale_all_dim":
             rope.expect(key, 0, "this form of YaRN")
+        rope.expect("extrapolation_factor", 1, "this form of YaRN")
         original = self._original_context(rope)
         factor = rope.number("factor", self.context / original)
+        usual = usual_magnitude(factor)
         return {
             "type": "yarn",
             "factor": factor,
             "original_context_length": original,
-            "attn_factor": rope.number("attention_factor", yarn_magnitude(factor)) / yarn_magnitude(factor),
+            "attn_factor": rope.number("attention_factor", usual) / usual * rope.number("attn_factor", 1.0),
             "yarn_beta_fast": rope.number("beta_fast", 32.0),
             "yarn_beta_slow": rope.number("beta_slow", 1.0),
             "yarn_truncate": rope.flag("truncate", True),
@@ -162,7 +167,3 @@ class Conversion:
         factor = max(rope.number("factor", self.context / original), 1)
         magnitude = rope.number("attention_factor", sqrt(1 + log(factor) / log(max(original, 2))))
         return {"original_context_length": original, "attn_factor": magnitude}
-
-
-def yarn_magnitude(factor: float) -> float:
-    return 1 + 0.1 * log(max(factor, 1))

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from cera_wgpu.formats import host
 from cera_wgpu.formats.layout import Bytes
-from cera_wgpu.formats.table import BF16, F16, F32, FORMATS
-from cera_wgpu.io.entry import Entry
+from cera_wgpu.formats.table import BF16, F16, F32, FORMATS, Format
+from cera_wgpu.io.entry import Entry, mxfp4_codes
 
 FLOATS = (F32, F16, BF16)
 Indices = NDArray[np.integer[Any]]
 
 
 def floats(entry: Entry, first: int, last: int) -> NDArray[np.float32]:
-    """A range of a float tensor's elements."""
+    """Returns a range of a float tensor's elements."""
     data = entry.read(first * entry.format.block_bytes, last * entry.format.block_bytes)
     if entry.format is BF16:
         return (data.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
@@ -32,12 +32,21 @@ def from_values(values: Any) -> Entry:
 
 
 def mapped(entry: Entry, function: Callable[[NDArray[np.float32]], Any]) -> Entry:
-    """A function of each element of a float tensor, in f32."""
+    """Returns a function of each element of a float tensor, in f32."""
 
     def read(start: int, stop: int) -> Bytes:
         return np.asarray(function(floats(entry, start // 4, stop // 4)), np.float32).view(np.uint8)
 
     return Entry(F32, entry.shape, read)
+
+
+def from_rows(shape: tuple[int, ...], compute: Callable[[int, int], NDArray[Any]]) -> Entry:
+    """Returns an f32 matrix, of which `compute(first, last)` gives a range of rows."""
+
+    def units(first: int, last: int) -> Bytes:
+        return np.ascontiguousarray(compute(first, last), np.float32).view(np.uint8)
+
+    return _in_units(F32, shape, 4 * shape[-1], units)
 
 
 def plus_one(entry: Entry) -> Entry:
@@ -49,7 +58,7 @@ def squeezed(entry: Entry) -> Entry:
 
 
 def joined(entries: Sequence[Entry]) -> Entry:
-    """Entries of one format, along their first axis."""
+    """Joins entries of one format along their first axis."""
     starts = [0, *accumulate(entry.nbytes for entry in entries)]
 
     def read(start: int, stop: int) -> Bytes:
@@ -63,7 +72,7 @@ def joined(entries: Sequence[Entry]) -> Entry:
 
 
 def rows(entry: Entry, indices: Indices) -> Entry:
-    """The given rows of each matrix, or the given elements of a vector."""
+    """Returns the given rows of each matrix, or the given elements of a vector."""
     *outer, count = entry.shape[:-1] or entry.shape
     inner = entry.shape[len(outer) + 1 :]
     size = entry.format.nbytes(inner or (1,))
@@ -75,22 +84,23 @@ def rows(entry: Entry, indices: Indices) -> Entry:
         data = entry.read(low * size, high * size).reshape(-1, size)
         return data if (np.diff(wanted) == 1).all() else data[wanted - low]
 
-    return _in_units(entry, (*outer, len(indices), *inner), size, units)
+    return _in_units(entry.format, (*outer, len(indices), *inner), size, units)
 
 
 def columns(entry: Entry, indices: Indices) -> Entry:
-    """The given columns of a float tensor."""
+    """Returns the given columns of a float tensor."""
     item = entry.format.block_bytes
     size = entry.shape[-1] * item
 
     def units(first: int, last: int) -> Bytes:
-        return entry.read(first * size, last * size).reshape(last - first, -1, item).take(indices, axis=1)
+        data = entry.read(first * size, last * size).view(f"u{item}").reshape(last - first, -1)
+        return data.take(indices, axis=1).view(np.uint8)
 
-    return _in_units(entry, (*entry.shape[:-1], len(indices)), len(indices) * item, units)
+    return _in_units(entry.format, (*entry.shape[:-1], len(indices)), len(indices) * item, units)
 
 
 def transposed(entry: Entry) -> Entry:
-    """A float tensor with its last two axes swapped."""
+    """Returns a float tensor with its last two axes swapped."""
     *outer, height, width = entry.shape
     item = entry.format.block_bytes
 
@@ -99,23 +109,17 @@ def transposed(entry: Entry) -> Entry:
         parts = [_matrix(entry, i).T[max(first - i * width, 0) : last - i * width] for i in matrices]
         return np.ascontiguousarray(np.concatenate(parts)).view(np.uint8)
 
-    return _in_units(entry, (*outer, width, height), height * item, units)
+    return _in_units(entry.format, (*outer, width, height), height * item, units)
 
 
 def mxfp4(blocks: Entry, scales: Entry) -> Entry:
-    """Joins transformers' two tensors. Its bytes hold neighbouring elements, and GGML's those 16 apart."""
+    """Returns the MXFP4 tensor whose codes and scales transformers keeps apart."""
     format = FORMATS["mxfp4"]
 
     def read(start: int, stop: int) -> Bytes:
         first, last = start // format.block_bytes, stop // format.block_bytes
-        pairs = blocks.read(16 * first, 16 * last).reshape(-1, 16)
-        low, high, data = pairs[:, :8], pairs[:, 8:], np.empty((last - first, 17), np.uint8)
-        data[:, 0], data[:, 1::2], data[:, 2::2] = (
-            scales.read(first, last),
-            low & 15 | high << 4,
-            low >> 4 | high & 240,
-        )
-        return data.reshape(-1)
+        codes = mxfp4_codes(blocks.read(16 * first, 16 * last).reshape(-1, 16))
+        return np.column_stack([scales.read(first, last), codes]).reshape(-1)
 
     return Entry(format, (*scales.shape[:-1], format.block * scales.shape[-1]), read)
 
@@ -128,7 +132,7 @@ def _matrix(entry: Entry, index: int) -> NDArray[Any]:
     return data.view(f"u{entry.format.block_bytes}").reshape(entry.shape[-2:])
 
 
-def _in_units(like: Entry, shape: tuple[int, ...], size: int, units: Callable[[int, int], Bytes]) -> Entry:
+def _in_units(format: Format, shape: tuple[int, ...], size: int, units: Callable[[int, int], Bytes]) -> Entry:
     """`units` gives a range of the entry's consecutive parts of `size` bytes."""
 
     def read(start: int, stop: int) -> Bytes:
@@ -137,4 +141,4 @@ def _in_units(like: Entry, shape: tuple[int, ...], size: int, units: Callable[[i
         first = start // size
         return units(first, -(-stop // size)).reshape(-1)[start - first * size : stop - first * size]
 
-    return Entry(like.format, shape, read)
+    return Entry(format, shape, read)

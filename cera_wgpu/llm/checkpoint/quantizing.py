@@ -37,7 +37,7 @@ def target_format(dtype: str) -> str:
 def quantized(checkpoint: Checkpoint, target: str) -> Checkpoint:
     """Matrices, and stacks of experts, take the target's formats. Everything else stays as it is."""
     tensors, usual = dict(checkpoint.tensors), MIXES.get(target, target)
-    finer = _finer_formats(checkpoint, usual) if target in MIXES else {}
+    finer = _finer_formats(checkpoint) if target in MIXES else {}
     for name, entry in checkpoint.tensors.items():
         format = lookup(finer.get(name, usual))
         if len(entry.shape) >= 2 and entry.format is not format and not KEPT.search(name):
@@ -49,7 +49,7 @@ def quantized(checkpoint: Checkpoint, target: str) -> Checkpoint:
     return replace(checkpoint, tensors=tensors)
 
 
-def _finer_formats(checkpoint: Checkpoint, usual: str) -> dict[str, str]:
+def _finer_formats(checkpoint: Checkpoint) -> dict[str, str]:
     """llama.cpp's mixes spend more bits on the output, and on V and the down projection of some layers."""
 
     def favoured(index: int, count: int) -> bool:
@@ -74,12 +74,14 @@ def _finer_formats(checkpoint: Checkpoint, usual: str) -> dict[str, str]:
 
 
 def _fitting(format: Format, entry: Entry) -> Format:
-    """Rows that are no whole number of blocks get the next finer format that fits, or else stay floats."""
+    """Returns the format, or the next finer one if the rows are no whole number of its blocks."""
     finer = (f for f in SUBSTITUTES if f.block_bytes / f.block > format.block_bytes / format.block)
     return next((f for f in (format, *finer) if entry.shape[-1] % f.block == 0), entry.format)
 
 
 def converted(name: str, entry: Entry, format: Format) -> Entry:
+    """Returns a float tensor in another format. `name` is for errors."""
+
     def read(start: int, stop: int) -> Bytes:
         first, last = (offset // format.block_bytes * format.block for offset in (start, stop))
         values = floats(entry, first, last)

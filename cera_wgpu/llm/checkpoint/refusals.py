@@ -1,6 +1,7 @@
 """The settings that change a model's results. One that its architecture has not read is refused."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +32,11 @@ GGUF: Features = {
     "swiglu_clamp_shexp": ("clamping", (0,)),
     "rope.scaling.yarn_log_multiplier": ("this form of YaRN", (0,)),
     "rope.scaling.yarn_ext_factor": ("this form of YaRN", (1,)),
+    "rope.scaling.alpha": ("NTK scaling of RoPE", (0, 1)),
+    "rope.freq_scale": ("this scaling of RoPE", (1,)),
+    "rope.partial_rotary_factor": ("partial RoPE", (1,)),
+    "rope.section_order": ("this order of RoPE's sections", ("tyxz",)),
+    "attention.temperature_scale": ("a scale that grows with the position", (0,)),
 }
 
 TRANSFORMERS: Features = {
@@ -38,6 +44,8 @@ TRANSFORMERS: Features = {
     "is_causal": ("attention that is not causal", (True,)),
     "use_bidirectional_attention": ("attention that is not causal", (False, "vision")),
     "rope_interleaved": ("interleaved RoPE", (False,)),
+    "use_rope": ("attention without RoPE", (True,)),
+    "rotary_pct": ("partial RoPE", (1,)),
     "hidden_act": ("this activation", ("silu", "swish")),
     "num_experts": ("a mixture of experts", (0,)),
     "num_local_experts": ("a mixture of experts", (0,)),
@@ -47,6 +55,39 @@ TRANSFORMERS: Features = {
     "attn_logit_softcapping": ("soft capping", (0,)),
     "final_logit_softcapping": ("soft capping", (0,)),
     "conv_bias": ("a bias in a convolution layer", (False,)),
+}
+
+# A key with one of these words is about positions. It must be read, be in a table above, or be listed below.
+POSITIONS = re.compile(r"(?<![a-z])(m?rope|rotary|yarn|window|sliding|swa)(?![a-z])")
+OTHER_NETWORKS = ("vision", "audio", "mm.")
+# These only qualify other keys, or divide RoPE among an image's axes, which are all equal for text.
+GGUF_POSITIONS = {
+    *GGUF,
+    *(f"rope.{key}" for key in ("freq_base", "dimension_count", "dimension_sections", "scale_linear")),
+    *(
+        f"rope.scaling.{key}"
+        for key in ("type", "factor", "attn_factor", "original_context_length", "finetuned")
+    ),
+    *(f"rope.scaling.yarn_{key}" for key in ("attn_factor", "beta_fast", "beta_slow", "truncate")),
+    *(f"{start}mrope_{end}" for start in ("", "rope.") for end in ("section", "sections", "interleaved")),
+}
+TRANSFORMERS_POSITIONS = {
+    *TRANSFORMERS,
+    *("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
+    *("sliding_window", "use_sliding_window", "max_window_layers", "_sliding_window_pattern"),
+}
+ROPE_PARAMETERS = {
+    *(
+        "type",
+        "rope_type",
+        "rope_theta",
+        "partial_rotary_factor",
+        "factor",
+        "original_max_position_embeddings",
+    ),
+    *("low_freq_factor", "high_freq_factor", "long_factor", "short_factor", "finetuned"),
+    *("attention_factor", "attn_factor", "beta_fast", "beta_slow", "truncate", "extrapolation_factor"),
+    *("mscale", "mscale_all_dim", "mrope_section", "mrope_interleaved"),
 }
 
 
@@ -70,6 +111,25 @@ def unread(settings: Settings, key: str) -> bool:
 
 
 def refuse_unread(settings: Settings, features: Features) -> None:
+    """Raises for a listed setting that has an effect, if the architecture did not read it."""
     for key, (feature, harmless) in features.items():
         if unread(settings, key) and settings.get(key) not in (None, *harmless):
             raise settings.unsupported(key, feature)
+
+
+def refuse_unknown_positions(settings: Settings, known: Collection[str]) -> None:
+    """Raises for a setting of RoPE or of a window that is neither read, `known` nor turned off."""
+    for key in settings.names():
+        if not POSITIONS.search(key) or key in known or key.startswith(OTHER_NETWORKS):
+            continue
+        # A value for the window layers changes nothing if the other layers have it too.
+        usual = settings.get(key.removesuffix("_swa")) if key.endswith("_swa") else None
+        if unread(settings, key) and (value := settings.get(key)) not in (None, usual) and value is not False:
+            raise settings.unsupported(key, "this setting of RoPE or of a window")
+
+
+def refuse_unknown_parameters(rope: Settings) -> None:
+    """Raises for an unknown key among config.json's RoPE parameters."""
+    for key in rope.names():
+        if key not in ROPE_PARAMETERS and rope.get(key) is not None:
+            raise rope.unsupported(key, "this setting of RoPE")

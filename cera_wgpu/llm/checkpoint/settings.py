@@ -24,6 +24,10 @@ class Settings:
     def get(self, key: str) -> Any:
         return self.values.get(self.prefix + key)
 
+    def names(self) -> list[str]:
+        """Returns the keys that have the prefix, without it."""
+        return [key.removeprefix(self.prefix) for key in self.values if key.startswith(self.prefix)]
+
     def error(self, message: str) -> FormatError:
         return FormatError(f"{self.origin}: {message}")
 
@@ -72,7 +76,7 @@ class Settings:
         return self._checked(key, default, f"a list of {kinds[0].__name__}", valid)
 
     def section(self, key: str) -> "Settings":
-        """An object inside this one, empty if it is absent."""
+        """Returns an object inside this one, empty if it is absent."""
         inner: dict[str, Any] = self._checked(key, {}, "an object", lambda value: type(value) is dict)
         prefix = f"{self.prefix}{key}."
         return Settings({prefix + name: value for name, value in inner.items()}, self.origin, prefix)

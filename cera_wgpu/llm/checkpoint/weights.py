@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from cera_wgpu.errors import FormatError, MissingTensorError
-from cera_wgpu.formats.storage import lay_out
+from cera_wgpu.formats.storage import LARGEST, lay_out
 from cera_wgpu.formats.table import F32
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.llm.checkpoint import entries
@@ -31,13 +31,15 @@ def byte_progress(label: str, tensors: Iterable[Entry], hidden: bool = False) ->
 class Weights:
     """Hands out each tensor once. Whatever is left at `close` would have been ignored, so it is refused.
 
-    In a `rehearsal` the Tensors have no content, so a model can be checked before anything is uploaded.
+    In a `dry_run` the Tensors have no content, so a model can be checked before anything is uploaded.
     """
 
-    def __init__(self, tensors: Mapping[str, Entry], device: Device, precision: str, rehearsal: bool) -> None:
-        self.device, self.precision, self._left = device, precision, dict(tensors)
-        self._blank = device.executor.allocate(16) if rehearsal else None
-        self._progress = byte_progress("loading", tensors.values(), hidden=rehearsal)
+    def __init__(self, tensors: Mapping[str, Entry], device: Device, precision: str, dry_run: bool) -> None:
+        self.device, self.precision = device, precision
+        # An input_scale is for hardware that rounds the activations to NVFP4 too, which is never done here.
+        self._left = {name: entry for name, entry in tensors.items() if not name.endswith(".input_scale")}
+        self._blank = device.executor.allocate(16) if dry_run else None
+        self._progress = byte_progress("loading", tensors.values(), hidden=dry_run)
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
@@ -57,6 +59,8 @@ class Weights:
         if twice := parts.keys() & self._left.keys():
             raise FormatError(f"the model has both {name!r} and {min(twice)!r}")
         self._left |= {part: entries.rows(entry, indices) for part, indices in parts.items()}
+        if scale := self._left.pop(name.removesuffix("weight") + "scale", None):
+            self._left |= {part.removesuffix("weight") + "scale": scale for part in parts}
 
     def unfuse(self, name: str, rows: Mapping[str, int], columns: int, *outer: int) -> None:
         """If there is such a tensor, replaces it by the matrices that lie one below the other in it."""
@@ -88,6 +92,14 @@ class Weights:
     def matrix(self, name: str, *shape: int) -> Tensor:
         return self._upload(self._take(name, *shape))
 
+    def table(self, name: str, rows: int, columns: int) -> list[Tensor]:
+        """Returns a matrix in as many ranges of its columns as keep each within 32-bit indices."""
+        entry = self._take(name, rows, columns)
+        if entry.format.quantized or rows * columns <= LARGEST:
+            return [self._upload(entry)]
+        parts = np.array_split(np.arange(columns), -(-columns // max(LARGEST // rows, 1)))
+        return [self._upload(entries.columns(entry, part)) for part in parts]
+
     def stacked(self, rows: Mapping[str, int], columns: int) -> tuple[Tensor, ...]:
         """Returns the matrices, with neighbours of one format as one, so that one matmul serves them."""
         taken = [self._take(name, count, columns) for name, count in rows.items()]
@@ -106,6 +118,10 @@ class Weights:
         entry = self._in_f32(name, self._take(name, *shape))
         return self._upload(entry if scale == 1 else entries.mapped(entry, lambda values: values * scale))
 
+    def constant(self, values: NDArray[Any]) -> Tensor:
+        """Returns values that were computed on the host, in f32."""
+        return self._upload(entries.from_values(values))
+
     def optional(self, name: str, *shape: int) -> Tensor | None:
         return self.floats(name, *shape) if name in self else None
 
@@ -114,6 +130,10 @@ class Weights:
         if (entry := self._take(name, *shape)).format not in FLOATS:
             raise FormatError(f"tensor {name!r} must hold floats, got {entry.format}")
         return entries.floats(entry, 0, prod(shape)).astype(np.float64).reshape(shape)
+
+    def scales(self, name: str, count: int = 1) -> NDArray[np.float64]:
+        """Returns the factors that NVFP4 files keep beside a matrix, or each expert's. The default is 1."""
+        return self.values(f"{name}.scale", count) if f"{name}.scale" in self else np.ones(count)
 
     def _in_f32(self, name: str, entry: Entry) -> Entry:
         def read(start: int, stop: int) -> NDArray[np.uint8]:

@@ -7,7 +7,6 @@ from cera_wgpu.kernels.cache import PAGE
 from cera_wgpu.llm.architectures import ARCHITECTURES
 from cera_wgpu.llm.blocks import Cache, Network
 from cera_wgpu.llm.checkpoint.config import Checkpoint
-from cera_wgpu.llm.checkpoint.refusals import GGUF, refuse_unread, unread
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.engine import Engine
@@ -31,24 +30,22 @@ def assembled(
     context: int | None,
     drafter: Drafter | None,
 ) -> Engine:
-    """A rehearsal with empty weights finds faults before the upload, and lets kernels compile during it."""
+    """A dry run with empty weights finds faults before the upload, and lets kernels compile during it."""
 
-    def built(cache: Cache, rehearsal: bool) -> Network:
-        config, weights = checkpoint.config(), Weights(checkpoint.tensors, device, precision, rehearsal)
+    def built(cache: Cache, dry_run: bool) -> Network:
+        config, weights = checkpoint.config(), Weights(checkpoint.tensors, device, precision, dry_run)
         network = ARCHITECTURES[checkpoint.architecture](config, weights, cache)
-        refuse_unread(config.settings, GGUF)
-        if unread(config.settings, "attention.sliding_window") and config.window():
-            raise config.settings.unsupported("attention.sliding_window", "a sliding window")
+        config.refuse_unread()
         weights.close()
         return network
 
-    network = built(cache := Cache(device, cache_dtype), rehearsal=True)
+    network = built(cache := Cache(device, cache_dtype), dry_run=True)
     context = context or default_context(checkpoint.config().context, cache.token_bytes)
     limits = _limits(cache, context, network.head.shape)
     cache.check(context, limits.window_pages)
     compile_ahead(device, partial(Runner(network, cache, limits).trace_usual_steps, context))
     cache = Cache(device, cache_dtype, limits.pages, limits.window_pages, limits.slots)
-    return Engine(Runner(built(cache, rehearsal=False), cache, limits), limits, context, drafter)
+    return Engine(Runner(built(cache, dry_run=False), cache, limits), limits, context, drafter)
 
 
 def default_context(trained: int, token_bytes: int) -> int:

@@ -21,11 +21,14 @@ from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """The result of reading a model's headers. No weight has been read yet."""
+
     place: Path | Folder
     checkpoint: Checkpoint  # whose weights are quantized as they are read
     quantize: str | None
     tokenizer: Tokenizer | None  # an encoder's is in the checkpoint's metadata
     ends: frozenset[int]  # the tokens that end a generation
+    paths: frozenset[Path]  # the files that it comes from
 
 
 def model_files(source: str | os.PathLike[str], quantize: str | None = None) -> ModelFiles:
@@ -43,4 +46,6 @@ def model_files(source: str | os.PathLike[str], quantize: str | None = None) -> 
         checkpoint = safetensors_checkpoint(place, config)
     if quantize is not None:
         checkpoint = quantized(checkpoint, quantize)
-    return ModelFiles(place, checkpoint, quantize, tokenizer, (ends | tokenizer.ends) if tokenizer else ends)
+    paths = frozenset(place.used if isinstance(place, Folder) else entries.paths)
+    ends |= tokenizer.ends if tokenizer else frozenset()
+    return ModelFiles(place, checkpoint, quantize, tokenizer, ends, paths)

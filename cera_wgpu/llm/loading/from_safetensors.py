@@ -18,8 +18,15 @@ from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.entries import joined
 from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.quantizing import converted
-from cera_wgpu.llm.checkpoint.refusals import TRANSFORMERS, refuse_unread, unread
+from cera_wgpu.llm.checkpoint.refusals import (
+    TRANSFORMERS,
+    TRANSFORMERS_POSITIONS,
+    refuse_unknown_positions,
+    refuse_unread,
+    unread,
+)
 from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.loading.adapters import CONFIG, merged, read_adapter
 
 INDEX = "model.safetensors.index.json"
 # Encoders of images and sound, layers that only guess tokens ahead, and old checkpoints' RoPE frequencies.
@@ -33,7 +40,12 @@ MIXTRAL_NAMES = {"w1": "gate", "w2": "down", "w3": "up"}
 
 
 def safetensors_config(folder: Folder) -> Conversion:
-    """Refuses what it can before the weights are downloaded. Of a multimodal model, this takes the text's."""
+    """Reads config.json, which can be refused before the weights are downloaded."""
+    if CONFIG in folder.files and "config.json" not in folder.files:
+        base = folder.settings(CONFIG).get("base_model_name_or_path")
+        raise FormatError(
+            f"{folder.name} holds only an adapter; put its files in the folder of its model, {base!r:.200}"
+        )
     folder.path("config.json")
     outer = folder.settings("config.json")
     config = outer.section("text_config") if outer.get("text_config") else outer
@@ -42,6 +54,7 @@ def safetensors_config(folder: Folder) -> Conversion:
     conversion = MODEL_TYPES[config.choice("model_type", known, "architecture")](config)
     _refuse_window(conversion)
     refuse_unread(conversion.config, TRANSFORMERS)
+    refuse_unknown_positions(conversion.config, TRANSFORMERS_POSITIONS)
     if config is not outer:
         refuse_unread(outer, TRANSFORMERS)
         conversion.tied = outer.flag("tie_word_embeddings", conversion.tied)
@@ -49,7 +62,7 @@ def safetensors_config(folder: Folder) -> Conversion:
 
 
 def _refuse_window(conversion: Conversion) -> None:
-    """Qwen's files state a window whether or not any layer uses it."""
+    """Refuses a window that the architecture lacks. Qwen's files state one even if no layer uses it."""
     config = conversion.config
     if not unread(config, "layer_types"):
         return
@@ -66,7 +79,8 @@ def _refuse_window(conversion: Conversion) -> None:
 
 
 def safetensors_checkpoint(folder: Folder, conversion: Conversion) -> Checkpoint:
-    tensors = _renamed(folder, conversion)
+    """Returns the folder's tensors in GGUF's layout, with its adapter added if it has one."""
+    tensors = _renamed(_stored(folder, conversion), folder, conversion)
     conversion.halve("gate_up_exps.weight", "gate_exps.weight", "up_exps.weight")
     for endings, edit in conversion.edits:
         for name in [name for name in tensors if name.endswith(endings)]:
@@ -92,24 +106,35 @@ def _add(tensors: dict[str, Entry], name: str, entry: Entry, folder: Folder) -> 
         raise FormatError(f"{folder.name}: tensor {name!r:.80} appears twice")
 
 
-def _renamed(folder: Folder, conversion: Conversion) -> dict[str, Entry]:
-    """The tensors by their GGUF names, with each layer's experts stacked."""
-    kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
-    table = gguf.get_tensor_name_map(kinds[conversion.architecture], 1)
-    tensors: dict[str, Entry] = {}
-    stacks: dict[str, dict[str, Entry]] = defaultdict(dict)
+def _stored(folder: Folder, conversion: Conversion) -> dict[str, Entry]:
+    """Returns the language model's tensors by transformers' names."""
 
     def dtypes(name: str) -> Dtypes:
         return BYTES if name.endswith(conversion.packed) else FLOATS
 
+    adapter = read_adapter(folder, UNUSED.match)
+    tensors: dict[str, Entry] = {}
     for file in _shards(folder):
         entries = open_safetensors(folder.path(file), dtypes)
         for name in entries:
             if not UNUSED.match(name):
-                renamed, expert = _gguf_name(name.replace("language_model.", "", 1), table, conversion.names)
-                _add(stacks[renamed] if expert else tensors, expert or renamed, entries[name], folder)
+                _add(tensors, name.replace("language_model.", "", 1), entries[name], folder)
+    return merged(tensors, adapter, conversion.tied) if adapter else tensors
+
+
+def _renamed(stored: dict[str, Entry], folder: Folder, conversion: Conversion) -> dict[str, Entry]:
+    """Returns the tensors by their GGUF names, with each layer's experts stacked."""
+    kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+    table = gguf.get_tensor_name_map(kinds[conversion.architecture], 1)
+    tensors: dict[str, Entry] = {}
+    stacks: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for name, entry in stored.items():
+        renamed, expert = _gguf_name(name, table, conversion.names)
+        _add(stacks[renamed] if expert else tensors, expert or renamed, entry, folder)
     for name, experts in stacks.items():
         found = [experts[str(i)] for i in range(len(experts)) if str(i) in experts]
+        if len({entry.format for entry in found}) > 1:  # as when an adapter changes only some
+            found = [converted(name, entry, F32) for entry in found]
         if len(found) < len(experts) or len({(e.format, e.shape) for e in found}) > 1:
             raise FormatError(f"{folder.name}: the experts of {name!r:.80} differ in kind, or one is missing")
         _add(tensors, name, joined([replace(entry, shape=(1, *entry.shape)) for entry in found]), folder)
@@ -117,7 +142,7 @@ def _renamed(folder: Folder, conversion: Conversion) -> dict[str, Entry]:
 
 
 def _gguf_name(name: str, table: gguf.TensorNameMap, own: dict[str, str]) -> tuple[str, str | None]:
-    """Also gives the number of a single expert. An unknown name is kept, so that it is reported as unused."""
+    """Returns a tensor's GGUF name, and its number if it is one expert's. An unknown name stays as it is."""
     suffixes = ".weight", ".bias"
     if not (layer := LAYER.fullmatch(name)):
         return table.get_name(name, suffixes) or table.get_name(f"model.{name}", suffixes) or name, None

@@ -13,6 +13,7 @@ from cera_wgpu.llm.checkpoint.config import Checkpoint
 from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.quantizing import converted
 from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.loading.adapters import merged, read_adapter
 from cera_wgpu.llm.text.tokenizers.wordpiece_files import wordpiece_metadata
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
@@ -56,10 +57,11 @@ def bert_checkpoint(folder: Folder) -> Checkpoint:
     }
 
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, min(layers, MOST_LAYERS)), {}
+    adapter = read_adapter(folder, lambda name: name.startswith(UNUSED))
     entries = open_safetensors(
         folder.path("model.safetensors"), lambda name: NUMBERS if name.endswith("_ids") else FLOATS
     )
-    for stored, entry in entries.items():
+    for stored, entry in (merged(entries, adapter) if adapter else entries).items():
         name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", stored.removeprefix("bert.")))
         if not name.startswith(UNUSED):
             name = names.get_name(name, (".weight", ".bias")) or name
@@ -70,14 +72,14 @@ def bert_checkpoint(folder: Folder) -> Checkpoint:
 
 
 def _longest_text(folder: Folder, trained: int) -> int:
-    """Tokenizers that have no limit state a huge one."""
+    """Returns the most tokens of a text. Tokenizers that have no limit state a huge one."""
     limit = folder.settings("tokenizer_config.json").get("model_max_length")
     usual = limit if type(limit) is int and 0 < limit < trained else trained
     return folder.settings("sentence_bert_config.json").size("max_seq_length", usual)
 
 
 def _pooling(folder: Folder) -> tuple[gguf.PoolingType, bool]:
-    """How the tokens' states become one vector, and whether that gets length 1."""
+    """Returns how the tokens' states become one vector, and whether that is normalized."""
     if "modules.json" not in folder.files:
         return gguf.PoolingType.MEAN, False
     origin = f"{folder.name}/modules.json"

@@ -106,6 +106,11 @@ def _gguf(folder: Folder, choose: Callable[[list[str]], list[str]], tag: str | N
         )
     # Of a whole and a split copy, the one that was named, or else a complete one in the fewest parts.
     _, files = min(copies[chosen[0]].items(), key=lambda c: (tag not in c[1], len(c[1]) < c[0], c[0]))
+    if tag is None and "adapter_config.json" in folder.files:
+        raise FormatError(
+            f"{folder.name} has an adapter (adapter_config.json), which cannot be applied to a GGUF model; "
+            f"name the file {files[0]} to load that alone"
+        )
     parts = [folder.path(file) for file in files]
     return parts[0]
 

@@ -66,6 +66,9 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
         stripping = literal - {ids.get(token) for token in ("<unk>", "<s>", "<|endoftext|>")}
     encode = _with_specials(plain, {tokens[id]: id for id in sorted(literal)}, stripping)
 
+    listed = [
+        id for id in settings.list_of("eos_token_ids", int, default=[]) if 0 <= id < len(tokens)
+    ]  # Ollama's
     named = {"bos": bos, "eos": eos} | {n: settings.get(f"{key}_token_id") for n, key in NAMED_TOKENS.items()}
     return Tokenizer(
         encode=lambda text: encode([text]),
@@ -78,7 +81,7 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
         bos=bos,
         eos=eos,
         add_bos=add_bos,
-        ends=frozenset(id for id in (*ends, eos, *map(token_id, END_KEYS)) if id is not None),
+        ends=frozenset(id for id in (*ends, *listed, eos, *map(token_id, END_KEYS)) if id is not None),
         suppressed=frozenset(settings.list_of("suppress_tokens", int, default=[])),
         chat_template=metadata.text("tokenizer.chat_template", ""),
         tool_template=metadata.text("tokenizer.chat_template.tool_use", ""),
