@@ -12,7 +12,7 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
         "source", help="a GGUF file, owner/repo:Q4_K_M on the hub, or a safetensors folder or repository"
     )
     add = parser.add_argument_group("loading").add_argument
-    add("--quantize", metavar="DTYPE", help="quantize float weights while loading, such as q8_0")
+    add("--quantize", metavar="DTYPE", help="for float weights, a draft model's too, such as q8_0")
     add("--context", type=int, metavar="N", help="tokens in the KV cache (default: up to 8192)")
     add("--precision", choices=("fast", "exact"), default="fast", help="default: fast")
     add(

@@ -1,8 +1,9 @@
-"""Conversations that a chat template would drop part of, or fail on. No model runs."""
+"""Conversations that a chat template would drop part of, or fail on."""
 
 import re
 
 import pytest
+from chatty import loaded
 from speaking import FORMS, HI, PLACE, TOOLS, grammars, matches, parsed, speaker, tool
 from test_chat import rendered
 from test_text import tokenizer
@@ -104,3 +105,15 @@ def test_a_grammar_goes_on_from_the_message_if_it_can(written, rest):
     text = speaker("</think>", "{{ messages[1].content }}")
     _, turn = chat_turn(text, said("user:hi", f"assistant:{written}"), continue_final_message=True)
     assert matches(grammars().compile(turn.grammar(text, PLACE), "schema", turn.written), rest)
+
+
+def test_the_options_reach_a_model():
+    model, messages = loaded(), said("user:hi", "assistant:It")
+    ids = model.chat_ids(messages, continue_final_message=True)
+    assert model.detokenize(ids).endswith("assistant\nIt")
+    assert model.complete([messages], 3, continue_final_message=True)[0].ids == model.generate(ids, 3)
+    # The model wants to write nothing but "a", and may do so until it starts a call.
+    tools, bias = [tool(strict=True, on={"const": True})], {ord("a"): 100}
+    assert model.complete([HI], 3, tools=tools, logit_bias=bias)[0].text == "aaa"
+    options = {"variables": {"opening": "<think>"}, "logit_bias": bias, "stop": "a"}
+    assert "".join(model.chat(HI, 3, **options)) == "<think>\naaa"

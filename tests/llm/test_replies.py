@@ -156,6 +156,11 @@ def test_reasoning_is_separate_and_free_of_the_grammar(signs, ending, opening, c
     assert not matches(compiled(turn, regex="[0-9]+"), f"{reply}x")
 
 
+def test_granites_tags_around_an_answer_are_left_out():
+    turn = turn_of("</think> <response></response>")
+    assert parsed(turn, "<think>a</think><response>b</response>") == ("b", "a", [])
+
+
 def test_reasoning_starts_a_reply_or_there_is_none():
     assert parsed(turn_of("</think>"), "a<think>b</think>") == ("a<think>b</think>", "", [])
     closed = turn_of("</think>", ending="<think>\n\n</think>\n\n")

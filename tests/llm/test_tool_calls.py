@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import assume, given, settings
@@ -17,7 +18,7 @@ from speaking import (
     turn_of,
 )
 
-from cera_wgpu.llm.text.output import Calls, Channel, Output
+from cera_wgpu.llm.text.output import Calls, Channel, Output, ToolCall
 from cera_wgpu.llm.text.parser import parse_reply
 from cera_wgpu.llm.text.source import Source
 from cera_wgpu.llm.text.streaming import END, Marks
@@ -129,6 +130,9 @@ SAID = [
      [{"a": "C:\\dir \ufffd"}], "", ""),
     ("JSON in tags", "Use `<tool_call>` tags.", [], "Use `<tool_call>` tags.", ""),
     ("JSON in tags", "So<tool_call>\nno call\n</tool_call>here", [], "So\n\nno call\nhere", ""),
+    ("JSON in tags", f"{LAMP}\n</tool_call>", [A], "", ""),
+    ("JSON in tags", f"For example:\n{LAMP}", [], f"For example:\n{LAMP}", ""),
+    ("Llama 3", f"```json\n{LAMP}\n```", [], f"```json\n{LAMP}\n```", ""),
     ("Granite 3", f"<tool_call>[{LAMP}]</tool_call>", [A], "", ""),
     ("Llama 3", f"{LAMP}\n{LAMP}; {LAMP}", [A] * 3, "", ""),
     ("Llama 3", f"Sure.\n{LAMP}", [A], "Sure.", ""),
@@ -148,6 +152,7 @@ SAID = [
      [{"xml:lang": "fr", "a": "1:2"}], "", ""),
     ("Gemma 4", f"<|tool_call>call:f{{{Q}a{Q}:1, 'b':2,\"c\":3}}<tool_call|>",
      [{"a": 1, "b": 2, "c": 3}], "", ""),
+    ("Gemma 4", "<|tool_call>call:f{a:{a:b:1}}<tool_call|>", [{"a": {"a:b": 1}}], "", ""),
     ("Gemma 4", f"<|channel>thought\nHm.<|tool_call>call:f{{a:{Q}x{Q}}}<tool_call|>", [A], "", "Hm."),
     ("Gemma 4", "One.<|channel>thought\nHm.<channel|>Two.<channel|>", [], "One.Two.", "Hm."),
     ("Gemma 4", "<|channel><|channel>thought\n<channel|>Hi<|channel>thought\n<channel|>", [], "Hi", ""),
@@ -269,3 +274,12 @@ def test_a_grammar_grows_linearly_with_optional_properties(name):
 
     assert len(wide(2000).grammar(speaker())) < 12 * len(wide(200).grammar(speaker()))
     assert matches(compiled(wide(2000)), WRITERS[name]({"p0003": 1, "p1999": 2}))
+
+
+@pytest.mark.parametrize("name", ["Granite 3", "LFM2"])
+def test_a_grammar_allows_a_list_of_calls_unless_they_must_come_singly(name):
+    turn, calls = turn_with(name, tool(a=STRING), choice="required"), [ToolCall("f", A)] * 2
+    assert parsed(turn, turn.form.write(calls)) == ("", "", calls)
+    assert matches(compiled(turn), turn.form.write(calls))
+    assert not matches(compiled(replace(turn, parallel=False)), turn.form.write(calls))
+    assert parsed(replace(turn, parallel=False), turn.form.write(calls)) == ("", "", calls[:1])

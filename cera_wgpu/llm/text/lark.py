@@ -79,7 +79,7 @@ class Lark:
 
     def through(self, marker: str) -> str:
         """Any text, up to and with the marker."""
-        if marker in self._control:
+        if self.is_control(marker):
             return f"{ANY_TEXT} {self.marker(marker)}"
         return self.rule(f"{ANY_TEXT} {self.text(marker)}", "[lazy]")
 
@@ -150,7 +150,7 @@ class Lark:
     ) -> str:
         """An object's properties in the schema's order. Those that are not required can be left out.
 
-        `member` takes an expression for a property's name, and its schema. An object that lists no properties
+        `member` takes an expression for a property's name, and its schema. An object with no `properties`
         takes any names.
         """
         needed, others = set(required(schema)), schema.get("additionalProperties", {})
@@ -158,7 +158,8 @@ class Lark:
             **properties(schema),
             **{k: others for k in required(schema) if k not in properties(schema)},
         }
-        if not listed and others is not False:
+        is_open = others is not False and ("additionalProperties" in schema or "properties" not in schema)
+        if is_open and not listed:
             one = self.rule(member(r"/[\w$@.-]+/", others))
             count = schema.get("minProperties", 0), schema.get("maxProperties")
             return self.rule(self.listed(one, separator, *count) or '""')

@@ -3,6 +3,7 @@
 import re
 
 from cera_wgpu.llm.text.output import Calls, Output
+from cera_wgpu.llm.text.reasoning import ReasoningForm
 from cera_wgpu.llm.text.source import Malformed, Parse, Source
 from cera_wgpu.llm.text.streaming import CUT, END, MARK
 from cera_wgpu.llm.text.tools.gpt_oss import GptOss
@@ -10,7 +11,7 @@ from cera_wgpu.llm.text.turn import Turn
 
 _NEWLINES = re.compile("\n*")
 _SPARE_BRACKETS = re.compile(r"[\]}]*")
-_AFTER_MENTION = " `'\".,;:)"  # what follows a marker that a sentence only names
+_AFTER_MENTION = re.compile(r"""[ `'".,;:)][^{\[<]*""")
 
 
 def parse_reply(turn: Turn, source: Source, output: Output) -> Parse[None]:
@@ -28,18 +29,18 @@ class _Parser:
 
     def __init__(self, turn: Turn, source: Source, output: Output) -> None:
         self._turn, self._source, self._output, self._form = turn, source, output, turn.form
-        self._think, self._unthink, self._label, anywhere = turn.reasoning or ("", "", "", False)
+        self._think, self._unthink, self._label, anywhere, _ = turn.reasoning or ReasoningForm("", "")
         self._later_thoughts = (self._think, self._unthink) if anywhere else ()
         form = turn.form
         self._openings = tuple(filter(None, (form.opening, *form.aliases, form.bare))) if form else ()
-        self._closings: tuple[str, ...] = ()  # which are markup once a call has begun
+        self._left_out: tuple[str, ...] = ()  # markers to leave out, once reasoning or a call has come
 
     def reply(self) -> Parse[None]:
         source, answer = self._source, self._output.answer
         if self._think and (self._turn.thinking or not self._turn.written):
             yield from (self._shown_reasoning() if self._turn.shows_reasoning else self._first_reasoning())
         while found := (
-            yield from source.until(answer.write, *self._openings, *self._later_thoughts, *self._closings)
+            yield from source.until(answer.write, *self._openings, *self._later_thoughts, *self._left_out)
         ):
             if found in self._openings:
                 yield from self._call_in_answer(found)
@@ -60,6 +61,7 @@ class _Parser:
             elif not (yield from source.take(self._unthink)):
                 self._output.answer.write(blanks)
                 return
+        self._left_out = turn.reasoning.answer_tags if turn.reasoning else ()
         yield from source.run(_NEWLINES)
 
     def _shown_reasoning(self) -> Parse[None]:
@@ -124,11 +126,13 @@ class _Parser:
         """Reads from an opening through the closing marker, and says whether that was well formed."""
         source, form, start = self._source, self._form, self._source.position
         assert form is not None
-        if opening != form.bare:
-            yield from source.take(opening)
         try:
-            yield from form.parse(source, calls)
-        except Malformed:
+            if opening == form.bare:
+                yield from form.parse_bare(source, calls)
+            else:
+                yield from source.take(opening)
+                yield from form.parse(source, calls)
+        except (Malformed, RecursionError):
             source.advance(source.position == start)
             return False
         yield from source.run(_SPARE_BRACKETS)
@@ -144,13 +148,12 @@ class _Parser:
         start, begun = source.position, calls.begun
         body = start if opening == form.bare else start + len(source.marks.marked(opening))
         if (yield from self._call(opening, calls)):
-            self._closings = (form.closing, *form.inner)
+            self._left_out = (*{*self._left_out, form.closing, *form.inner},)
             end = source.position
             yield from source.run()
             answer.pause("\n" if source.position > end or form.closing else "")
             return
-        following = source.since(body)[:1] or (yield from source.peek())
-        if calls.begun == begun and (opening == form.bare or following in _AFTER_MENTION):
+        if calls.begun == begun and (opening == form.bare or (yield from self._is_mention(body))):
             answer.write(source.since(start))
             return
         yield from source.until(len, form.closing, form.opening, *form.aliases)
@@ -159,3 +162,8 @@ class _Parser:
         answer.write(source.since(max(body, calls.ended_at)), re.compile("|".join(markup)))
         yield from source.take(form.closing)
         answer.pause()
+
+    def _is_mention(self, body: int) -> Parse[bool]:
+        """Says whether a sentence only names the opening marker, from what the parser found after it."""
+        following = self._source.since(body) or (yield from self._source.peek())
+        return bool(_AFTER_MENTION.fullmatch(following))

@@ -52,7 +52,7 @@ class Turn:
             elif schema is not None:
                 start = self._answer_or_calls(lark, lark.answer(answer_schema(schema)))
             elif self.strict:
-                start = self._text_and_calls(lark, tokenizer)
+                start = self._text_and_calls(lark)
             else:
                 return None
         except RecursionError:
@@ -81,7 +81,7 @@ class Turn:
         calls = [self._calls(lark, tuple(self.tools))] if self.tools else []
         return f"{self._reasoning(lark)} {lark.either([*calls, f'{header} {answer}'])}"
 
-    def _text_and_calls(self, lark: Lark, tokenizer: Tokenizer) -> str:
+    def _text_and_calls(self, lark: Lark) -> str:
         """Leaves the model free until it starts a call. A tool that is not strict takes any arguments."""
         assert self.form is not None
         schemas = {
@@ -94,8 +94,8 @@ class Turn:
             last = f"({form.required_calls(lark, schemas, False)} | {spoken} {ANY_TEXT})"
             messages = f"({spoken} {rest})* {last}"
             return f"{ANY_TEXT} | {rest} {messages}" if self.continues else messages
-        others = [m for m in (*self.markers()[:2], "<|python_tag|>") if m not in self.form.markers()]
-        allowed = [lark.through(marker) for marker in others if marker in tokenizer.control_ids]
+        thought = (self.reasoning.opening, self.reasoning.closing) if self.reasoning else ()
+        allowed = [lark.through(marker) for marker in (*thought, "<|python_tag|>") if lark.is_control(marker)]
         return f"{lark.either([*self.form.text_then_call(lark, schemas), *allowed])}* {ANY_TEXT}"
 
 

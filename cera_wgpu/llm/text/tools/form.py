@@ -19,7 +19,8 @@ class ToolForm(ABC):
     bare = ""  # how a body starts, if that makes a call even without an opening
     inner: tuple[str, ...] = ()  # markers inside a body
     markup = ""  # a regular expression for the rest of a body's markup, to take out of a malformed call
-    between: str | None = None  # two calls, if a grammar is to allow more than one in a reply
+    between: str | None = None  # two calls, if each has its own opening
+    listed = False  # or else a body is a list of calls in square brackets
     short_ids = False  # the ids of calls must be nine letters or digits
 
     @abstractmethod
@@ -32,7 +33,11 @@ class ToolForm(ABC):
 
     @abstractmethod
     def constrain(self, lark: Lark, name: str, schema: Schema) -> str:
-        """Returns the grammar of a body that calls this tool with arguments that fit the schema."""
+        """Returns the grammar of a call of this tool with arguments that fit the schema."""
+
+    def parse_bare(self, source: Source, calls: Calls) -> Parse[None]:
+        """As `parse`, for a body that has no opening before it."""
+        yield from self.parse(source, calls)
 
     def write(self, calls: list[ToolCall]) -> str | None:
         """Returns calls as the model writes them, if the family's templates leave that to the caller."""
@@ -47,7 +52,7 @@ class ToolForm(ABC):
 
     def required_calls(self, lark: Lark, tools: Mapping[str, Schema], parallel: bool) -> str:
         """Returns the grammar of a reply that is nothing but calls."""
-        call = lark.rule(f"{lark.marker(self.opening)} {self._rest(lark, tools)}")
+        call = lark.rule(f"{lark.marker(self.opening)} {self._rest(lark, tools, parallel)}")
         return (
             f"{call} ({lark.text(self.between)} {call})*" if parallel and self.between is not None else call
         )
@@ -57,6 +62,8 @@ class ToolForm(ABC):
         rest = self._rest(lark, tools)
         return [f"{lark.through(opening)} {rest}" for opening in (self.opening, *self.aliases)]
 
-    def _rest(self, lark: Lark, tools: Mapping[str, Schema]) -> str:
+    def _rest(self, lark: Lark, tools: Mapping[str, Schema], parallel: bool = True) -> str:
         body = lark.either(self.constrain(lark, name, schema) for name, schema in tools.items())
+        if self.listed:
+            body = f'"[" {lark.listed(body, ", ", 1, None if parallel else 1)} "]"'
         return f"{body} {lark.marker(self.closing)}"

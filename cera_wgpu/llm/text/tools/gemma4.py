@@ -77,7 +77,7 @@ class _GemmaValues(Values):
         yield from source.expect(":")
         text += ":" + (yield from source.run(_TO_VALUE))
         key, _, word = text.rpartition(":")
-        if word.strip() and key not in self._names:
+        if word.strip() and key not in self._names and self.depth == 1:
             key = max((name for name in self._names if text.startswith(f"{name}:")), key=len, default=key)
             word = text[len(key) + 1 :]
         write(f"{dumps(key if key in self._names else key.strip())}: ")
@@ -124,7 +124,7 @@ class _Grammar:
             return f'"[" {self._items(option)} "]"'
         if kind == "object":  # the template sorts keys, whatever their case
             listed = sorted(properties(option).items(), key=lambda item: item[0].lower())
-            ordered = {**option, "properties": dict(listed)}
+            ordered = {**option, "properties": dict(listed)} if listed else option
             members = lark.members(ordered, self._root, lambda key, v: f'{key} ":" {self.value(v)}', ",")
             return f'"{{" {members} "}}"'
         return self._constant(None) if kind == "null" else lark.json({**option, "type": kind}, self._root)

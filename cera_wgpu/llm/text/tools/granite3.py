@@ -15,6 +15,7 @@ class Granite3(ToolForm):
     name = "Granite 3"
     opening, aliases = "<|tool_call|>", ("<tool_call>",)
     inner = ("</tool_call>",)
+    listed = True
 
     def recognizes(self, template: str) -> bool:
         return self.opening in template
@@ -23,7 +24,7 @@ class Granite3(ToolForm):
         yield from parse_calls(source, calls)
 
     def constrain(self, lark: Lark, name: str, schema: Schema) -> str:
-        return f'"[" {constrain_call(lark, name, schema)} "]"'
+        return constrain_call(lark, name, schema)
 
     def write(self, calls: list[ToolCall]) -> str:
         return self.opening + dumps([call._asdict() for call in calls])

@@ -1,14 +1,17 @@
 """A call as a JSON object with a name and arguments, which several forms wrap."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
-from cera_wgpu.llm.text.lark import Lark
+from cera_wgpu.llm.text.lark import ANY_TEXT, Lark
 from cera_wgpu.llm.text.output import Calls, ToolCall
 from cera_wgpu.llm.text.schemas import Schema
 from cera_wgpu.llm.text.source import Malformed, Parse, Source
 from cera_wgpu.llm.text.tools.values import Values, dumps, read_value
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_SEPARATORS = re.compile("[;,]*")
 
 
 def parse_calls(source: Source, calls: Calls, closing: str = "") -> Parse[None]:
@@ -19,6 +22,32 @@ def parse_calls(source: Source, calls: Calls, closing: str = "") -> Parse[None]:
         yield from values.items("]", lambda: _call(values, calls))
     else:
         yield from _call(values, calls)
+
+
+def parse_bare_call(source: Source, calls: Calls, before: re.Pattern[str]) -> Parse[None]:
+    """Reads JSON that has no marker, and so may be an answer.
+
+    It is a call only if `before` matches the end of the text before it, and it begins with a tool's name and
+    its arguments.
+    """
+    if not before.search(source.since(max(source.position - 32, 0))):
+        raise Malformed
+    values, fields, begun = Values(source), dict[str, Any](), calls.begun
+
+    def field() -> Parse[None]:
+        key, name = (yield from values.key()), fields.get("name")
+        if calls.begun > begun or key in ("name", "type", "id"):
+            fields[key] = yield from values.whole()
+        elif key in ARGUMENT_KEYS and isinstance(name, str) and name in calls.tools:
+            yield from parse_arguments(values, calls, name)
+        else:
+            raise Malformed
+
+    yield from source.expect("{")
+    yield from values.items("}", field)
+    if calls.begun == begun:
+        raise Malformed
+    yield from source.run(_SEPARATORS)
 
 
 def parse_arguments(values: Values, calls: Calls, name: str) -> Parse[None]:
@@ -72,3 +101,13 @@ def _as_object(given: object, values: Values) -> dict[str, Any]:
 def constrain_call(lark: Lark, name: str, schema: Schema, key: str = "arguments") -> str:
     opening = f'{{"name": {dumps(name)}, "{key}": '
     return f'{lark.text(opening)} {lark.json(schema)} "}}"'
+
+
+def text_then_bare_call(lark: Lark, tools: Mapping[str, Schema]) -> list[str]:
+    """With no marker, it is a tool's name in a JSON object that starts the grammar."""
+    options = []
+    for name, schema in tools.items():
+        named = rf"""/\{{[^{{}}]{{0,40}}name["']?\s*:\s*["']/ {lark.text(name)} /["']/"""
+        start = lark.rule(f"{ANY_TEXT} {named}", "[lazy]")
+        options.append(f'{start} /, ?"(parameters|arguments)": ?/ {lark.json(schema)} "}}"')
+    return options

@@ -30,6 +30,7 @@ _ESCAPE = re.compile(r"\\(?:x[0-9a-fA-F]{2}|U00(?:0[1-9a-fA-F]|10)[0-9a-fA-F]{4}
 class Lfm2(ToolForm):
     name = "LFM2"
     opening, closing = "<|tool_call_start|>", "<|tool_call_end|>"
+    listed = True
 
     def recognizes(self, template: str) -> bool:
         return "List of tools: " in template
@@ -73,7 +74,7 @@ class Lfm2(ToolForm):
             return f'{key} "=" {lark.either([lark.json(inner, schema), *words])}'
 
         members = (lark.members(each, schema, argument, ", ") for each in alternatives(schema, schema))
-        return f'{lark.text(f"[{name}(")} {lark.either(members)} ")]"'
+        return f'{lark.text(f"{name}(")} {lark.either(members)} ")"'
 
     def write(self, calls: list[ToolCall]) -> str:
         def value(item: object) -> str:

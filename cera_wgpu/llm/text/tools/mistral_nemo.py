@@ -14,6 +14,7 @@ class MistralNemo(ToolForm):
     name = "Mistral Nemo"
     opening = "[TOOL_CALLS]"
     short_ids = True
+    listed = True
 
     def recognizes(self, template: str) -> bool:
         return self.opening in template and "tojson" in template
@@ -22,4 +23,4 @@ class MistralNemo(ToolForm):
         yield from parse_calls(source, calls)
 
     def constrain(self, lark: Lark, name: str, schema: Schema) -> str:
-        return f'"[" {constrain_call(lark, name, schema)} "]"'
+        return constrain_call(lark, name, schema)

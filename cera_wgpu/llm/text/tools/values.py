@@ -47,7 +47,7 @@ class Values:
 
     def __init__(self, source: Source, closing: str = "") -> None:
         """`closing` is the marker after the call, before which brackets may be missing."""
-        self.source, self._closing, self._depth = source, closing, 0
+        self.source, self._closing, self.depth = source, closing, 0
 
     def value(self, write: Write, after: re.Pattern[str] = AFTER_STRING) -> Parse[None]:
         """A quote ends a string only if what follows it matches `after`."""
@@ -76,8 +76,8 @@ class Values:
     def items(self, bracket: str, item: Callable[[], Parse[None]], write: Write = len) -> Parse[None]:
         """Reads items with commas between them, through the closing bracket."""
         source, first = self.source, True
-        self._depth += 1
-        if self._depth > DEEPEST:
+        self.depth += 1
+        if self.depth > DEEPEST:
             raise Malformed
         yield from source.run()
         while not (yield from source.take(bracket)):
@@ -91,7 +91,7 @@ class Values:
                 yield from source.expect(",")
                 yield from source.run()
             first = False
-        self._depth -= 1
+        self.depth -= 1
 
     def member(self, write: Write) -> Parse[None]:
         write(f"{dumps((yield from self.key()))}: ")
