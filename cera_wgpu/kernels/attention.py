@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 from cera_wgpu.formats.table import Format
 from cera_wgpu.kernels.base import BuiltIn, ceil_div
 from cera_wgpu.kernels.cache import PAGE, BatchLayout, Heads, Preparation
+from cera_wgpu.kernels.operands import Operand
 from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits
 
 
@@ -195,3 +196,13 @@ class Spans(BuiltIn):
     @property
     def workgroup_bytes(self) -> int:
         return 8 * self.threads
+
+
+@dataclass(frozen=True)
+class Recompute(BuiltIn):
+    form: AttentionForm
+    q: Operand
+    k: Operand
+    v: Operand
+
+    template = "attention/recompute.wgsl"

@@ -25,7 +25,9 @@ LONGEST_CONTEXT = 1 << 19
 
 
 class KVCache:
-    """The keys and values of up to `context` tokens, for each layer, in "f16" or "f32".
+    """The keys and values of up to `context` tokens, for each layer, in "f32" or "f16".
+
+    "f16" takes half the memory, and turns a key or value past ±65504 into NaN.
 
     `attention` writes new tokens at the cache's position, and `advance` moves that on once every layer has
     them. Kernels read the position from the device, so one compiled step serves every position.
@@ -38,7 +40,7 @@ class KVCache:
         context: int,
         *,
         layers: int = 1,
-        dtype: str = "f16",
+        dtype: str = "f32",
         device: Device | None = None,
     ) -> None:
         if lookup(dtype) not in (F16, F32):

@@ -7,7 +7,7 @@ from math import e, inf, log2, prod
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.table import BOOL, F16, F32, I32
-from cera_wgpu.kernels.attention import AttentionForm, MatrixAttention, Spans
+from cera_wgpu.kernels.attention import AttentionForm, MatrixAttention, Recompute, Spans
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import LARGEST_HEAD, Heads, Pack, Ranges
 from cera_wgpu.nn.checks import amount
@@ -194,3 +194,6 @@ def _attend(plan: Builder, grouped: Views, causal: bool, scale: float, fast: boo
     octets = (tokens * problem.heads + sequences * context * kv_heads) * form.heads.octets
     plan.launch_each(pack, octets, bindings, parameters)
     attend(plan, problem, choice, bindings, parameters)
+    if form.shifted:
+        recompute = Recompute(form=form, q=q.operand, k=k.operand, v=v.operand)
+        plan.launch_each(recompute, tokens * problem.heads, bindings, parameters)

@@ -121,3 +121,10 @@ def test_views_with_offsets():
     assert np.isfinite(results[0].numpy()).all()
     np.testing.assert_array_equal(*results)
     np.testing.assert_array_equal(rope(q, 3), rope(q.numpy(), 3))
+
+
+def test_the_default_cache_keeps_values_past_the_range_of_f16():
+    cache, q, v = cw.nn.KVCache(1, 8, 70), np.zeros((1, 1, 8)), np.full((1, 1, 8), 1e5)
+    for _ in range(2):
+        np.testing.assert_allclose(cw.nn.attention(cache, q, v, v), v, 1e-6)
+        cache.advance(1)

@@ -68,6 +68,16 @@ def test_late_large_scores_and_extreme_sizes(precision):
         check(sdpa(Q / big, K * big, V * big, precision=precision), reference(Q, K, V * big), precision)
 
 
+def test_a_huge_key_or_value_spoils_no_query_that_does_not_see_it(precision):
+    keep = normal(2, 1, 21, 75) > -0.5
+    keep[..., 10] = keep[:, :, 3] = False
+    k, v = K.copy(), V.copy()
+    k[0, :, 10] = v[1, :, 10] = 1e30
+    check(sdpa(Q, k, v, keep, precision=precision), reference(Q, K, V, keep), precision)
+    expected = reference(Q, K, v, np.tri(21, 75, dtype=bool))
+    check(sdpa(Q, K, v, is_causal=True, precision=precision), expected, precision)
+
+
 def test_a_nan_that_is_seen_shows(precision):
     v = V.copy()
     v[0, 0, 10, 3] = np.nan
