@@ -20,7 +20,7 @@ Operand: TypeAlias = "Tensor | ArrayLike"
 
 @cache
 def _elementwise() -> Callable[..., "Tensor"]:
-    """The operations import this module, so they are imported when they are first needed."""
+    """Imports `apply` on first use, because the operations import this module."""
     from cera_wgpu.ops.elementwise import apply
 
     return apply
@@ -35,7 +35,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[["Tensor", Operand
 
 
 def _is_numeric(value: object) -> bool:
-    """Whether `==` compares it by element. Anything else, such as None or a str, is just another object."""
+    """Whether `==` compares it element by element. Others, such as None or a str, are just unequal."""
     return isinstance(value, int | float | list | tuple) or hasattr(value, "__array__")
 
 
@@ -93,7 +93,7 @@ class Tensor:
         return np.asarray(self.numpy(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        """Hands over a copy on the host, with the values and the dtype of `numpy()`."""
+        """Exports a copy on the host, with the values and the dtype of `numpy()`."""
         if options.get("copy") is False:
             raise BufferError("a Tensor is on the device, so exporting it always makes a copy")
         return self.numpy().__dlpack__(**options)
@@ -133,7 +133,7 @@ class Tensor:
             )
 
     def stored_form(self) -> tuple[NDArray[np.uint8], str, tuple[int, ...], tuple[int, ...]]:
-        """GGML's bytes with their dtype and shape, and the order of axes that makes them this Tensor."""
+        """Returns GGML's bytes, their dtype and shape, and the transpose that gives this Tensor."""
         from cera_wgpu.ops.readback import blocks_of
 
         rows = self.transpose(axes := self.layout.blocks_last)
@@ -243,7 +243,7 @@ class Tensor:
         return astype(self, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A Tensor travels as GGML's bytes, and arrives on the default device."""
+        """Pickles the Tensor as GGML's bytes. It is unpickled on the default device."""
         data, *rest = self.stored_form()
         return _unpickle, (data.tobytes(), *rest)
 
@@ -255,7 +255,7 @@ class Tensor:
 
 
 def _unpickle(data: bytes, dtype: str, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
-    """Pickles name this function, so its place and its arguments are a stored format."""
+    """Existing pickles call this function, so its name, module and arguments must not change."""
     stored = from_blocks(data, dtype, shape)
     return stored.viewed_as(stored.layout.permuted(order))
 
@@ -267,7 +267,7 @@ def resolve_device(device: Device | None) -> Device:
 
 
 def streamed(read: transfer.Reader, format: Format, shape: tuple[int, ...], device: Device | None) -> Tensor:
-    """A Tensor from GGML's bytes that are read piece by piece, so that the host never holds them all."""
+    """Uploads GGML's bytes piece by piece, so that the host never holds them all."""
     device, size = resolve_device(device), format.nbytes(shape)
     layout = lay_out(format, shape, device.profile.binding_bytes)
     reusable = not format.quantized and size < 1 << 20

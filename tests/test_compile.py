@@ -105,6 +105,9 @@ class Layer:
     def __init__(self, **attributes):
         vars(self).update(attributes)
 
+    def forward(self, x):
+        return x * self.w
+
 
 class Slotted:
     __slots__ = ("w",)
@@ -132,6 +135,14 @@ def test_an_object_that_changed_is_recorded_again():
     assert float(step(x, layer)) == 7
 
 
+def test_a_method_follows_its_object():
+    layer = Layer()
+    forward = cw.compile(layer.forward)
+    for value in 2.0, 3.0:
+        layer.w = cw.array([value])
+        assert float(forward(np.ones(1))) == value
+
+
 def test_a_function_that_changes_its_arguments_gives_the_eager_result():
     def assign(x, state):
         state[0] = state[0] + x
@@ -150,6 +161,21 @@ def test_a_function_that_changes_its_arguments_gives_the_eager_result():
     step, layer = cw.compile(in_object), Layer(total=cw.array([0.0]), seen=deque(), count=np.zeros(1))
     assert [float(step(np.ones(1), layer)) for _ in range(3)] == [1, 2, 3]
     assert (float(layer.total), len(layer.seen), layer.count) == (3, 3, [3])
+
+
+def test_a_function_that_fills_a_table_once_is_replayed_afterwards():
+    calls, layer = [], Layer(table=None)
+
+    @cw.compile
+    def step(x, layer):
+        calls.append(1)
+        if layer.table is None:
+            layer.table = cw.array([2.0]) + 1
+        return x * layer.table
+
+    assert [float(step(np.full(1, i), layer)) for i in range(3)] == [0, 3, 6]
+    calls.clear()
+    assert (float(step(np.full(1, 3), layer)), calls) == (9, [])
 
 
 def test_a_cache_among_the_arguments_needs_one_recording():

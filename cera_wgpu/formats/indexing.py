@@ -21,7 +21,7 @@ def indexed(layout: Layout, key: Index | tuple[Index, ...]) -> Layout:
     shape: list[int] = []
     strides: list[int] = []
     offset, axis, block_axis = layout.offset, 0, 0
-    for item in _spelled_out(key, layout.shape):
+    for item in _expanded(key, layout.shape):
         if item is None:
             shape.append(1)
             strides.append(0)
@@ -47,8 +47,8 @@ def indexed(layout: Layout, key: Index | tuple[Index, ...]) -> Layout:
     return layout.strided(tuple(shape), tuple(strides), offset)
 
 
-def _spelled_out(key: Any, shape: tuple[int, ...]) -> list[Any]:
-    """An item for each axis, with the new axes between them."""
+def _expanded(key: Any, shape: tuple[int, ...]) -> list[Any]:
+    """Returns the index with `...` and the missing axes replaced by full slices."""
     items = list(key) if isinstance(key, tuple) else [key]
     dots = [i for i, item in enumerate(items) if item is ...]
     given = sum(item is not None for item in items) - len(dots)
@@ -80,7 +80,7 @@ def _places(item: Any, axis: int, size: int) -> int | range:
 
 
 def axes_of(axes: Any, rank: int) -> tuple[int, ...]:
-    """One axis or several, each counted from the start."""
+    """Checks one axis or several, and returns them as a tuple with no negative numbers."""
     try:
         given = host.sizes(axes)
     except ShapeError:
@@ -102,7 +102,7 @@ def axis_of(axis: Any, rank: int) -> int:
 
 
 def resolved(shape: tuple[int, ...], given: Any) -> tuple[int, ...]:
-    """The argument of a reshape, with its -1 worked out."""
+    """Returns the shape that `reshape` was given, with -1 replaced by its size."""
     sizes = host.sizes(given)
     count, known = prod(shape), prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known > 0:

@@ -1,4 +1,4 @@
-"""Floats to GGML's bytes."""
+"""Quantizes floats to GGML's bytes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -64,7 +64,7 @@ QUANTIZERS = {
 
 
 def encode(values: Floats, format: Format) -> Bytes:
-    """GGML's bytes of `values`, flat. Only bf16 takes NaN and infinity."""
+    """Returns GGML's bytes of `values` as a vector. Only bf16 accepts NaN and infinity."""
     if format.name not in QUANTIZERS:
         raise FormatError(
             f"cannot quantize to {format}: make such weights with llama.cpp's llama-quantize, and read them "
@@ -87,7 +87,7 @@ def encode(values: Floats, format: Format) -> Bytes:
 
 
 def _overflowed(blocks: Floats, data: Bytes, format: Format) -> NDArray[np.bool_]:
-    """The blocks whose values are finite and whose bytes are not."""
+    """Finds the blocks whose values are finite but overflow in this format."""
     lost = np.zeros((len(blocks), 1), np.bool_)
     if format is BF16:
         lost = np.isfinite(blocks) & (data.view(np.uint16) & 0x7FFF == 0x7F80)

@@ -1,4 +1,4 @@
-"""How a tensor lies in its shards: buffers that each fit one binding."""
+"""A tensor's layout: its strides, and its shards, which are buffers that each fit one binding."""
 
 from functools import lru_cache
 from math import prod
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     bounds: tuple[int, ...]  # where each shard starts, and where the last one ends
     offset: int = 0
     block_axis: int = -1  # counted from the end: the axis along which a quantized format's blocks run
-    from_host: bool = False  # stands for an array, whose integers count as floats
+    from_host: bool = False  # an array argument of a compiled function, whose integers count as f32
 
     @property
     def contiguous(self) -> bool:
@@ -105,7 +105,7 @@ def is_contiguous(format: Format, shape: tuple[int, ...], strides: tuple[int, ..
 
 @lru_cache(1024)  # every call with a NumPy operand asks
 def lay_out(format: Format, shape: tuple[int, ...], binding_bytes: int) -> Layout:
-    """A contiguous tensor. Shards hold whole tiles of rows, or as many whole trailing axes as they can."""
+    """Returns a contiguous layout. Each shard holds whole tiles of rows, or whole trailing axes."""
     check_shape(format, shape)
     total = prod(shape[:-1] if format.quantized else shape)
     if format.quantized:

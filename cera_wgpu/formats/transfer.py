@@ -1,4 +1,4 @@
-"""GGML's bytes to the shards on a device, and back."""
+"""Uploads GGML's bytes to a tensor's shards, and downloads them."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -30,10 +30,10 @@ Reader = Callable[[int, int], Bytes]
 
 @dataclass
 class _Source:
-    """A slow reader computes its bytes, from floats that take many times the room, so it gets small parts."""
+    """A reader, and whether it is fast. A slow one is quantizing floats, so small parts save memory."""
 
     read: Reader
-    quick: bool = False  # once a trial has shown it
+    quick: bool = False  # set by timing the first read
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ def check_readable(executor: Executor, shards: Sequence[Allocation]) -> None:
 
 @host.memory()
 def download(executor: Executor, layout: Layout, shards: Sequence[Allocation]) -> Bytes:
-    """GGML's bytes of the stored tensor, whatever the order of the layout's axes."""
+    """Returns GGML's bytes of the whole storage, ignoring the layout's view of it."""
     check_readable(executor, shards)
     format, shape = layout.format, layout.stored_shape
     result = np.empty(format.nbytes(shape), np.uint8)

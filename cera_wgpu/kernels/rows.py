@@ -35,7 +35,7 @@ class Normalize(BuiltIn):
         return 4 * self.threads
 
     @property
-    def rounds(self) -> list[tuple[int, int]]:
+    def levels(self) -> list[tuple[int, int]]:
         """The tree in which lanes combine their values: each level's distance and fan-in."""
         return [(8**level, min(self.lanes // 8**level, 8)) for level in range(4) if 8**level < self.lanes]
 

@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator
+from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -30,9 +31,9 @@ def compile(fn: Callable[P, R]) -> Callable[P, R]:
     """Records fn's launches once for each signature, and replays them on later calls.
 
     A signature is the shapes and dtypes of the arrays and Tensors among the arguments, also inside tuples,
-    lists and dicts, and the values of the other arguments. If an argument is an object whose contents have
-    changed, fn is recorded again. If fn itself changes an argument, every call runs it, as a replay could not
-    repeat that. What fn reads from its closure or from globals is a constant.
+    lists and dicts, and the values of the other arguments. If the contents of an object among them, or of a
+    method's `self`, have changed, fn is recorded again. If fn itself changes them, every call runs it, as a
+    replay could not repeat that. What fn reads from its closure or from globals is a constant.
     """
 
     @functools.lru_cache(SIGNATURES)
@@ -47,16 +48,21 @@ def compile(fn: Callable[P, R]) -> Callable[P, R]:
                 inner: R = _rebuilt(fn(*args, **kwargs), _computed)
             return inner
         arrays: list[Any] = []
-        objects: list[object] = []
+        objects: list[object] = [] if isinstance(fn, FunctionType) else [fn]  # a method has its `self`
         entry = recorded(_signature((args, kwargs), arrays, objects))
         now = Snapshot(objects) if objects else None
-        then, replay = entry[0] if entry else (None, None)
+        then, replay = next(iter(entry), (None, None))
         if not replay or (now and then and now.state != then.state and not replay.changes_arguments):
             replay = _record(fn, (args, kwargs), arrays)
             entry[:] = [(now, replay)]
-        result: R = (
-            _run_eagerly(fn, args, kwargs, replay.device) if replay.changes_arguments else replay.run(arrays)
-        )
+        result: R
+        if replay.changes_arguments:
+            before = Snapshot((fn, args, kwargs))
+            result = _run_eagerly(fn, args, kwargs, replay.device)
+            if Snapshot((fn, args, kwargs)).state == before.state:  # as after filling a cache once
+                entry.clear()
+        else:
+            result = replay.run(arrays)
         return result
 
     return compiled
@@ -101,7 +107,7 @@ def _signature(value: Any, arrays: list[Any], objects: list[object]) -> Hashable
 
 
 def _replayed_layout(tensor: Tensor) -> Layout:
-    """A part of a storage is packed on the way in, so one recording serves it wherever it lies."""
+    """Returns an argument's layout in the recording. Slices are packed, so that they share a recording."""
     layout = tensor.layout
     if layout.whole:
         return layout
@@ -118,14 +124,14 @@ def _computed(value: Any) -> Any:
 
 
 def _as_result(value: Any) -> Any:
-    """A part of an intermediate result is packed, so that only the part is copied out."""
+    """Computes a result. A slice of an intermediate one is packed, so that only the slice is copied out."""
     if isinstance(value, Tensor) and not _is_constant(value) and not value.layout.whole:
         return packed(value)
     return _computed(value)
 
 
 def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
-    """The same nest of containers, with each array changed."""
+    """Copies nested tuples, lists and dicts, applying `change` to each array and Tensor."""
     if isinstance(value, tuple | list):
         items = [_rebuilt(item, change) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
@@ -148,7 +154,7 @@ def _record(fn: Callable[..., Any], arguments: Any, arrays: list[Any]) -> "_Repl
 
 
 class _Replay:
-    """Arguments are copied into the recording's arena and results out of it, so no bind group changes."""
+    """A recorded call. Arguments are copied into its buffers and results out, so no bind group changes."""
 
     def __init__(
         self, fn: Callable[..., Any], arguments: Any, arrays: list[Any], device: Device | None
@@ -162,12 +168,12 @@ class _Replay:
                 register(placeholder, functools.partial(self._arrays.__getitem__, i))
         waiting: Iterator[Tensor] = iter(self._placeholders)
         args, kwargs = _rebuilt(arguments, lambda _: next(waiting))
-        before = Snapshot((args, kwargs))
+        before = Snapshot((fn, args, kwargs))
         try:
             with self._recording.active(), fusion.fusing(), assertions.collecting() as conditions:
                 self._results = _rebuilt((fn(*args, **kwargs), conditions), _as_result)
         finally:
-            self.changes_arguments = Snapshot((args, kwargs)).state != before.state
+            self.changes_arguments = Snapshot((fn, args, kwargs)).state != before.state
             if self.changes_arguments:  # they may now hold Tensors that exist only in the recording
                 before.restore()
         self.device = device

@@ -30,7 +30,8 @@ def conv2d(
     """Returns act(filters over images + bias) + residual, for images in NCHW or CHW order.
 
     The weight has shape (O, C / groups, H, W). With `kernel_size` it can be (O, C / groups * H * W), in any
-    format. Padding may be "same" or "valid".
+    format. Padding may be "same" or "valid". For a quantized weight, the patches are written out,
+    32 MiB at a time.
     """
     window = None if kernel_size is None else checks.pair("kernel_size", kernel_size, 1)
     named = padding if isinstance(padding, str) else None

@@ -1,4 +1,4 @@
-"""Elementwise results that wait until they are used, so that a chain of them takes one dispatch."""
+"""Fuses chains of elementwise operations into one dispatch, by deferring each until its result is used."""
 
 import struct
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ fuses: ContextVar[bool] = ContextVar("fuses", default=False)
 
 @contextmanager
 def fusing() -> Iterator[None]:
-    """Makes elementwise results wait. What is to outlive the block must go through `computed` inside it."""
+    """Defers elementwise operations. Pass each result that leaves the block through `computed`."""
     token = fuses.set(True)
     try:
         yield
@@ -80,7 +80,7 @@ def stored_as(tensor: Tensor, format: Format) -> Tensor:
 
 
 class _Chain:
-    """The waiting calls behind a Tensor. Each value is named by its list and its place there."""
+    """The deferred calls that compute a Tensor. A value is (0, 1 or 2 for input, constant or call; index)."""
 
     def __init__(self, result: Tensor) -> None:
         self.inputs: list[Tensor] = []

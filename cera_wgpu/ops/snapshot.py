@@ -3,12 +3,14 @@
 import sys
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from types import MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from cera_wgpu.errors import Error
 from cera_wgpu.formats import host
 from cera_wgpu.tensor import Tensor
 
@@ -52,8 +54,9 @@ class Snapshot:
         self._places[id(value)] = len(self.state)
         self._held.append(value)
         if is_array(value) and not isinstance(value, Tensor):
-            self._visit_array(value)
-            return []
+            with suppress(Error):  # what is not numbers, such as a table of text, counts as any object
+                self._visit_array(value)
+                return []
         parts = self._parts(value)
         self.state.append(("id", id(value)) if parts is None else (type(value), len(parts)))
         return parts or []

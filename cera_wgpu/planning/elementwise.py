@@ -14,7 +14,7 @@ from cera_wgpu.planning.views import View, addressing, collapsed, pieces
 
 
 def power_of_two(value: int) -> int:
-    """The least one that is no smaller."""
+    """Rounds up to a power of two."""
     return 1 << max(value - 1, 0).bit_length()
 
 
@@ -88,7 +88,7 @@ def copied(plan: Builder, view: View) -> View:
 
 
 def _copied_rows(plan: Builder, view: View) -> View:
-    """The blocks stay as they are, and only their places in the tiles change."""
+    """Copies quantized rows to new tiles, without changing their blocks."""
     out, format, k = plan.tensor(view.format, view.shape), view.format, view.shape[-1]
     if not out.size:
         return out

@@ -13,7 +13,7 @@ from cera_wgpu.planning.elementwise import filled, power_of_two, workgroup_size
 from cera_wgpu.planning.views import View, Views, addressing, collapsed, counter, pieces
 
 GROUPS_A_CORE = 32  # several waves of workgroups, so that the last one matters little
-FEWEST, MOST = 32, 512  # loads a thread. The upper bound keeps the error of an f32 sum small.
+FEWEST_LOADS, MOST_LOADS = 32, 512  # of a thread. The upper bound keeps the error of an f32 sum small.
 
 
 class Reduction(NamedTuple):
@@ -81,7 +81,14 @@ def _launch(
         lanes = min(power_of_two(ceil_div(loads, 4)), threads // min(power_of_two(shape[-1] // outputs), 32))
     tiles = ceil_div(count // outputs, threads // lanes)
     groups = GROUPS_A_CORE * plan.device.full_grid
-    each = min(max(loads * tiles // (groups * lanes), MOST if plan.device.cpu else FEWEST), MOST) // 4 * 4
+    each = (
+        min(
+            max(loads * tiles // (groups * lanes), MOST_LOADS if plan.device.cpu else FEWEST_LOADS),
+            MOST_LOADS,
+        )
+        // 4
+        * 4
+    )
     part = each * lanes * 4 // outputs
     parts = ceil_div(k, part)
     kernel = ReduceAxis(

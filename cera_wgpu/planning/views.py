@@ -51,7 +51,7 @@ class View:
         return replace(self, shape=shape, strides=strides)
 
     def reshaped(self, *shape: int) -> "View":
-        """Of a contiguous view."""
+        """The same elements in another shape. The view must be contiguous."""
         return self.strided(shape, strides_of(self.format, shape))
 
     def slice(self, axis: int, start: int, stop: int) -> "View":
@@ -72,7 +72,7 @@ class View:
         return self.strided(self.shape[:-1], self.strides[:-1])
 
     def with_axis(self, at: int, size: int = 1) -> "View":
-        """With a new axis, which repeats it."""
+        """The view with a new axis, along which it repeats."""
         at %= len(self.shape) + 1
         return self.strided(
             (*self.shape[:at], size, *self.shape[at:]), (*self.strides[:at], 0, *self.strides[at:])
@@ -83,7 +83,7 @@ class View:
         return self.strided(shape, (0,) * (len(shape) - len(strides)) + strides)
 
     def split(self, axis: int, outer: int) -> "View":
-        """With one axis as two."""
+        """The view with one axis split into two, the first of size `outer`."""
         inner, stride = self.shape[axis] // outer, self.strides[axis]
         return self.strided(
             (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :]),
@@ -99,7 +99,7 @@ class View:
         return low, high
 
     def cut(self) -> tuple[int, int] | None:
-        """None if it lies in one shard; else an axis and a place on it where a cut brings that nearer."""
+        """Returns None if it lies in one shard, or else the axis and index at which to split it next."""
         if len(self.slots) == 1:
             return None
         first, last = self.layout.bounds[self._shard : self._shard + 2]
@@ -135,7 +135,7 @@ Views = dict[str, View]
 
 
 def counter(shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> View:
-    """A view of no buffer. It is cut along with others, and its addresses tell where a piece came from."""
+    """A view with no buffer. When it is split with others, its offset tells where each piece starts."""
     return View(Layout(I32, shape, strides, (0, 0)), (-1,), shape, strides, offset)
 
 
@@ -149,7 +149,7 @@ def split_at(views: Views, axis: int, at: int) -> list[Views]:
 
 
 def pieces(views: Views) -> Iterator[Views]:
-    """The views cut alike, until each lies in one shard."""
+    """Splits all the views at the same places, until each part lies in one shard."""
     waiting = [views]
     while waiting:
         piece = waiting.pop()
@@ -161,7 +161,7 @@ def pieces(views: Views) -> Iterator[Views]:
 
 
 def collapsed(views: Views, axes: int) -> Views:
-    """The first `axes` axes in as few as can describe them, which may be none."""
+    """Merges the first `axes` axes into as few as the strides allow, which may be none."""
     shape = shape_of(views)
     sizes: list[int] = []
     steps: list[list[int]] = []

@@ -37,7 +37,7 @@ const LOWEST = -3.4028234e38;
 {% for name, combine in (("row_sum", "add_ff"), ("row_max", "max")) %}
 fn {{ name }}(thread: u32, values: vec4<f32>) -> f32 {
     var total = {{ combine }}({{ combine }}(values.x, values.y), {{ combine }}(values.z, values.w));
-    {% for distance, count in kernel.rounds %}
+    {% for distance, count in kernel.levels %}
     {
         exchange[thread] = total;
         workgroupBarrier();
