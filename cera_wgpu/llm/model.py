@@ -78,7 +78,7 @@ class Model:
     def logits(self, ids: Ids) -> NDArray[np.float32]:
         """Returns the next token's logits after each of the ids, as a (len(ids), vocabulary) array."""
         prompt = self.prompter.checked_ids(ids)
-        logits = np.empty((min(len(prompt), self.context), self.engine.vocabulary), np.float32)
+        logits = np.empty((min(len(prompt), self.engine.longest), self.engine.vocabulary), np.float32)
         self.engine.run([sequence.Sequence(prompt, 0, logits=logits)] if prompt else [])
         return logits
 

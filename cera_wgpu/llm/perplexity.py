@@ -14,13 +14,13 @@ from cera_wgpu.llm.generation.sequence import Sequence
 
 def perplexity(engine: Engine, ids: list[int], bos: bool) -> float:
     """With `bos`, the first id is the BOS token, and every window starts with it, as in llama.cpp."""
-    if min(len(ids), engine.context) < 2:
+    if min(len(ids), engine.longest) < 2:
         raise ShapeError(f"perplexity needs two tokens or more in the context, and the text has {len(ids)}")
     total = 0.0
     with tqdm(
         desc="perplexity", total=len(ids) - 1, unit="token", leave=False, disable=None, delay=0.5
     ) as bar:
-        for start, first, stop in _windows(len(ids), engine.context):
+        for start, first, stop in _windows(len(ids), engine.longest):
             sequence = Sequence(
                 [ids[0 if bos else start], *ids[start + 1 : stop]], 0, Sampling(logprobs=0), scores=True
             )
@@ -28,7 +28,7 @@ def perplexity(engine: Engine, ids: list[int], bos: bool) -> float:
                 engine.submit([sequence])
                 while not sequence.finish:
                     engine.step()
-                    bar.update(max(start + sequence.received - bar.n, 0))
+                    bar.update(max(start + sequence.readout.received - bar.n, 0))
             finally:
                 engine.cancel([sequence])
             if sequence.error:

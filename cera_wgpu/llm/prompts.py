@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from cera_wgpu.errors import FormatError, LimitError, RowIndexError, ShapeError
 from cera_wgpu.formats import host
 from cera_wgpu.llm.generation.engine import Engine
+from cera_wgpu.llm.generation.sampling import LogitBias
 from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.options import Checked
 from cera_wgpu.llm.reply import Generation
@@ -56,7 +57,7 @@ class Prompter:
     def __init__(self, engine: Engine, tokenizer: Tokenizer | None, ends: frozenset[int]) -> None:
         self.tokenizer, self._engine, self._ends = tokenizer, engine, ends
         suppressed = tokenizer.suppressed if tokenizer else ()
-        self._bias = {id: NEVER for id in suppressed if 0 <= id < engine.vocabulary}
+        self._bias = LogitBias({id: NEVER for id in suppressed if 0 <= id < engine.vocabulary})
         self._grammars: Grammars | None = None
         self._lock = threading.Lock()
 
@@ -103,7 +104,8 @@ class Prompter:
         if sampling.seed is not None:
             sampling = replace(sampling, seed=int(sampling.seed) + index)
         if self._bias:
-            sampling = replace(sampling, logit_bias={**(sampling.logit_bias or {}), **self._bias})
+            given = sampling.logit_bias
+            sampling = replace(sampling, logit_bias=given.overridden(self._bias) if given else self._bias)
         sequence = Sequence(
             prompt.ids,
             self._engine.context if options.max_tokens is None else options.max_tokens,
@@ -121,14 +123,14 @@ class Prompter:
 
     def _refuse_endless(self, characters: int) -> None:
         """Tokenizing a huge text takes long, and its length can show that it will not fit."""
-        if characters > (context := self._engine.context) * self.needed_tokenizer().longest_token:
+        if characters > self._engine.longest * self.needed_tokenizer().longest_token:
             raise ContextError(
-                f"a prompt of {characters} characters is longer than the context of {context} tokens"
+                f"a prompt of {characters} characters is longer than {self._engine.limit} tokens"
             )
 
     def _prompt(self, ids: list[int], turn: Turn, options: Checked, fresh: bool) -> Prompt:
-        if len(ids) > (context := self._engine.context):
-            raise ContextError(f"a prompt of {len(ids)} tokens is longer than the context of {context}")
+        if len(ids) > self._engine.longest:
+            raise ContextError(f"a prompt of {len(ids)} tokens is longer than {self._engine.limit}")
         if options.schema is None and options.regex is None and not (turn.required or turn.strict):
             return Prompt(ids, turn, None, fresh)
         tokenizer = self.needed_tokenizer()

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from cera_wgpu.formats.table import I32
 from cera_wgpu.kernels.base import ceil_div
@@ -26,7 +26,8 @@ def padded(count: int) -> int:
     return next((size for size in _PADDED if size >= count), ceil_div(count, 64) * 64) if count else 0
 
 
-class Span(NamedTuple):
+@dataclass(slots=True)
+class Span:
     """Consecutive tokens of one sequence."""
 
     ids: Sequence[int]  # -1 - i stands for the id that row i of the step before chose
@@ -34,10 +35,10 @@ class Span(NamedTuple):
     pages: Sequence[int]  # the sequence's block table
     outputs: int = 0  # how many of the last tokens have their final states kept
     first_output: int = 0  # the row that the first of those goes to
+    position_offset: int = 0  # a token's position, for RoPE, is this plus its index in the sequence
     window_pages: Sequence[int] = ()  # the block table of the layers that see only a window
     source: int = NO_SLOT  # the slot with the recurrent state before the first token, unless that is zero
     stores: Mapping[int, int] | None = None  # slots for the recurrent states after tokens, by their offsets
-    position_offset: int = 0  # a token's position, for RoPE, is this plus its index in the sequence
 
 
 class Batch:

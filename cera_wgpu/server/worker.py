@@ -54,10 +54,9 @@ class Worker:
         self._work, self._stopping, self._told = threading.Event(), False, False
         self._thread = threading.Thread(target=self._drive, name="cera-wgpu engine", daemon=True)
         self._failure: str | None = None
-        scheduler = engine.scheduler
-        metrics.sequences.set_function(lambda: len(scheduler.sequences))
-        metrics.pages.set_function(lambda: scheduler.pool.count)
-        metrics.pages_used.set_function(lambda: scheduler.pool.count - scheduler.pool.available)
+        metrics.sequences.set_function(lambda: engine.load.running + engine.load.waiting)
+        metrics.pages.set_function(lambda: engine.load.pages)
+        metrics.pages_used.set_function(lambda: engine.load.pages_used)
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()

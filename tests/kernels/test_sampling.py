@@ -9,14 +9,16 @@ from support import normal
 import cera_wgpu as cw
 from cera_wgpu.formats.table import I32
 from cera_wgpu.model_ops.buffers import mutable
-from cera_wgpu.model_ops.sampling import CHOSEN, EDIT, RowSettings, encoded, sample
+from cera_wgpu.model_ops.sampling import CHOSEN, EDIT, Biases, RowSettings, bias_table, encoded, sample
 
 
 def sampled(logits, rows, logprobs=False):
-    data, stages = encoded(rows, len(rows), logprobs)
+    biases = Biases(cw.default_device())
+    biases.hold([row.bias for row in rows if row.bias is not None])
+    data, stages = encoded(rows, len(rows), logprobs, biases)
     chosen = mutable(cw.default_device(), I32, len(rows), 4)
     logits = np.broadcast_to(logits, (len(rows), logits.shape[-1]))
-    sample(cw.array(logits), cw.array(np.frombuffer(data, np.int32)), chosen, stages)
+    sample(cw.array(logits), cw.array(np.frombuffer(data, np.int32)), chosen, stages, biases)
     return chosen.numpy().view(CHOSEN)[:, 0]
 
 
@@ -89,6 +91,15 @@ def test_edits_masks_and_raw_logprobs():
     chosen = sampled(logits, rows, logprobs=True)
     assert chosen["id"].tolist() == [second, 4321, 4999, 12]
     np.testing.assert_allclose(chosen["logprob"], log_softmax(logits)[chosen["id"]], atol=1e-5)
+
+
+def test_a_bias_reaches_every_part_of_its_own_row_after_the_penalty():
+    ids = [0, 1666, 1667, 3333, 3334, 4999]  # at the ends of a row's three parts
+    others = dict.fromkeys(range(4999, -1, -1), -9.0)
+    rows = [RowSettings(bias=bias_table(others | {id: 0.5})) for id in ids]
+    rows.append(RowSettings(bias=bias_table({7: 0.9}), edits=np.array([(7, 0, 4, 0)], EDIT)))
+    rows.append(RowSettings(bias=bias_table({2: 3e30, 0: 1e30}), mask=np.full(157, 2, np.uint32)))
+    assert sampled(np.ones(5000), [*rows, RowSettings()])["id"].tolist() == [*ids, 7, 1, 0]
 
 
 @pytest.mark.parametrize("row", [RowSettings(), RowSettings(1.0, 5, 0.5)], ids=["greedy", "sampled"])

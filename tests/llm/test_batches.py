@@ -12,6 +12,7 @@ from tiny import ID, IDS, VOCABULARY, Tiny, assert_logits, decoded
 
 import cera_wgpu as cw
 from cera_wgpu.llm.generation import runner
+from cera_wgpu.model_ops import sampling
 
 TINY = Tiny()
 NO_TEXT = {"tokenizer.ggml.model": "no_vocab"}  # and so no token ends a reply
@@ -30,7 +31,8 @@ def load(path, context=512, **options):
 
 
 def all_pages_are_free(model):
-    return model.engine.scheduler.pool.available == model.engine.scheduler.pool.count
+    pool, counted = model.engine.scheduler.cache.pages.pool, model.engine.load.pages_used
+    return not counted and not model.engine.step() and pool.available == pool.count
 
 
 @pytest.mark.parametrize("context", [512, 96])
@@ -90,6 +92,18 @@ def test_penalties_bias_and_logprobs(path):
     assert len(set(reply.ids)) < 25
 
 
+def test_a_large_logit_bias_is_made_and_uploaded_once(path, monkeypatch):
+    model, uploads, overwrite = load(path), [], sampling.overwrite
+    monkeypatch.setattr(
+        sampling, "overwrite", lambda to, data: uploads.append(len(data)) or overwrite(to, data)
+    )
+    other = model.stream(IDS, 9, logit_bias={4: 100})
+    assert next(other) == 4
+    replies = model.complete(PROMPTS, 5, seed=1, logit_bias=dict.fromkeys(range(VOCABULARY), -100) | {9: 0})
+    assert [reply.ids for reply in replies] == [[9] * 5] * 4 and list(other) == [4] * 8
+    assert len(uploads) == 2 and sum(uploads) < 9 * VOCABULARY
+
+
 @pytest.mark.parametrize(
     "options", [{}, SAMPLED | {"seed": 1, "temperature": 0.05, "frequency_penalty": 0.01}]
 )
@@ -130,6 +144,8 @@ def test_nan_raises_for_its_own_sequence(tmp_path, options):
     first = next(healthy)
     with pytest.raises(cw.Error, match="NaN"):
         model.generate(PROMPTS[0], 3, **options)
+    with pytest.raises(cw.Error, match="NaN"):
+        model.logits([7])
     assert [first, *islice(healthy, 5)] == GREEDY[1][:6]
 
 

@@ -1,6 +1,8 @@
 """The scheduler with no device. A stand-in runner keeps in each slot the history that was written there."""
 
+import sys
 import zlib
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cera_wgpu import LimitError
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.engine import Engine
 from cera_wgpu.llm.generation.sequence import Sequence, Token
@@ -113,14 +116,14 @@ def sometimes_right(sequences, counts):
     ]
 
 
-def check_books(engine):
-    pool, running = engine.scheduler.pool, engine.scheduler.sequences[: engine.scheduler.running]
-    used = [page for sequence in running for page in sequence.pages]
+def check_counts(engine):
+    pages, *others = engine.scheduler.cache.kinds
+    pool, used = pages.pool, [page for sequence in engine.scheduler.running for page in sequence.table.pages]
     assert all(page.users == used.count(page) for page in used)
     assert pool.available == pool.count - len(set(used))
-    if windows := engine.scheduler.memory.windows:
-        held = {page.window for page in used if page.window_users}
-        assert windows.available == windows.count - len(held) and held <= set(range(windows.count))
+    if count := engine.scheduler.limits.window_pages:
+        held = {others[0].numbers[page] for page in used if others[0].users[page]}
+        assert others[0].available == count - len(held) and held <= set(range(count))
 
 
 # Few distinct ids and a common opening make prompts share much, and often be equal.
@@ -137,7 +140,7 @@ windows = st.builds(
     st.integers(0, 8),
 )
 layers = st.builds(
-    lambda window, slots, switch: window | {"slots": slots, "switch": switch},
+    lambda window, slots, switch: window | {"slots": slots, "short_context": switch},
     st.just({}) | windows,
     st.just(0) | st.integers(2, 12),
     st.sampled_from([0, 0, 9, 12]),
@@ -168,23 +171,24 @@ def test_every_reply_is_right_no_page_leaks_and_nobody_starves(
             engine._interrupted = True
         for _ in range(2):
             engine.step()
-            check_books(engine)
-    for sequence in submitted:  # each in turn is the earliest, and then takes no longer than it would alone
-        for _ in range(2 * (sequence.prompt_length + sequence.max_tokens) + 4):
-            if not sequence.finish:
-                engine.step()
-                check_books(engine)
+            check_counts(engine)
+    for _ in range(sum(2 * (s.prompt_length + s.max_tokens) + 4 for s in submitted if not s.finish) + 1):
+        left = engine.step()  # all together take no longer than they would one after another
+        check_counts(engine)
+        if not left:
+            break
+    for sequence in submitted:
         assert sequence.finish in ("length", "cancelled"), sequence.error
         prompt = sequence.ids[: sequence.prompt_length]
-        assert sequence.ids == continued(prompt, len(sequence.tokens), layers["switch"])
+        assert sequence.ids == continued(prompt, len(sequence.tokens), layers["short_context"])
         if sequence.finish == "length":
             assert len(sequence.tokens) == sequence.max_tokens
-            seen = rotated(prompt, 0 < layers["switch"] < len(prompt))
-            histories = [(prompt[i + 1], seen[: i + 1]) for i in range(sequence.wanted)]
+            seen = rotated(prompt, 0 < layers["short_context"] < len(prompt))
+            histories = [(prompt[i + 1], seen[: i + 1]) for i in range(sequence.readout.wanted)]
             assert [token[:2] for token in sequence.prompt_tokens] == histories
     assert not engine.step()
-    assert engine.scheduler.pool.available == pages
-    check_books(engine)
+    assert engine.scheduler.cache.pages.pool.available == pages
+    check_counts(engine)
 
 
 @pytest.mark.parametrize("layers", [{"slots": 4}, {"window": 6, "window_pages": 12}], ids=str)
@@ -242,6 +246,61 @@ def test_a_repeated_call_computes_no_prompt_and_decodes_in_the_same_steps(length
     assert engine.runner.fed - before == 4 * 4
 
 
+def test_a_caller_with_many_prompts_does_not_starve_another():
+    engine = engine_of(pages=16)
+    engine.submit(many := [Sequence([i % 3, i // 3 % 3], 4) for i in range(200)])
+    engine.step()
+    engine.run([late := Sequence([2, 2, 2], 4)])
+    assert late.ids == continued([2, 2, 2], 4) and sum(bool(s.finish) for s in many) <= 8
+
+
+def test_a_step_does_not_look_at_all_who_wait():
+    looked = set()
+
+    class Watched(Sequence):
+        def __getattribute__(self, name):
+            looked.add(self)
+            return super().__getattribute__(name)
+
+    engine = engine_of()
+    engine.submit([Watched([i % 3], 2) for i in range(1000)])
+    looked.clear()
+    for _ in range(10):
+        engine.step()
+    assert 0 < len(looked) < 40
+
+
+def test_ctrl_c_at_any_bytecode_of_cancel_leaves_the_engine_usable():
+    engine = engine_of()
+    for at in range(60):
+        left = iter(range(at, -999, -1))
+
+        def trace(frame, event, argument, left=left):
+            frame.f_trace_opcodes = True
+            if event == "opcode" and frame.f_code is Engine.cancel.__code__ and not next(left):
+                raise KeyboardInterrupt
+            return trace
+
+        engine.submit([sequence := Sequence([1], 3)])
+        engine.step()
+        with suppress(KeyboardInterrupt):
+            sys.settrace(trace)
+            engine.cancel([sequence])
+        sys.settrace(None)
+        assert not engine._lock.locked()
+        engine.run([sequence := Sequence([2], 3)])
+        assert sequence.ids == continued([2], 3)
+
+
+def test_one_sequence_stays_within_the_trained_context():
+    limits = Limits(16, 4, 4, 16, 3)
+    engine = Engine(Runner(limits), limits, 64, trained=10)
+    engine.run([sequence := Sequence([1] * 6, 50)])
+    assert (len(sequence.tokens), sequence.finish) == (5, "length")
+    with pytest.raises(LimitError, match="11 tokens is longer than the trained context of 10"):
+        engine.run([Sequence([1] * 11, 1)])
+
+
 def test_one_sequences_failure_is_its_own():
     class Broken:
         def mask(self):
@@ -256,7 +315,7 @@ def test_one_sequences_failure_is_its_own():
     with pytest.raises(ZeroDivisionError):
         engine.run([good, deaf, bad])
     assert (good.ids, bad.finish, deaf.finish) == (continued([1], 5), "error", "error")
-    assert engine.scheduler.pool.available == 8
+    assert engine.scheduler.cache.pages.pool.available == 8
 
 
 @pytest.mark.parametrize(("right", "most_steps", "most_guesses"), [(True, 30, 200), (False, 200, 12)])

@@ -69,7 +69,7 @@ class Attention:
             heads, kv_heads, scale or size**-0.5, config.eps, window=window, fast=fast
         )
         if isinstance(rope, LongRope):
-            cache.switch = rope.short_context
+            cache.short_context = rope.short_context
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         qkv = self.qkv.after(self.norm, x)

@@ -32,7 +32,7 @@ class Cache:
         self.window_layers: list[Tensor] = []
         self.window = 0  # the largest
         self.state_sizes: list[int] = []  # the bytes of one slot, for each recurrent state
-        self.switch = 0  # the length beyond which a sequence's keys take a second RoPE
+        self.short_context = 0  # of a LongRope
         self._shapes: list[_Layer] = []
 
     def paged(self, heads: Heads, kv_heads: int, window: int | None) -> Tensor:

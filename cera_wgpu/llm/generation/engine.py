@@ -4,7 +4,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from cera_wgpu.errors import Error, LimitError, RowIndexError, ShapeError
 from cera_wgpu.llm.generation.drafts import Drafter
@@ -16,57 +18,85 @@ from cera_wgpu.model_ops.sampling import RowSettings
 from cera_wgpu.tuning.report import Report
 from cera_wgpu.tuning.search import tune
 
-NO_TOKEN = "the model's logits hold NaN or infinity, so its weights are probably damaged"
+NO_TOKEN = (
+    "the model's logits hold NaN or infinity, so its weights are probably damaged, or a key or value is "
+    'beyond the range of an f16 or q8_0 cache: load it with cache="f32"'
+)
+
+
+class Load(NamedTuple):
+    """How busy an engine is."""
+
+    running: int
+    waiting: int
+    pages_used: int
+    pages: int
 
 
 class Engine:
     """Any thread may call any method. There is no thread of its own: steps run inside `step` and `wait`.
 
     Each step is launched before the host waits for the one before, so the device is never idle between them.
+    All sequences share a cache of `context` tokens. One can be `longest` at most, which the length that the
+    model was `trained` for also limits.
     """
 
-    def __init__(self, runner: Runner, limits: Limits, context: int, drafter: Drafter | None = None) -> None:
+    def __init__(
+        self, runner: Runner, limits: Limits, context: int, drafter: Drafter | None = None, trained: int = 0
+    ) -> None:
         self.runner, self.scheduler, self.drafter = runner, Scheduler(limits), drafter
         self.device, self.vocabulary, self.context = runner.device, runner.vocabulary, context
+        self.longest = min(context, trained or context)
+        self.limit = f"the {'trained ' * (self.longest < context)}context of {self.longest}"  # for messages
         self.steps = 0
+        self.after_step: Callable[[], None] | None = None  # called on the thread that ran it
         self._lock = threading.Lock()
+        self._sleepers: set[SimpleQueue[None]] = set()  # of the threads that wait while another runs steps
         self._running: tuple[Step, Results] | None = None
-        self._interrupted = False  # while the books were being changed
+        self._interrupted = False  # in the middle of a step, so the scheduler's state cannot be trusted
+
+    @property
+    def load(self) -> Load:
+        """Sequences that have ended do not count, nor do their pages, which the next step can use."""
+        scheduler = self.scheduler
+        running = [sequence for sequence in scheduler.running.copy() if not sequence.finish]
+        used = {number for sequence in running for number in sequence.table.numbers}
+        waiting = max(len(scheduler.sequences) - len(running), 0)
+        return Load(len(running), waiting, len(used), scheduler.limits.pages)
 
     def check(self, sequence: Sequence) -> None:
         """Raises if the sequence cannot be served."""
-        if sequence.prompt_length > self.context:
-            raise LimitError(
-                f"a prompt of {sequence.prompt_length} tokens is longer than the context of {self.context}"
-            )
+        if sequence.prompt_length > self.longest:
+            raise LimitError(f"a prompt of {sequence.prompt_length} tokens is longer than {self.limit}")
         if not sequence.ids:
             raise ShapeError("generation needs a prompt of one token or more")
-        ids = [*sequence.ids, *(sequence.sampling.logit_bias or ())]
-        for id in min(ids), max(ids):
+        bias = sequence.sampling.logit_bias
+        for id in min(sequence.ids), max(sequence.ids), bias.largest_id if bias else 0:
             if not 0 <= id < self.vocabulary:
                 raise RowIndexError(f"token id {id} is outside the vocabulary of {self.vocabulary}")
 
     def submit(self, sequences: list[Sequence]) -> None:
-        """Queues sequences, without waiting. A reply also ends when it fills the context."""
-        cohort = object()
+        """Queues sequences, without waiting. They take turns with those of other calls."""
         for sequence in sequences:
             self.check(sequence)
         for sequence in sequences:
-            sequence.cohort = cohort
-            sequence.max_tokens = min(sequence.max_tokens, self.context + 1 - sequence.prompt_length)
-            if not sequence.max_tokens and not sequence.wanted:
+            sequence.max_tokens = min(sequence.max_tokens, self.longest + 1 - sequence.prompt_length)
+            if not sequence.max_tokens and not sequence.readout.wanted:
                 sequence.end("length")
-        self.scheduler.sequences.extend(sequences)
+        if unfinished := [sequence for sequence in sequences if not sequence.finish]:
+            self.scheduler.add(unfinished)
 
     def cancel(self, sequences: list[Sequence]) -> None:
-        """Ends those that have not ended, and frees their pages, now or at the end of the running step."""
+        """Ends those that have not ended. It takes no lock, so finalizers can call it and it never waits."""
         for sequence in sequences:
             sequence.end("cancelled")
-        if self._lock.acquire(blocking=False):  # a finalizer can call this while its own thread drives
-            try:
-                self._carefully(self.scheduler.reap)
-            finally:
-                self._lock.release()
+            self.scheduler.drop(sequence)
+
+    def fail(self, error: Exception) -> None:
+        """Ends every sequence with an error."""
+        for sequence in list(self.scheduler.sequences):
+            sequence.end("error", error)
+            self.scheduler.drop(sequence)
 
     def run(self, sequences: list[Sequence]) -> None:
         """Serves sequences to their ends, and raises the first one's error."""
@@ -92,57 +122,64 @@ class Engine:
         """Returns True once the sequence has `count` tokens. If it ends first: False, or its error."""
         while len(sequence.tokens) < count and not sequence.finish:
             if self._lock.locked():
-                sequence.bell = sequence.bell or SimpleQueue()
-                with suppress(Empty):
-                    if len(sequence.tokens) < count and not sequence.finish and self._lock.locked():
-                        sequence.bell.get(timeout=0.1)
+                self._sleep(sequence, count)
             else:
                 self.step()
-        self._hand_over()
+        for wakeup in self._sleepers.copy():  # one of those threads has to run the steps from now on
+            if wakeup.empty():
+                wakeup.put(None)
         if len(sequence.tokens) < count and sequence.error:
             raise sequence.error
         return len(sequence.tokens) >= count
 
-    def _hand_over(self) -> None:
-        """Wakes the threads that left the driving to this one."""
-        for sequence in self.scheduler.sequences[: self.scheduler.limits.sequences + 1]:
-            if sequence.bell and sequence.bell.empty():
-                sequence.bell.put(None)
+    def _sleep(self, sequence: Sequence, count: int) -> None:
+        wakeup = sequence.wakeup = sequence.wakeup or SimpleQueue()
+        try:
+            self._sleepers.add(wakeup)
+            with suppress(Empty):
+                if len(sequence.tokens) < count and not sequence.finish and self._lock.locked():
+                    wakeup.get(timeout=0.1)
+        finally:
+            self._sleepers.discard(wakeup)
 
     def step(self) -> bool:
-        """Launches a step and takes the results of the one before. Returns whether any sequence is left."""
+        """Launches a step and takes the results of the one before. Returns whether any sequence is left.
+
+        After an exception or Ctrl-C anywhere in a step, the next one starts from an empty cache.
+        """
+        scheduler = self.scheduler
         with self._lock:
             try:
-                self._carefully(self._step)
+                if self._interrupted:
+                    self._running = None
+                    scheduler.reset()
+                self._interrupted = True
+                self._step()
+                self._interrupted = False
             except Exception as error:  # such as a lost device, which is no one sequence's fault
-                for sequence in self.scheduler.sequences[: max(self.scheduler.running, 1)]:
+                for sequence in scheduler.running or list(scheduler.sequences)[:1]:
                     sequence.end("error", error)
-                self._carefully(self.scheduler.reap)
-        return bool(self.scheduler.sequences)
-
-    def _carefully(self, action: Callable[[], object]) -> None:
-        """After an exception or Ctrl-C anywhere in an action, the next one starts from an empty cache."""
-        if self._interrupted:
-            self._running = None
-            self.scheduler.reset()
-        self._interrupted = True
-        action()
-        self._interrupted = False
+                    scheduler.drop(sequence)
+        if self.after_step:
+            self.after_step()
+        return bool(scheduler.sequences)
 
     def _step(self) -> None:
         scheduler = self.scheduler
         if self.drafter:
+            scheduler.reap()
             guessing = self._running and any(draw.guesses for draw in self._running[0].draws)
-            if guessing or self.drafter.candidates(scheduler.sequences[: scheduler.running]):
+            if guessing or self.drafter.candidates(scheduler.running):
                 self._collect()
-                self.drafter.propose(scheduler.sequences[: scheduler.running], self.vocabulary)
+                self.drafter.propose(scheduler.running, self.vocabulary)
         step = scheduler.schedule()
         if not (step.spans or step.draws or step.page_copies):
             self._collect()
             return
         self.steps += 1
         self.runner.forward(step)
-        if any(draw.sequence.needs_history for draw in step.draws):
+        # A constraint or a penalty depends on the token before, so that has to arrive first.
+        if any(draw.sequence.constraint or draw.sequence.sampler.edits for draw in step.draws):
             self.device.stream.flush()
             self._collect()
         for read in step.reads:
@@ -179,23 +216,25 @@ class Engine:
             self.drafter.note(sequence, len(draw.guesses), accepted)
 
     def _read(self, read: Read) -> None:
-        sequence, stop = read.sequence, read.position + read.tokens
-        if sequence.logits is not None:
-            sequence.logits[read.position : stop] = self.runner.logits(read.row, read.tokens).numpy()
+        sequence, readout, stop = read.sequence, read.sequence.readout, read.position + read.tokens
+        if readout.logits is not None:
+            readout.logits[read.position : stop] = logits = self.runner.logits(read.row, read.tokens).numpy()
+            failed = not np.isfinite(logits).all()
         else:
             alternatives = sequence.sampling.logprobs or 0
             tokens = self.runner.score(read.row, sequence.ids[read.position + 1 : stop + 1], alternatives)
-            if any(token.id < 0 for token in tokens):
-                sequence.end("error", Error(NO_TOKEN))
             sequence.prompt_tokens[read.position :] = tokens
-        sequence.received = stop
-        if stop == sequence.wanted and not sequence.max_tokens:
+            failed = any(token.id < 0 for token in tokens)
+        if failed:
+            sequence.end("error", Error(NO_TOKEN))
+        readout.received = stop
+        if stop == readout.wanted and not sequence.max_tokens:
             sequence.end("length")
 
     def continuations(self, prompts: list[Sequence], counts: list[int]) -> list[list[int]]:
         """Returns the likeliest next ids after each prompt, or none if this model cannot take it."""
         sequences = [Sequence(s.ids, count, cache_key=s.cache_key) for s, count in zip(prompts, counts)]
-        taken = [s for s in sequences if s.prompt_length <= self.context and max(s.ids) < self.vocabulary]
+        taken = [s for s in sequences if s.prompt_length <= self.longest and max(s.ids) < self.vocabulary]
         with suppress(Error):  # such as NaN: replies that would only be guessed at must not fail with it
             self.run(taken)
         return [sequence.ids[sequence.prompt_length :] for sequence in sequences]
@@ -215,12 +254,14 @@ class Engine:
 
 
 def _settings(draw: Draw) -> list[RowSettings]:
+    sequence, guesses = draw.sequence, draw.guesses
     try:
-        if not draw.sequence.finish:
-            return [draw.sequence.settings(draw.guesses[:i]) for i in range(len(draw.guesses) + 1)]
+        if not sequence.finish:
+            row, ids, drawn = sequence.sampler.row, sequence.ids, sequence.drawn
+            return [row(ids, drawn, guesses[:i], sequence.constraint) for i in range(len(guesses) + 1)]
     except Exception as error:  # from its constraint
-        draw.sequence.end("error", error)
-    return [RowSettings()] * (len(draw.guesses) + 1)
+        sequence.end("error", error)
+    return [RowSettings()] * (len(guesses) + 1)
 
 
 def _as_asked(token: Token, alternatives: int | None) -> Token:

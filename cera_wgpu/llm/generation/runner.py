@@ -17,7 +17,7 @@ from cera_wgpu.llm.generation.step import Limits, Step
 from cera_wgpu.model_ops.batch import Batch, padded, shape_of
 from cera_wgpu.model_ops.buffers import mutable, overwrite
 from cera_wgpu.model_ops.paged import copy_rows
-from cera_wgpu.model_ops.sampling import CHOSEN, RowSettings, Stages, encoded, sample
+from cera_wgpu.model_ops.sampling import CHOSEN, Biases, RowSettings, Stages, encoded, sample
 from cera_wgpu.nn.rows import topk
 from cera_wgpu.runtime.recording import Recording
 from cera_wgpu.tensor import Tensor, array
@@ -39,11 +39,16 @@ class Runner:
         self.network, self.device, self._cache, self._limits = network, cache.device, cache, limits
         self.vocabulary, self._width = network.head.shape
         sizes = limits.tokens + 2 * limits.sequences, limits.sequences, limits.pages
-        kinds = {"windows": limits.window > 0, "recurrent": limits.slots > 0, "offsets": limits.switch > 0}
+        kinds = {
+            "windows": limits.window > 0,
+            "recurrent": limits.slots > 0,
+            "offsets": limits.short_context > 0,
+        }
         self._batch = Batch(self.device, *sizes, **kinds)
         self._states = mutable(self.device, F32, limits.kept_rows.stop, ceil_div(self._width, 4) * 4)
         self._chosen = mutable(self.device, I32, limits.sequences, 4)
         self._settings, self._written = mutable(self.device, I32, 4096), b""
+        self._biases = Biases(self.device)
         self._recordings: OrderedDict[Hashable, tuple[Recording, Any]] = OrderedDict()
 
     def forget(self) -> None:
@@ -97,7 +102,8 @@ class Runner:
         count = min(padded(len(rows)), self._limits.sequences)
         stages = self._configure(rows, count, alternatives)
         launches = partial(self._sample, 0, count, stages, alternatives, self._chosen)
-        return self._results(self._replay((count, stages, alternatives), launches), len(rows), stages)
+        key = count, stages, alternatives, stages.adjusts and self._biases.tensor.nbytes  # which only grows
+        return self._results(self._replay(key, launches), len(rows), stages)
 
     def score(self, row: int, ids: list[int], alternatives: int) -> list[Token]:
         """Returns the ids with the log-probabilities that rows of the table give them."""
@@ -106,7 +112,9 @@ class Runner:
         return self._results(outputs, len(ids), stages)()
 
     def _configure(self, rows: list[RowSettings], count: int, alternatives: int | None) -> Stages:
-        data, stages = encoded(rows, count, alternatives is not None)
+        if tables := [row.bias for row in rows if row.bias is not None]:
+            self._biases.hold(tables)
+        data, stages = encoded(rows, count, alternatives is not None, self._biases)
         if data != self._written:
             self._written = b""
             if len(data) > self._settings.nbytes:
@@ -120,7 +128,7 @@ class Runner:
         self, row: int, count: int, stages: Stages, alternatives: int | None, chosen: Tensor
     ) -> tuple[Tensor, ...]:
         logits = self.logits(row, count)
-        sample(logits, self._settings, chosen, stages)
+        sample(logits, self._settings, chosen, stages, self._biases)
         return (chosen, *topk(logits, min(alternatives, self.vocabulary))) if alternatives else (chosen,)
 
     def _results(self, outputs: tuple[Tensor, ...], count: int, stages: Stages) -> Results:

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral, Real
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cera_wgpu.errors import FormatError
-from cera_wgpu.model_ops.sampling import EDIT
+from cera_wgpu.model_ops.sampling import EDIT, RowSettings, bias_table
 
 MOST_ALTERNATIVES = 100
+_GREEDY_ROW = RowSettings()
 
 
 def whole_number(name: str, value: object, least: int = 0) -> int:
@@ -38,6 +40,31 @@ class Constraint(Protocol):
     def copy(self) -> "Constraint": ...
 
 
+class LogitBias(dict[int, float]):
+    """A checked `logit_bias`. Sequences share one, so that even a huge one is checked and uploaded once."""
+
+    def __init__(self, given: Mapping[Any, Any]) -> None:
+        if not isinstance(given, Mapping):
+            raise FormatError(f"logit_bias must map token ids to numbers, got {given!r:.80}")
+        for id, bias in given.items():
+            if not (type(id) is int and id >= 0 and type(bias) in (int, float) and abs(bias) <= 1e30):
+                name = f"the logit_bias of token {whole_number('a key of logit_bias', id)}"
+                _check_number(name, bias, -1e30, 1e30)
+        super().__init__(given)
+        self.largest_id = max(self, default=0)
+        self._overridden: tuple[LogitBias, LogitBias] | None = None
+
+    @cached_property
+    def table(self) -> NDArray[np.void]:
+        return bias_table(self)
+
+    def overridden(self, other: "LogitBias") -> "LogitBias":
+        """Returns it with another's entries added, as the same object each time."""
+        if not self._overridden or self._overridden[0] is not other:
+            self._overridden = other, LogitBias(self | other)
+        return self._overridden[1]
+
+
 @dataclass(frozen=True)
 class Sampling:
     """The options of the same names. Making one checks them."""
@@ -50,7 +77,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = None
+    logit_bias: LogitBias | None = None  # any mapping can be given
     logprobs: int | None = None
 
     def __post_init__(self) -> None:
@@ -65,12 +92,8 @@ class Sampling:
             whole_number("seed", self.seed)
         if self.logprobs is not None and whole_number("logprobs", self.logprobs) > MOST_ALTERNATIVES:
             raise FormatError(f"logprobs is at most {MOST_ALTERNATIVES}, got {self.logprobs}")
-        if not isinstance(self.logit_bias, Mapping | None):
-            raise FormatError(f"logit_bias must map token ids to numbers, got {self.logit_bias!r:.80}")
-        for id, bias in (self.logit_bias or {}).items():
-            _check_number(
-                f"the logit_bias of token {whole_number('a key of logit_bias', id)}", bias, -1e30, 1e30
-            )
+        if not isinstance(self.logit_bias, LogitBias | None):
+            object.__setattr__(self, "logit_bias", LogitBias(self.logit_bias))
 
     @property
     def greedy(self) -> bool:
@@ -90,7 +113,7 @@ class Sampling:
 
 @dataclass
 class Edits:
-    """The changes that penalties and the logit bias make to a sequence's logits, kept up as it grows.
+    """The changes that penalties make to a sequence's logits, kept up as it grows.
 
     The repetition penalty applies to the prompt too, and the other two only to the reply.
     """
@@ -104,12 +127,8 @@ class Edits:
 
     def after(self, ids: list[int], guesses: Iterable[int] = ()) -> NDArray[np.void]:
         """Returns the edits after these ids, which extend those of the last call, and then the guesses."""
-        if not self._seen:
-            for id, bias in (self.sampling.logit_bias or {}).items():
-                self._entry(id)["added"] = bias
-        if self.sampling.penalizes:
-            for position in range(self._seen, len(ids)):
-                self._count(ids[position], position >= self.prompt_length)
+        for position in range(self._seen, len(ids)):
+            self._count(ids[position], position >= self.prompt_length)
         self._seen = len(ids)
         if guesses := list(guesses):
             state = self._places.copy(), self._replied.copy(), self._table.copy()
@@ -132,3 +151,39 @@ class Edits:
             first = id not in self._replied
             self._entry(id)["added"] -= sampling.frequency_penalty + first * sampling.presence_penalty
             self._replied.add(id)
+
+
+class Sampler:
+    """Turns one sequence's options, and its tokens so far, into the settings of a step's rows."""
+
+    def __init__(self, sampling: Sampling, prompt_length: int) -> None:
+        self._sampling, self._prompt_length, self._key = sampling, prompt_length, sampling.key()
+        self._filters = (
+            None
+            if sampling.greedy
+            else (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+        )
+        self.restart()
+
+    def restart(self) -> None:
+        """Forgets the tokens that it and the constraint have seen."""
+        self._accepted = self._prompt_length
+        self.edits = Edits(self._sampling, self._prompt_length) if self._sampling.penalizes else None
+
+    def row(
+        self, ids: list[int], drawn: int, guesses: list[int], constraint: Constraint | None
+    ) -> RowSettings:
+        """Returns how new token number `drawn`, counted from 1, is chosen, or the one after the guesses."""
+        row = _GREEDY_ROW
+        if self._filters:
+            row = RowSettings(*self._filters, self._key, self._prompt_length + drawn - 1 + len(guesses))
+        if bias := self._sampling.logit_bias:
+            row = row._replace(bias=bias.table)
+        if self.edits:
+            row = row._replace(edits=self.edits.after(ids, guesses))
+        if constraint:
+            for id in ids[self._accepted :]:
+                constraint.accept(id)
+                self._accepted += 1
+            row = row._replace(mask=constraint.mask())
+        return row

@@ -1,203 +1,194 @@
 """Deciding which tokens of which sequences go into the next step. Nothing here touches a device."""
 
-from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.llm.generation.memory import Memory
-from cera_wgpu.llm.generation.sequence import Sequence
-from cera_wgpu.llm.generation.slots import Plan
+from collections import deque
+
+from cera_wgpu.llm.generation.cache.coordinator import Coordinator
+from cera_wgpu.llm.generation.sequence import Group, Sequence
 from cera_wgpu.llm.generation.step import Draw, Limits, Read, Step
-from cera_wgpu.model_ops.batch import NO_SLOT, Span
 
 SHARED_STEP_TOKENS = 512  # of a step in which some sequences decode
 
 
 class Scheduler:
-    """Serves sequences in the order of their arrival: the first `running` have pages, and the others wait.
+    """The `running` sequences have room in the cache. The others wait in their groups, which take turns.
 
-    When pages run out, the latest gives up its own and is computed again, so the earliest always moves on.
-    A step can be planned while the one before is running, since a span can name an id that is not yet known.
+    When room runs out, the latest to start gives up its own and is computed again, so the earliest always
+    moves on. A step can be planned while the one before runs, since a span can name an id not yet known.
 
-    A prompt's final state is kept with its pages, and sequences that came together draw their first tokens
-    together. A repeated call therefore runs the same kernels on the same values, whatever it finds cached.
+    A prompt's final state is kept with its pages, and a group's sequences draw their first tokens together.
+    A repeated call therefore runs the same kernels on the same values, whatever it finds cached.
+
+    Any thread may call `add` and `drop`. The other methods are for the one that runs a step.
     """
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.sequences: list[Sequence] = []  # any thread may append to it
+        self.sequences: dict[Sequence, None] = {}  # running or waiting, in the order of their arrival
+        self._waiting: deque[Group] = deque()
         self.reset()
+
+    def add(self, sequences: list[Sequence]) -> None:
+        group = Group(deque(sequences))
+        for sequence in sequences:
+            sequence.group = group
+        self.sequences.update(dict.fromkeys(sequences))
+        self._waiting.append(group)
+
+    def drop(self, sequence: Sequence) -> None:
+        """Stops counting a sequence that has ended. The next step frees what it holds."""
+        self.sequences.pop(sequence, None)
 
     def reset(self) -> None:
         """Forgets the cache and any running step. Sequences start again from the tokens that they have."""
-        self.memory = Memory(self.limits)
-        self.pool, self.running = self.memory.pool, 0
-        for sequence in self.sequences:
-            self._unload(sequence)
+        self.cache = Coordinator(self.limits)
+        self.running: list[Sequence] = []
+        self._waiting.clear()
+        queues: dict[Group, deque[Sequence]] = {}
+        for sequence in list(self.sequences):
             sequence.recover()
+            queues.setdefault(sequence.group, deque()).append(sequence)
+        for group, queue in queues.items():
+            group.waiting = queue
+        self._waiting.extend(queues)
 
     def reap(self) -> None:
-        """Drops the sequences that have ended, and frees their pages."""
-        for index in reversed([i for i, sequence in enumerate(self.sequences) if sequence.finish]):
-            if index < self.running:
-                self._evict(self.sequences[index])
-            del self.sequences[index]
+        """Frees what the sequences that have ended hold."""
+        for sequence in [sequence for sequence in reversed(self.running) if sequence.finish]:
+            self.running.remove(sequence)
+            self.cache.free(sequence)
+            self.drop(sequence)
+
+    def next_waiting(self) -> Sequence | None:
+        """Returns the sequence whose turn it is to start."""
+        while self._waiting:
+            queue = self._waiting[0].waiting
+            if not queue:
+                self._waiting.popleft()
+            elif queue[0].finish:
+                self.drop(queue.popleft())
+            else:
+                return queue[0]
+        return None
 
     def schedule(self) -> Step:
         self.reap()
-        self.memory.begin_step()
-        step, index, before = Step(), 0, self.running
-        while index < self.running:
-            sequence, index = self.sequences[index], index + 1
-            if sequence.state is not None:
+        self.cache.begin_step()
+        step, before, states = Step(), len(self.running), self.cache.states.held
+        for sequence in self.running:  # which can lose its last ones meanwhile
+            if sequence in states:
                 continue
             if sequence.drawn and sequence.computed >= len(sequence.ids) - 1:
                 self._decode(sequence, step)
-            elif self.memory.windows and sequence.computed < len(sequence.ids) and self._make_room(sequence):
-                self.memory.extend(sequence, sequence.computed + 1)  # now, since a chunk cannot evict
+            elif sequence.computed < len(sequence.ids) and self._make_room(sequence):
+                self.cache.grow(sequence, sequence.computed + 1)  # now, since a chunk cannot preempt
         # Sequences that are decoding should not wait long for others' prompts.
         tokens = self.limits.tokens
         if step.draws:
             tokens = max(min(tokens, SHARED_STEP_TOKENS), 2 * self.limits.sequences)
-        pending = self._prefill(step, tokens - step.rows, admits=self.running == before)
-        for sequence in self.sequences[: self.running]:
-            may_draw = sequence.cohort not in pending and step.rows < self.limits.sequences
-            if sequence.state is not None and may_draw:
-                step.state_copies.append((sequence.state, step.rows))
-                sequence.state = None
+        unfinished = self._prefill(step, tokens - step.rows, admits=len(self.running) == before)
+        for sequence in self.running if states else ():
+            if sequence in states and sequence.group not in unfinished and step.rows < self.limits.sequences:
+                step.state_copies.append((states.pop(sequence), step.rows))
                 self._draw(sequence, step, [])
+        self.cache.end_step()
         return step
 
     def rewind(self, sequence: Sequence) -> None:
         """Takes back the guesses that were not accepted."""
-        rejected = max(sequence.computed + 1 - len(sequence.ids), 0)
-        sequence.drawn, sequence.computed = len(sequence.tokens), sequence.computed - rejected
-        if self.memory.slots:
-            self.memory.slots.rewind(sequence, rejected)
+        sequence.drawn = len(sequence.tokens)
+        self.cache.rewind(sequence, max(sequence.computed + 1 - len(sequence.ids), 0))
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Evicts the latest sequences until this one has room for a token. Returns whether it still runs."""
-        while sequence.pages and self.memory.room(sequence) <= 0:
-            self._evict(self.sequences[self.running - 1])
-        return bool(sequence.pages)
+        """Preempts the latest sequences until this one has room for a token. Returns whether it runs on."""
+        while sequence.table.pages and self.cache.room(sequence) <= 0:
+            self._preempt()
+        return bool(sequence.table.pages)
+
+    def _preempt(self) -> None:
+        """Sends the latest sequence back to the front of its group."""
+        sequence = self.running.pop()
+        self.cache.free(sequence)
+        sequence.draft = []
+        if not sequence.group.waiting:
+            self._waiting.appendleft(sequence.group)
+        sequence.group.waiting.appendleft(sequence)
 
     def _decode(self, sequence: Sequence, step: Step) -> None:
-        memory, position = self.memory, sequence.computed
         if sequence.drawn >= sequence.max_tokens:
             return
-        if position == self.limits.switch and not sequence.second_rope:
-            while sequence.pages:  # all of its keys are computed again, as in transformers
-                self._evict(self.sequences[self.running - 1])
+        if sequence.computed == sequence.table.limit:
+            while sequence.table.pages:  # all of its keys are computed again, as in transformers
+                self._preempt()
             return
-        if (memory.windows or position >= len(sequence.pages) * memory.size) and not self._make_room(
-            sequence
-        ):
+        if not sequence.computed % self.limits.page_size and not self._make_room(sequence):
             return
-        if position - sequence.published >= memory.size:
-            memory.publish(sequence)
         guesses = self._guesses(sequence, step) if sequence.draft else []
         ids = [-1 - sequence.row if sequence.in_flight else sequence.ids[-1], *guesses]
-        slots = memory.slots.decode(sequence) if memory.slots else None
-        self._add_span(sequence, step, ids, len(ids), step.rows, slots)
+        step.spans.append(self.cache.commit(sequence, ids, len(ids), step.rows, False))
         self._draw(sequence, step, guesses)
 
     def _guesses(self, sequence: Sequence, step: Step) -> list[int]:
         """Takes as much of a sequence's draft as there is room for."""
-        spare = self.limits.sequences - step.rows - (self.running - len(step.draws))
-        count = min(len(sequence.draft), self.memory.room(sequence) - 1, spare)
-        count = min(count, sequence.max_tokens - sequence.drawn - 1)
-        if self.limits.switch and not sequence.second_rope:
-            count = min(count, self.limits.switch - sequence.computed - 1)
-        if self.memory.slots:
-            count = self.memory.slots.reserve(sequence, count)
-        guesses, sequence.draft = sequence.draft[:count], []
+        rows = self.limits.sequences - step.rows - (len(self.running) - len(step.draws))
+        room = min(self.cache.room(sequence), sequence.table.limit - sequence.computed)
+        count = min(len(sequence.draft), rows, room - 1, sequence.max_tokens - sequence.drawn - 1)
+        guesses, sequence.draft = sequence.draft[: self.cache.reserve_guesses(sequence, count)], []
         return guesses
-
-    def _add_span(
-        self, sequence: Sequence, step: Step, ids: list[int], outputs: int, row: int, slots: Plan | None
-    ) -> None:
-        position = sequence.computed
-        sequence.computed += len(ids)
-        self.memory.extend(sequence, sequence.computed)
-        windows = [page.window or 0 for page in sequence.pages] if self.memory.windows else ()
-        source, stores = slots or (NO_SLOT, None)
-        step.spans.append(
-            Span(
-                ids,
-                position,
-                sequence.table,
-                outputs,
-                row,
-                windows,
-                source,
-                stores,
-                sequence.second_rope << 24,
-            )
-        )
 
     def _draw(self, sequence: Sequence, step: Step, guesses: list[int]) -> None:
         step.draws.append(Draw(sequence, step.rows, guesses))
         sequence.row, sequence.drawn = step.rows, sequence.drawn + 1
         step.rows += 1 + len(guesses)
 
-    def _prefill(self, step: Step, budget: int, admits: bool) -> set[object]:
-        """Adds chunks of prompts. Returns the cohorts that have more of them for the next step."""
-        pending: set[object] = set()
-        finished: list[Sequence] = []
-        index = 0
-        while index < min(len(self.sequences), self.limits.sequences):
-            sequence, index = self.sequences[index], index + 1
-            if index > self.running:
-                # A prompt that this step completes is found in the cache by the next one.
-                if budget <= 0 or any(
-                    s.ids == sequence.ids and s.cache_key == sequence.cache_key for s in finished
-                ):
-                    pending.add(sequence.cohort)
-                    break
-                if not admits or sequence.in_flight or not self.memory.admit(sequence, step, self.running):
-                    break
-                self.running += 1
-            if sequence.computed < len(sequence.ids) and sequence.state is None:
-                budget -= self._chunk(sequence, step, budget)
-                if sequence.computed < len(sequence.ids):
-                    pending.add(sequence.cohort)
-                else:
-                    finished.append(sequence)
-        for sequence in finished:
-            self.memory.publish(sequence)
-        self.memory.end_step()
-        return pending
+    def _prefill(self, step: Step, budget: int, admits: bool) -> set[Group]:
+        """Adds chunks of prompts. Returns the groups that have more of them for the next step."""
+        prompts = [sequence for sequence in self.running if sequence.computed < len(sequence.ids)]
+        for sequence in prompts:
+            budget -= self._chunk(sequence, step, budget)
+        unfinished: set[Group] = set()
+        while len(self.running) < self.limits.sequences and (new := self.next_waiting()):
+            # A prompt that this step completes is found in the cache by the next one.
+            twins = (s for s in prompts if s.ids == new.ids and s.cache_key == new.cache_key)
+            if budget <= 0 or any(twin.computed == len(twin.ids) for twin in twins):
+                unfinished.add(new.group)
+                break
+            if not admits or not self._admit(new, step):
+                break
+            if new.computed < len(new.ids):
+                prompts.append(new)
+                budget -= self._chunk(new, step, budget)
+        for sequence in prompts:
+            if sequence.computed < len(sequence.ids):
+                unfinished.add(sequence.group)
+            else:
+                self.cache.pages.publish(sequence, sequence.computed)
+        return unfinished
+
+    def _admit(self, sequence: Sequence, step: Step) -> bool:
+        """Starts the next waiting sequence if it fits, and passes the turn to the next group."""
+        if sequence.in_flight or not self.cache.admit(sequence, len(self.running), step):
+            return False
+        group = self._waiting.popleft()
+        self.running.append(group.waiting.popleft())
+        if group.waiting:
+            self._waiting.append(group)
+        return True
 
     def _chunk(self, sequence: Sequence, step: Step, budget: int) -> int:
         """Adds as much of a prompt as the step has room for, and returns the number of tokens."""
-        start, ids, memory = sequence.computed, sequence.ids, self.memory
-        stop = min(len(ids), start + max(min(budget, memory.room(sequence)), 0))
+        start, ids, readout = sequence.computed, sequence.ids, sequence.readout
+        stop = min(len(ids), start + max(min(budget, self.cache.room(sequence)), 0))
         outputs = row = 0
-        if sequence.scheduled < sequence.wanted:
+        if readout.scheduled < readout.wanted:
             row = self.limits.sequences + sum(read.tokens for read in step.reads)
-            stop = min(stop, sequence.wanted, start + self.limits.kept_rows.start - row)
-            if outputs := max(stop - sequence.scheduled, 0):
-                step.reads.append(Read(sequence, row, sequence.scheduled, outputs))
-                sequence.scheduled = stop
+            stop = min(stop, readout.wanted, start + self.limits.kept_rows.start - row)
+            if outputs := max(stop - readout.scheduled, 0):
+                step.reads.append(Read(sequence, row, readout.scheduled, outputs))
+                readout.scheduled = stop
         elif not sequence.max_tokens:
             return 0
         elif stop == len(ids):
-            held = {other.state for other in self.sequences[: self.running]}
-            row = sequence.state = memory.keep_state(sequence, held)
-            outputs = 1
+            row, outputs = self.cache.states.keep(sequence), 1
         if stop > start:
-            slots = memory.slots.chunk(sequence, start, stop) if memory.slots else None
-            self._add_span(sequence, step, ids[start:stop], outputs, row, slots)
-            for page in sequence.pages[start // memory.size : ceil_div(stop, memory.size)]:
-                page.written = memory.step
-            # In a step of single tokens, each is written while the others attend, so it cannot be shared yet.
-            if stop > start + 1:
-                memory.publish(sequence)
+            step.spans.append(self.cache.commit(sequence, ids[start:stop], outputs, row, True))
         return stop - start
-
-    def _evict(self, sequence: Sequence) -> None:
-        self.memory.evict(sequence)
-        self._unload(sequence)
-        self.running -= 1
-
-    @staticmethod
-    def _unload(sequence: Sequence) -> None:
-        sequence.pages, sequence.table, sequence.draft, sequence.state = [], [], [], None
-        sequence.computed = sequence.published = 0

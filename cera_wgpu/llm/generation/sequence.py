@@ -1,19 +1,19 @@
 """One prompt and its reply, as token ids."""
 
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cera_wgpu.llm.generation.pages import Page
-from cera_wgpu.llm.generation.sampling import Constraint, Edits, Sampling
-from cera_wgpu.model_ops.sampling import RowSettings
+from cera_wgpu.llm.generation.cache.pool import BlockTable
+from cera_wgpu.llm.generation.sampling import Constraint, Sampler, Sampling
 
 Finish = Literal["stop", "length", "cancelled", "error"]
 GREEDY = Sampling()
-_PLAIN = RowSettings()
 
 
 class Token(NamedTuple):
@@ -25,6 +25,23 @@ class Token(NamedTuple):
 
 
 Listener = Callable[[Token], bool]
+
+
+@dataclass(slots=True)
+class Readout:
+    """Counts the tokens of a prompt whose logits or log-probabilities are read back."""
+
+    wanted: int
+    logits: NDArray[np.float32] | None
+    scheduled: int = 0
+    received: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """Sequences that were submitted together."""
+
+    waiting: "deque[Sequence]"
 
 
 class Sequence:
@@ -39,6 +56,8 @@ class Sequence:
     `logits`, of shape (len(prompt), vocabulary), is filled with the logits after each of the prompt's tokens.
     Sequences share what is cached only if their `cache_key`s are equal.
     """
+
+    group: Group  # once it is submitted
 
     def __init__(
         self,
@@ -57,55 +76,26 @@ class Sequence:
         self.prompt_length, self.max_tokens = len(self.ids), max_tokens
         self.sampling, self.ends, self.constraint, self.listener = sampling, ends, constraint, listener
         self.renew: Callable[[], tuple[Constraint | None, Listener | None]] | None = None
-        self.logits, self.cache_key = logits, cache_key
+        self.cache_key, self.sampler = cache_key, Sampler(sampling, len(self.ids))
+        self.readout = Readout(len(self.ids) if logits is not None else (len(self.ids) - 1) * scores, logits)
+
         self.tokens: list[Token] = []
         self.prompt_tokens: list[Token] = []
         self.finish: Finish | None = None
         self.error: Exception | None = None
         self.reused = 0  # of the prompt's tokens, from the cache
-        self.bell: SimpleQueue[None] | None = None  # wakes the thread that waits for it
+        self.wakeup: SimpleQueue[None] | None = None  # on which a thread waits for news of it
 
-        # The scheduler's books. They count the work of steps that are still running.
-        self.cohort: object = None  # shared by sequences that were submitted together
-        self.pages: list[Page] = []
-        self.table: list[int] = []  # their numbers
-        self.computed = 0  # the tokens whose keys and values are in the pages
-        self.published = 0  # of those, the ones that other sequences can find
-        self.second_rope = False  # whether their keys were rotated for a long sequence
-        self.drawn = 0  # new tokens
-        self.row = 0  # where the last of them was drawn
-        self.state: int | None = None  # the row with the prompt's final state, until a token is drawn from it
-        self.wanted = len(self.ids) if logits is not None else (len(self.ids) - 1) * scores  # states to read
-        self.scheduled = self.received = 0  # of those
+        # The scheduler's. They include the work of steps that are still running.
+        self.table = BlockTable()
+        self.computed = self.drawn = 0  # the tokens in the cache, and the new tokens
+        self.row = 0  # of the step, where the last of those was drawn
         self.draft: list[int] = []  # guesses at the next tokens, for the coming step
-
-        self._key, self._accepted = sampling.key(), len(self.ids)
-        self._edits = Edits(sampling, len(self.ids)) if sampling.penalizes or sampling.logit_bias else None
 
     @property
     def in_flight(self) -> bool:
         """Whether a running step is choosing its next token."""
         return self.drawn > len(self.tokens)
-
-    @property
-    def needs_history(self) -> bool:
-        """Whether its settings depend on the token before."""
-        return self.constraint is not None or self.sampling.penalizes
-
-    def settings(self, guesses: list[int]) -> RowSettings:
-        """Returns how the token after those drawn so far, and after the guesses, is chosen."""
-        sampling, row = self.sampling, _PLAIN
-        if not sampling.greedy:
-            filters = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
-            row = RowSettings(*filters, self._key, self.prompt_length + self.drawn - 1 + len(guesses))
-        if self._edits:
-            row = row._replace(edits=self._edits.after(self.ids, guesses))
-        if self.constraint:
-            for id in self.ids[self._accepted :]:
-                self.constraint.accept(id)
-                self._accepted += 1
-            row = row._replace(mask=self.constraint.mask())
-        return row
 
     def add(self, token: Token) -> None:
         self.tokens.append(token)
@@ -114,26 +104,26 @@ class Sequence:
             self.end("stop")
         elif len(self.tokens) >= self.max_tokens:
             self.end("length")
-        elif self.bell:
-            self.bell.put(None)
+        elif self.wakeup:
+            self.wakeup.put(None)
 
     def end(self, finish: Finish, error: Exception | None = None) -> None:
         if self.finish is None:
             self.error, self.finish = error, finish
-            if self.bell:
-                self.bell.put(None)
+            if self.wakeup:
+                self.wakeup.put(None)
 
     def recover(self) -> None:
-        """Works out again what follows from its tokens, since Ctrl-C can have left that half changed."""
+        """Rebuilds its state from its tokens, since Ctrl-C can have left that half changed."""
         self.ids[self.prompt_length :] = [token.id for token in self.tokens]
-        self.drawn, self.scheduled = len(self.tokens), self.received
-        self._edits = self._edits and Edits(self.sampling, self.prompt_length)
+        self.table, self.computed, self.drawn, self.draft = BlockTable(), 0, len(self.tokens), []
+        self.readout.scheduled = self.readout.received
+        self.sampler.restart()
         if self.renew:
             self.constraint, self.listener = self.renew()
-            self._accepted = self.prompt_length
             if self.listener and any(map(self.listener, self.tokens)):
                 self.end("stop")
         if self.tokens and self.tokens[-1].id in self.ends:
             self.end("stop")
-        elif len(self.tokens) >= self.max_tokens and self.received == self.wanted:
+        elif len(self.tokens) >= self.max_tokens and self.readout.received == self.readout.wanted:
             self.end("length")

@@ -1,10 +1,12 @@
 """What the scheduler hands to the runner, and the sizes that both keep to."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.model_ops.batch import Span
+from cera_wgpu.model_ops.rope import POSITIONS
 
 
 class Limits(NamedTuple):
@@ -18,7 +20,16 @@ class Limits(NamedTuple):
     window: int = 0  # in tokens, if some layers see no more and have pages of their own
     window_pages: int = 0
     slots: int = 0  # for the states of recurrent layers
-    switch: int = 0  # a longer sequence has another RoPE for all of its tokens
+    short_context: int = 0  # of LongRoPE
+
+    def positions(self, length: int) -> tuple[int, int]:
+        """Returns the offset of a sequence's positions, and the length up to which that holds.
+
+        LongRoPE's frequencies for long sequences lie in its table from POSITIONS on.
+        """
+        if 0 < self.short_context < length:
+            return POSITIONS, sys.maxsize
+        return 0, self.short_context or sys.maxsize
 
     @property
     def kept_rows(self) -> range:

@@ -40,12 +40,13 @@ def assembled(
         return network
 
     network = built(cache := Cache(device, cache_dtype), dry_run=True)
-    context = context or default_context(checkpoint.config().context, cache.token_bytes)
+    trained = checkpoint.config().context
+    context = context or default_context(trained, cache.token_bytes)
     limits = _limits(cache, context, network.head.shape)
     cache.check(context, limits.window_pages)
     compile_ahead(device, partial(Runner(network, cache, limits).trace_usual_steps, context))
     cache = Cache(device, cache_dtype, limits.pages, limits.window_pages, limits.slots)
-    return Engine(Runner(built(cache, dry_run=False), cache, limits), limits, context, drafter)
+    return Engine(Runner(built(cache, dry_run=False), cache, limits), limits, context, drafter, trained)
 
 
 def default_context(trained: int, token_bytes: int) -> int:
@@ -61,7 +62,9 @@ def _limits(cache: Cache, context: int, shape: tuple[int, ...]) -> Limits:
     longer = 4 if width <= 2048 else 2 if width <= 4096 else 1
     tokens = min(STEP_TOKENS * (longer if device.adapter.kind == "discrete" else 1), pages * PAGE)
     sequences = min(MOST_SEQUENCES, max(pages, 16), rows)
-    limits = Limits(pages, PAGE, sequences, tokens, min(STEP_TOKENS, context, rows), switch=cache.switch)
+    limits = Limits(
+        pages, PAGE, sequences, tokens, min(STEP_TOKENS, context, rows), short_context=cache.short_context
+    )
     if cache.window:  # room for a step, and for 4 to 32 whole windows: as many as make 4096 tokens
         one = ceil_div(cache.window, PAGE) + 1
         if (needed := ceil_div(tokens, PAGE) + min(max(4096 // PAGE, 4 * one), 32 * one)) < pages:

@@ -1,5 +1,6 @@
-"""The books of the KV cache's pages: who uses each, and which tokens it holds for whoever comes next."""
+"""The KV cache's pages: who uses each, and which tokens it holds for whoever comes next."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -15,9 +16,6 @@ class Page:
     parent: "Page | None" = None
     children: dict[Hashable, list["Page"]] = field(default_factory=dict)  # by their labels
     label: Hashable = None  # the cache key and the first token
-    written: int = -1  # the last step that was to write it
-    window: int | None = None  # the number of the page with the same tokens in the window layers
-    window_users: int = 0
 
     def path(self) -> list["Page"]:
         """Returns the pages from the root to this one."""
@@ -28,14 +26,27 @@ class Page:
         return pages[::-1]
 
 
+@dataclass(slots=True)
+class BlockTable:
+    """A running sequence's pages, in order. They are shared only with tables of an equal `key`."""
+
+    key: Hashable = None
+    position_offset: int = 0
+    limit: int = sys.maxsize  # the length beyond which the sequence needs another key, and so other pages
+    pages: list[Page] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)  # of those pages
+    published: int = 0  # the tokens that other sequences can find
+
+
 class PagePool:
     """A page that nobody uses keeps its content until it is needed, the least recently used one first.
 
     The `listeners` hear when a page forgets all but so many of its tokens.
     """
 
-    def __init__(self, count: int, size: int, listeners: list[Callable[[Page, int], None]]) -> None:
-        self.count, self.size, self._listeners = count, size, listeners
+    def __init__(self, count: int, size: int) -> None:
+        self.count, self.size = count, size
+        self.listeners: list[Callable[[Page, int], None]] = []
         self._root = Page(-1)
         self._empty = [Page(number) for number in reversed(range(count))]
         self._idle: dict[Page, None] = OrderedDict()  # a page always comes before its parent
@@ -72,17 +83,18 @@ class PagePool:
                 del page.parent.children[page.label]
             page.parent = None
         del page.tokens[length:]
-        for forget in self._listeners:
+        for forget in self.listeners:
             forget(page, length)
 
-    def publish(self, pages: list[Page], ids: list[int], start: int, stop: int, key: Hashable) -> None:
-        """Notes that a sequence's pages now also hold its ids from `start` to `stop`."""
+    def publish(self, table: BlockTable, ids: list[int], stop: int) -> None:
+        """Notes that a sequence's pages now also hold its ids up to `stop`."""
+        pages, start, table.published = table.pages, table.published, stop
         for index in range(start // self.size, -(-stop // self.size)):
             page = pages[index]
             page.tokens = ids[index * self.size : min((index + 1) * self.size, stop)]
             if not page.parent:
                 page.parent = pages[index - 1] if index else self._root
-                page.label = key, page.tokens[0]
+                page.label = table.key, page.tokens[0]
                 page.parent.children.setdefault(page.label, []).append(page)
 
     def match(self, ids: list[int], key: Hashable) -> list[dict[Page, int]]:
