@@ -89,7 +89,7 @@ class Chat:
 
     def _fitted(self, question: Message) -> Prompt:
         """Returns the prompt, without as many of the oldest turns as it takes to leave room for a reply."""
-        context, longest = self._model.context, self._options.max_tokens
+        context, longest = self._model.engine.longest, self._options.max_tokens
         room = context // 4 if longest is None else min(longest, context // 4)
         for dropped in range(len(self._turns) + 1):
             kept = [message for turn in self._turns[dropped:] for message in turn]
