@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cera_wgpu.llm.generation.cache.pool import BlockTable
+from cera_wgpu.llm.generation.block_table import BlockTable
 from cera_wgpu.llm.generation.sampling import Constraint, Sampler, Sampling
 
 Finish = Literal["stop", "length", "cancelled", "error"]

@@ -1,8 +1,8 @@
 """All of a model's kinds of cache as one, for the scheduler."""
 
+from cera_wgpu.llm.generation.block_table import BlockTable, Page
 from cera_wgpu.llm.generation.cache.manager import Manager, Prefix
 from cera_wgpu.llm.generation.cache.pages import Pages
-from cera_wgpu.llm.generation.cache.pool import BlockTable, Page
 from cera_wgpu.llm.generation.cache.slots import Slots
 from cera_wgpu.llm.generation.cache.states import FinalStates
 from cera_wgpu.llm.generation.cache.windows import Windows

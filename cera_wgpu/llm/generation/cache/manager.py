@@ -3,7 +3,7 @@
 import sys
 from typing import NamedTuple
 
-from cera_wgpu.llm.generation.cache.pool import Page
+from cera_wgpu.llm.generation.block_table import Page
 from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.generation.step import Limits, Step
 from cera_wgpu.model_ops.batch import Span

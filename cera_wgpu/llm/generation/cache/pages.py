@@ -1,8 +1,9 @@
 """The pages of layers that attend to every earlier token."""
 
 from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.llm.generation.block_table import Page
 from cera_wgpu.llm.generation.cache.manager import Manager, Prefix
-from cera_wgpu.llm.generation.cache.pool import Page, PagePool
+from cera_wgpu.llm.generation.cache.pool import PagePool
 from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.generation.step import Limits, Step
 from cera_wgpu.model_ops.batch import Span

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from cera_wgpu.llm.generation.block_table import Page
 from cera_wgpu.llm.generation.cache.manager import Manager, Prefix
-from cera_wgpu.llm.generation.cache.pool import Page
 from cera_wgpu.llm.generation.cache.states import StateRows
 from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.generation.step import Limits, Step

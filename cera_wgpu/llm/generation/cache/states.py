@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Container, Mapping
 
+from cera_wgpu.llm.generation.block_table import Page
 from cera_wgpu.llm.generation.cache.manager import Manager, Prefix
-from cera_wgpu.llm.generation.cache.pool import Page
 from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.generation.step import Limits, Step
 

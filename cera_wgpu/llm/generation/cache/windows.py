@@ -3,8 +3,8 @@
 from collections import Counter, OrderedDict
 
 from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.llm.generation.block_table import Page
 from cera_wgpu.llm.generation.cache.manager import Manager, Prefix
-from cera_wgpu.llm.generation.cache.pool import Page
 from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.generation.step import Limits, Step
 from cera_wgpu.model_ops.batch import Span
