@@ -4,10 +4,13 @@ import json
 import zlib
 
 import numpy as np
+from numpy.linalg import norm
 from safetensors.numpy import save_file
 from scipy.special import log_softmax
 from support import DATA
+from tiny import decoded
 
+import cera_wgpu as cw
 from cera_wgpu.llm.generation.drafts import Drafter
 
 VOCABULARY = 272
@@ -137,6 +140,20 @@ def recorded_folder(family, folder):
     tensors = {name: weight(name, shape) for name, shape in record["shapes"].items()}
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+def check_fast(folder, expected):
+    """Rounding can change a token's choice of experts, so the bounds are on the median token."""
+
+    def errors(*arguments, **options):
+        """As one prompt, and token by token from where LongRoPE's reference holds."""
+        model = cw.llm.load(folder, *arguments, **options)
+        pairs = (model.logits(IDS), expected), (decoded(model, IDS[:37], IDS[37:]), expected[36:-1])
+        return np.array([np.median(norm(a - b, axis=1) / norm(b, axis=1)) for a, b in pairs])
+
+    assert (errors() < 1e-2).all()
+    # With Q8_0 weights, states are rounded to 8 bits too, which adds about as much error as the weights do.
+    assert (errors("q8_0") < 2 * errors("q8_0", precision="exact")).all()
 
 
 def check_serving(model, logits):

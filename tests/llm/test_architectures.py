@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from families import FAMILIES, IDS, RECORDED, RECORDS, SIZES, check_serving, weight
+from families import FAMILIES, IDS, RECORDED, RECORDS, SIZES, check_fast, check_serving, weight
 from tiny import assert_logits, decoded
 
 import cera_wgpu as cw
@@ -120,6 +120,11 @@ def test_serving_with_windows_and_recurrent_states(saved, family):
     assert model.engine.scheduler.limits.window_pages or model.engine.scheduler.limits.slots
     check_serving(model, partial(logits, reference))
     assert_logits(model.logits(IDS * 14), logits(reference, IDS * 14), 1e-3)  # in two steps
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_fast_precision(saved, family):
+    check_fast(saved[family][0], logits(saved[family][1], IDS))
 
 
 @pytest.mark.parametrize("family", ["qwen35moe", "gemma4", "gpt-oss"])
