@@ -117,7 +117,11 @@ def test_other_numbers_in_safetensors_become_what_array_makes_of_them(tmp_path):
     save_file(arrays | {"count": np.array(7), "huge": np.array([2**40])}, tmp_path / "a.safetensors")
     loaded = cw.load_safetensors(tmp_path / "a.safetensors")
     for name, values in arrays.items():
-        equal(loaded[name].numpy(), values.astype("f4" if name == "f8" else "i4"), strict=True)
+        equal(
+            loaded[name].numpy(),
+            values.astype({"f": "f4", "b": "?"}.get(values.dtype.kind, "i4")),
+            strict=True,
+        )
     assert loaded["count"].tolist() == 7
     with pytest.raises(cw.FormatError, match="does not fit i32"):
         loaded["huge"]
