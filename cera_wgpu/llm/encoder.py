@@ -37,8 +37,8 @@ class Encoder:
             )
         self._normalizes = model.flag("normalize_embeddings", True)  # as llama.cpp's programs do
         self.tokenizer = wordpiece(checkpoint.metadata)
-        for rehearsal in True, False:  # the first finds faults before anything is uploaded
-            weights = Weights(checkpoint.tensors, device, precision, rehearsal)
+        for dry_run in True, False:  # the first finds faults before anything is uploaded
+            weights = Weights(checkpoint.tensors, device, precision, dry_run)
             self._network = Bert(config, weights)
             weights.close()
         self.device, self.context = device, min(context or config.context, config.context)

@@ -137,6 +137,13 @@ def test_a_missing_pretokenizer_is_the_familys_and_every_listed_end_counts(tmp_p
     assert gguf_tokenizer(metadata).ends >= {5, 7}
 
 
+@pytest.mark.parametrize(("name", "count"), [("tiny_aya", 2), ("kimi-k2", 2), ("youtu", 2), ("glm4", 1)])
+def test_a_word_ends_at_a_capital_where_the_models_own_pattern_says_so(name, count):
+    keys = {"model": "gpt2", "pre": name, "tokens": ["a", "B", "aB"], "merges": ["a B"]}
+    tokenizer = gguf_tokenizer(Settings({f"tokenizer.ggml.{key}": value for key, value in keys.items()}, "m"))
+    assert len(tokenizer.encode("aB")) == count
+
+
 @pytest.mark.parametrize(("stated", "expected"), [(None, 1.138629), (0.878, 1), (0.5, 0.5), (1.3, 1.3)])
 def test_yarns_attention_factor(stated, expected):
     settings = Settings({"rope.scaling.yarn_attn_factor": stated}, "m")

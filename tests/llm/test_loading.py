@@ -300,6 +300,17 @@ def test_the_default_context_bounds_the_cache(tmp_path):
     assert (default_context(131072, llama2_7b), default_context(131072, 2 * llama2_7b)) == (2048, 1024)
 
 
+@pytest.mark.parametrize(
+    ("scaling", "longest"),
+    [(None, 128), ({"type": "yarn", "factor": 4, "original_max_position_embeddings": 64}, 256)],
+)
+def test_a_prompt_past_the_trained_context_is_refused(tmp_path, scaling, longest):
+    model = cw.llm.load(Tiny().folder(tmp_path, {"rope_scaling": scaling}), context=512)
+    for call in model.generate, model.logits:
+        with pytest.raises(cw.LimitError, match=f"trained context of {longest}"):
+            call([1] * 300)
+
+
 def test_a_llama_with_biases(tmp_path):
     tiny = Tiny("qwen2")
     assert_logits(exact(tiny.folder(tmp_path, {"model_type": "llama"})), tiny.logits(IDS))
