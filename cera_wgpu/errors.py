@@ -1,5 +1,8 @@
 """The exceptions that cera-wgpu raises."""
 
+from collections.abc import Iterable
+from difflib import get_close_matches
+
 
 class Error(Exception):
     """Base of every error that cera-wgpu raises."""
@@ -44,3 +47,11 @@ class MissingTensorError(FormatError, KeyError):
     """A file has no tensor of this name."""
 
     __str__ = Exception.__str__  # KeyError would quote the message
+
+
+def did_you_mean(typed: object, names: Iterable[str]) -> str:
+    """Returns " (did you mean NAME?)" for an error's message, or "" if no name is near the typed one."""
+    # Without the dashes that flags start with, which would make any two of them look alike.
+    spelled = {name.lower().lstrip("-"): name for name in names}
+    near = get_close_matches(str(typed)[:200].lower().lstrip("-"), spelled, n=1)
+    return f" (did you mean {spelled[near[0]]}?)" if near else ""

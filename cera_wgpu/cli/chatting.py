@@ -3,13 +3,13 @@
 import io
 import re
 import sys
-from contextlib import suppress
-from importlib import import_module
+from collections.abc import Callable
 from typing import Any
 
 from cera_wgpu.cli.showing import say, show
-from cera_wgpu.errors import FormatError, LimitError, ShapeError
+from cera_wgpu.errors import FormatError, LimitError, ShapeError, did_you_mean
 from cera_wgpu.io.text import HOLDS_NULS
+from cera_wgpu.llm.extras import extra
 from cera_wgpu.llm.model import Model
 from cera_wgpu.llm.options import Checked
 from cera_wgpu.llm.prompts import ContextError, Prompt
@@ -18,7 +18,8 @@ from cera_wgpu.llm.reply import Update
 HELP = """/clear  forgets the conversation
 /exit   leaves, as Ctrl-D does
 /help   shows this
-Ctrl-C stops a reply. To send a message that starts like a command, double its slash."""
+Ctrl-C stops a reply, or clears the line. Alt-Enter adds a line, and a paste is one message.
+To send a message that starts like a command, double its slash."""
 _COMMAND = re.compile(r"/[\w?-]*(?=\s|$)")
 
 Message = dict[str, Any]
@@ -33,14 +34,17 @@ class Chat:
 
     def run(self) -> int:
         """Returns the exit status, which tells a script that one of its lines was not answered."""
+        read: Callable[[], str] = input
         if self._interactive:
-            with suppress(ImportError):
-                import_module("readline")  # which gives `input` line editing and history
+            extra("prompt_toolkit")
+            from cera_wgpu.cli.editing import Editor
+
+            read = Editor().message
             say("Ctrl-C stops a reply, /exit leaves, and /help tells more.")
         elif isinstance(sys.stdin, io.TextIOWrapper):
             sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
         failed = False
-        while (line := self._line()) is not None and line.strip() != "/exit":
+        while (line := self._line(read)) is not None and line.strip() != "/exit":
             try:
                 self._take(line)
             except (FormatError, LimitError, ShapeError) as error:
@@ -49,9 +53,9 @@ class Chat:
                 failed = True
         return int(failed and not self._interactive)
 
-    def _line(self) -> str | None:
+    def _line(self, read: Callable[[], str]) -> str | None:
         try:
-            line = input("> " if self._interactive else "")
+            line = read()
         except EOFError:
             return None
         except UnicodeDecodeError as error:
@@ -67,10 +71,12 @@ class Chat:
             self._turns.clear()
         elif line.strip() == "/help":
             say(HELP)
-        elif _COMMAND.match(line.strip()):
-            raise FormatError(f"{line.strip()!r:.40} is no command, and was not sent; /help lists them")
+        elif _COMMAND.match(typed := line.strip()) and "\n" not in typed:
+            near = did_you_mean(typed, ["/clear", "/exit", "/help"])
+            raise FormatError(f"{typed!r:.40} is no command{near}, and was not sent; /help lists them")
         elif line.strip():
-            self._answer(line[1:] if line.startswith("/") and _COMMAND.match(line, 1) else line)
+            is_doubled = line.startswith("/") and _COMMAND.match(line, 1) and "\n" not in typed
+            self._answer(line[1:] if is_doubled else line)
 
     def _answer(self, text: str) -> None:
         documents = [] if self._turns else self._documents

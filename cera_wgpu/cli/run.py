@@ -17,7 +17,7 @@ from cera_wgpu.llm.options import Checked, Options, checked_options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-p", "--prompt", metavar="TEXT", help="reply to this and exit (default: chat, a line a message)")
+    add("-p", "--prompt", metavar="TEXT", help="the same as PROMPT")
     add(
         "--file", action="append", default=[], metavar="PATH", help="a document before the prompt; - is stdin"
     )
@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--variable", action="append", type=_pair, metavar="NAME=VALUE", help="such as enable_thinking=false")
     add_loading_arguments(parser)
+    # With nargs="?", argparse would not find it after a flag.
+    add("text", metavar="[PROMPT]", help="reply to this and exit (default: chat)").required = False
 
     add = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS).add_argument
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
@@ -48,6 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.text is not None:
+        if args.prompt is not None:
+            raise FormatError(
+                f"there are two prompts, {args.prompt!r:.40} and {args.text!r:.40}; give one in quotes"
+            )
+        args.prompt = args.text
     options = _options(args)
     documents = [_read(path) for path in args.file]
     once = args.prompt is not None or "-" in args.file or (args.raw and bool(documents))

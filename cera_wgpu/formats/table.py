@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
-from cera_wgpu.errors import FormatError, ShapeError
+from cera_wgpu.errors import FormatError, ShapeError, did_you_mean
 from cera_wgpu.formats import codebooks
 
 
@@ -146,4 +146,5 @@ def lookup(dtype: object) -> Format:
     """The format that a dtype names, in any letter case."""
     if isinstance(dtype, str) and dtype.lower() in DTYPES:
         return DTYPES[dtype.lower()]
-    raise FormatError(f"unknown dtype {dtype!r}; the dtypes are {', '.join(DTYPES)}")
+    near = did_you_mean(dtype, FORMATS)
+    raise FormatError(f"unknown dtype {dtype!r}{near}; the dtypes are {', '.join(DTYPES)}")

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from cera_wgpu import nn
-from cera_wgpu.errors import FormatError
+from cera_wgpu.errors import FormatError, did_you_mean
 from cera_wgpu.formats.table import FORMATS, I32
 from cera_wgpu.ops.conv2d import conv2d
 from cera_wgpu.ops.expert_linear import expert_linear
@@ -41,7 +41,8 @@ def cases(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
     known = [*_FLOATS, *_QUANTIZED, *_FUSED, "conv2d", "attention", *OPERATIONS, *LAYERS]
     wanted = [row.lower() for row in rows] or known
     if unknown := [row for row in wanted if row not in known]:
-        raise FormatError(f"selftest has no row {unknown[0]!r}; its rows are {', '.join(known)}")
+        near = did_you_mean(unknown[0], known)
+        raise FormatError(f"selftest has no row {unknown[0]!r}{near}; its rows are {', '.join(known)}")
     found = [case.planned(device) for case in _others() if case.row in wanted]
     found += layer_cases()
     for group in _FLOATS, _QUANTIZED, *([row] for row in _FUSED):

@@ -2,10 +2,14 @@
 
 import io
 import json
+import re
 import sys
+from unittest.mock import Mock
 
 import pytest
 from chatty import FLAG, TOOLS, loaded, path
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
 from test_text import tokenizer
 from tiny import ID
 
@@ -54,6 +58,25 @@ def test_a_prompt(command):
         command("-phello", "--raw", "--temperature=2", "--seed=1", "--presence-penalty=1")[1]
         == sampled + "\n"
     )
+
+
+def test_a_prompt_needs_no_flag(command):
+    assert command("hello")[:2] == command("hello", "--top-k=1")[:2] == (0, reply("hello") + "\n")
+    assert "two prompts" in command("-p", "hello", "there")[2]
+
+
+def test_a_chat_in_a_terminal(command, monkeypatch, capsys):
+    paste, ctrl_c, ctrl_d, alt_enter = "\x1b[200~{}\x1b[201~", "\x03", "\x04", "\x1b\r"
+    keys = paste.format("// a\r\nb\r") + f"c\r/claer\r/clear\rwrong{ctrl_c}{ctrl_c}d{alt_enter}e\r{ctrl_d}"
+    monkeypatch.setattr(sys, "stdin", Mock(isatty=lambda: True))
+    with create_pipe_input() as keyboard, create_app_session(keyboard):
+        keyboard.send_text(keys)
+        assert main(["run", "tiny.gguf", "-n5"]) == 0
+    out, err = capsys.readouterr()
+    assert out.splitlines() == [reply("// a\nb\nc"), reply("d\ne")]
+    assert re.findall(r"prompt: (\d+) tokens", err) == ["27", "22"]  # of which the template has 19
+    assert "did you mean /clear?" in err
+    assert err.count("Ctrl-D or /exit leaves") == 1
 
 
 def test_a_chat_keeps_the_conversation_past_what_it_cannot_send(command):

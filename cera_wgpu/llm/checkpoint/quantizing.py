@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from cera_wgpu.errors import FormatError
+from cera_wgpu.errors import FormatError, did_you_mean
 from cera_wgpu.formats import host
 from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.quantizers import QUANTIZERS, check_finite, encode
@@ -27,8 +27,9 @@ def target_format(dtype: str) -> str:
     """Returns the name of a format or a mix. Raises if it has no quantizer, before any download."""
     known = [name for name, format in FORMATS.items() if format in FLOATS or format.name in QUANTIZERS]
     if not isinstance(dtype, str) or dtype.lower() not in (*known, *MIXES):
+        near = did_you_mean(dtype, [*known, *MIXES])
         raise FormatError(
-            f"weights cannot be quantized to {dtype!r:.80} here; the formats are "
+            f"weights cannot be quantized to {dtype!r:.80} here{near}; the formats are "
             f"{', '.join([*known, *MIXES])}. llama.cpp's llama-quantize makes the others"
         )
     return dtype.lower()
