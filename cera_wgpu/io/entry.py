@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class Entry:
 class Entries(Mapping[str, Entry]):
     """A file's tensors by name. One of an unsupported type is listed, and raises when it is asked for."""
 
-    def __init__(self, paths: Sequence[Path], makers: Mapping[str, Callable[[], Entry]]) -> None:
+    def __init__(self, paths: Sequence[PurePath], makers: Mapping[str, Callable[[], Entry]]) -> None:
         self.paths = paths  # of the file's parts
         self._path, self._makers = paths[0], makers
 

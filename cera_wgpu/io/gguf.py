@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from cera_wgpu.errors import FormatError
 from cera_wgpu.io.entry import Entries, Entry
 from cera_wgpu.io.gguf_file import File
+from cera_wgpu.io.stored import LocalFile, StoredFile
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor, resolve_device
 
@@ -52,20 +53,24 @@ def load_gguf(path: str | os.PathLike[str], *, device: Device | None = None) -> 
     return Tensors(*open_gguf(path), None if device is None else resolve_device(device))
 
 
-def open_gguf(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Entries]:
+def open_gguf(path: str | os.PathLike[str] | StoredFile) -> tuple[dict[str, Any], Entries]:
     """Returns the metadata, and the tensors as they lie in the file."""
-    try:
-        # Links stay unresolved: in Hugging Face's cache, only they have the names of a file's parts.
-        absolute = Path(os.path.expanduser(os.fsdecode(path))).absolute()
-    except TypeError:
-        raise FormatError(f"expected the path of a GGUF file, got a {type(path).__name__}") from None
-    parts = _parts(File(absolute))
+    parts = _parts(File(path if isinstance(path, StoredFile) else _local(path)))
     metadata, entries = parts[0].metadata, _entries(parts)
     if len(parts) > 1 and (promised := metadata.get("split.tensors.count", len(entries))) != len(entries):
         raise FormatError(
             f"{parts[0].path}: its {len(parts)} parts hold {len(entries)} tensors, not {promised!r:.80}"
         )
     return metadata, entries
+
+
+def _local(path: str | os.PathLike[str]) -> LocalFile:
+    try:
+        # Links stay unresolved: in Hugging Face's cache, only they have the names of a file's parts.
+        absolute = Path(os.path.expanduser(os.fsdecode(path))).absolute()
+    except TypeError:
+        raise FormatError(f"expected the path of a GGUF file, got a {type(path).__name__}") from None
+    return LocalFile(absolute)
 
 
 def _entries(parts: list[File]) -> Entries:
@@ -100,11 +105,11 @@ def _parts(given: File) -> list[File]:
         )
     stem, parts = given.path.name.removesuffix(ending), []
     for wanted in range(1, count + 1):
-        path = given.path.with_name(f"{stem}-{wanted:05}-of-{count:05}.gguf")
-        if not path.exists():
-            raise FormatError(f"{given.path}: part {wanted} of {count} is missing: {path.name}")
-        part = given if wanted == number else File(path)
+        name = f"{stem}-{wanted:05}-of-{count:05}.gguf"
+        if not (stored := given.stored.beside(name)):
+            raise FormatError(f"{given.path}: part {wanted} of {count} is missing: {name}")
+        part = given if wanted == number else File(stored)
         if (found := _place(part)) != (wanted, count):
-            raise FormatError(f"{path}: it holds part {found[0]} of {found[1]}, not {wanted} of {count}")
+            raise FormatError(f"{part.path}: it holds part {found[0]} of {found[1]}, not {wanted} of {count}")
         parts.append(part)
     return parts

@@ -1,13 +1,8 @@
-"""One GGUF file on disk, and the bytes of its tensors."""
+"""One GGUF file, and the bytes of its tensors."""
 
-import mmap
-import os
-import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 from dataclasses import replace
 from math import prod
-from pathlib import Path
 
 import numpy as np
 from gguf import GGMLQuantizationType
@@ -16,7 +11,8 @@ from cera_wgpu.errors import FormatError
 from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.table import BY_GGML_ID, FORMATS
 from cera_wgpu.io.entry import Entry, converting, mxfp4_codes
-from cera_wgpu.io.gguf_header import TensorInfo, parse
+from cera_wgpu.io.gguf_header import Header, TensorInfo, TruncatedError, parse
+from cera_wgpu.io.stored import StoredFile, blamed_on
 
 MOST_ELEMENTS = 1 << 48
 
@@ -25,41 +21,21 @@ _OLLAMA_MXFP4 = 4  # a retired type's id, which Ollama's first gpt-oss files use
 _TYPE_NAMES = {kind.value: f" ({kind.name})" for kind in GGMLQuantizationType}
 
 
-@contextmanager
-def _blamed_on(subject: object) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise FormatError(f"{subject}: {error.strerror or error}") from error
-    except ValueError as error:  # FormatError, ShapeError, or a path that the system cannot spell
-        raise FormatError(f"{subject}: {error}") from None
-
-
 class File:
-    """A GGUF file's header, and a way to read its tensors. Only the header is mapped, while it is parsed.
+    """A GGUF file's header, and a way to read its tensors piece by piece."""
 
-    Tensors are read piece by piece: mapped pages would count as the process's memory, and would kill it with
-    SIGBUS if the file shrank. Each read opens the file anew, so threads and forks share no position.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with _blamed_on(path):
-            self._status = path.stat()
-            if not stat.S_ISREG(self._status.st_mode):
-                raise FormatError("this is a folder, pipe or device, not a GGUF file")
-            if not self._status.st_size:
-                raise FormatError("the file is empty")
-            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                self.metadata, tensors = parse(data)
+    def __init__(self, stored: StoredFile) -> None:
+        self.stored, self.path = stored, stored.path
+        with blamed_on(self.path):
+            self.metadata, tensors = _header(stored)
             self._check_extents(tensors)
         self.tensors = {info.name: info for info in tensors}
 
     def _check_extents(self, tensors: list[TensorInfo]) -> None:
-        size, last, last_end = self._status.st_size, "", 0
+        size, last, last_end = self.stored.size, "", 0
         for info in sorted(tensors, key=lambda info: info.offset):
             name = f"tensor {info.name!r:.80}"
-            with _blamed_on(name):
+            with blamed_on(name):
                 end = info.offset + _least_bytes(info)
             if end == info.offset:
                 continue
@@ -76,7 +52,7 @@ class File:
         info, subject = self.tensors[name], f"{self.path}: tensor {name!r:.80}"
 
         def read(start: int, stop: int) -> Bytes:
-            return self._read(info.offset + start, stop - start)
+            return self.stored.read(info.offset + start, stop - start)
 
         def read_reordered(start: int, stop: int) -> Bytes:
             blocks = read(start, stop).reshape(-1, FORMATS["mxfp4"].block_bytes)
@@ -92,16 +68,19 @@ class File:
         else:
             kind = f"{info.ggml_id}{_TYPE_NAMES.get(info.ggml_id, '')}"
             raise FormatError(f"{subject} has the unknown or unsupported GGML type {kind}")
-        return replace(entry, read=_blamed_on(subject)(entry.read))
+        return replace(entry, read=blamed_on(subject)(entry.read))
 
-    def _read(self, offset: int, size: int) -> Bytes:
-        data = np.empty(size, np.uint8)
-        with self.path.open("rb") as file:
-            file.seek(offset)
-            count, now = file.readinto(data.data), os.fstat(file.fileno())
-        if (count, now.st_size, now.st_mtime_ns) != (size, self._status.st_size, self._status.st_mtime_ns):
-            raise FormatError("the file was truncated or changed after it was opened; load it again")
-        return data
+
+def _header(file: StoredFile) -> Header:
+    if not file.size:
+        raise FormatError("the file is empty")
+    with closing(file.beginnings()) as beginnings:
+        while True:
+            try:
+                return parse(data := next(beginnings))
+            except TruncatedError:
+                if len(data) >= file.size:
+                    raise
 
 
 def _least_bytes(info: TensorInfo) -> int:

@@ -29,6 +29,10 @@ _LENGTH = struct.Struct("<Q")
 Data: TypeAlias = bytes | mmap
 
 
+class TruncatedError(FormatError):
+    """The bytes end before the header does."""
+
+
 class TensorInfo(NamedTuple):
     name: str
     shape: tuple[int, ...]  # in NumPy's order
@@ -108,7 +112,7 @@ class _Cursor:
         return start
 
     def _truncated(self) -> FormatError:
-        return FormatError(f"the file is truncated: it ends at byte {len(self.data)}, in {self.place}")
+        return TruncatedError(f"the file is truncated: it ends at byte {len(self.data)}, in {self.place}")
 
     def _absurd(self, count: int, what: str) -> FormatError:
         return FormatError(f"{self.place} claims {count} {what}, which is too many; the file is corrupt")

@@ -1,6 +1,5 @@
 """safetensors files, as mappings of tensors that are read piece by piece."""
 
-import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from math import prod
@@ -14,6 +13,7 @@ from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.table import BF16, F16, F32, Format
 from cera_wgpu.io.entry import Entries, Entry, converting
 from cera_wgpu.io.gguf_header import MOST_AXES
+from cera_wgpu.io.stored import LocalFile, StoredFile, blamed_on
 from cera_wgpu.io.text import LFS_POINTER, json_object, refuse_pointer
 
 LONGEST_HEADER = 100_000_000  # the format's own limit
@@ -27,28 +27,33 @@ NUMBERS: Dtypes = {**FLOATS, "F64": np.dtype("<f8"), "BOOL": np.dtype("?")} | {
 
 
 def open_safetensors(
-    path: Path, dtypes: Callable[[str], Dtypes] = lambda name: FLOATS
+    source: Path | StoredFile, dtypes: Callable[[str], Dtypes] = lambda name: FLOATS
 ) -> Mapping[str, Entry]:
     """Returns the file's tensors. `dtypes` gives the types that the tensor of a name may have.
 
     The safetensors package cannot do this, because NumPy has no bf16.
     """
-    if path.exists() and not path.is_file():
-        raise FormatError(f"{path}: this is a folder, pipe or device, not a safetensors file")
-    start = _read(path, 0, 8).tobytes()
+    file = LocalFile(source) if isinstance(source, Path) else source
+    path = file.path
+
+    def read_range(offset: int, size: int) -> Bytes:
+        with blamed_on(path):
+            if offset + size > file.size:
+                raise FormatError(f"the file is truncated: it ends before byte {offset + size}")
+            return file.read(offset, size)
+
+    start = read_range(0, 8).tobytes()
     length = int.from_bytes(start, "little")
     if LFS_POINTER.startswith(start):
         refuse_pointer(LFS_POINTER, path)
     if length > LONGEST_HEADER:
         raise FormatError(f"{path}: not a safetensors file: it starts with {start!r}")
-    status = path.stat()
-    if (room := status.st_size - 8 - length) < 0:
-        raise FormatError(f"{path}: the file is truncated: it ends before byte {8 + length}")
-    header = json_object(_read(path, 8, length).tobytes(), f"{path}: its header")
+    header = json_object(read_range(8, length).tobytes(), f"{path}: its header")
+    room = file.size - 8 - length
     header.pop("__metadata__", None)
 
     def read(offset: int, size: int) -> Bytes:
-        return _read(path, 8 + length + offset, size, status)
+        return read_range(8 + length + offset, size)
 
     makers = {
         name: _maker(f"{path}: tensor {name!r:.80}", record, read, room, dtypes(name))
@@ -86,19 +91,3 @@ def _maker(
 
 def _refuse(message: str) -> NoReturn:
     raise FormatError(message)
-
-
-def _read(path: Path, offset: int, size: int, opened: os.stat_result | None = None) -> Bytes:
-    """Returns a range of the file. It is not mapped, since its pages would count as a copy of the model."""
-    data = np.empty(size, np.uint8)
-    try:
-        with path.open("rb") as file:
-            file.seek(offset)
-            count, now = file.readinto(data.data), os.fstat(file.fileno())
-    except (OSError, ValueError) as error:
-        raise FormatError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-    if count < size:
-        raise FormatError(f"{path}: the file is truncated: it ends before byte {offset + size}")
-    if opened and (opened.st_size, opened.st_mtime_ns) != (now.st_size, now.st_mtime_ns):
-        raise FormatError(f"{path}: the file was changed after it was opened; load it again")
-    return data

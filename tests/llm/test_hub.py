@@ -74,6 +74,30 @@ def test_a_tag_downloads_only_its_files(hub, tag, downloads):
     assert hub.downloads == downloads
 
 
+@pytest.mark.parametrize(
+    ("source", "file"),
+    [
+        ("hf.co/owner/model:Q6_K", "m-Q6_K.gguf"),
+        ("hf.co/owner/model:latest", "m-Q4_K_M.gguf"),
+        ("https://huggingface.co/owner/model/", "m-Q4_K_M.gguf"),
+        ("https://huggingface.co/owner/model/tree/main/Q8_0", MANY[-2]),
+        ("https://huggingface.co/owner/model/blob/main/m-UD-Q6_K.gguf", "m-UD-Q6_K.gguf"),
+        ("https://huggingface.co/owner/model/resolve/main/m%2DF16.gguf?download=true", "m-F16.gguf"),
+    ],
+)
+def test_a_source_can_be_the_hubs_address(hub, source, file):
+    hub.fill(MANY)
+    assert locate(source) == hub.folder / file
+
+
+def test_a_source_that_is_nearly_right(hub):
+    hub.fill(MANY)
+    with pytest.raises(cw.FormatError, match="main branch"):
+        locate("hf.co/owner/model/blob/v2/m-F16.gguf")
+    with pytest.raises(cw.FormatError, match=r"did you mean Q4_K_M\?"):
+        locate("owner/model:q4km")
+
+
 SPLIT = ["m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"]
 BESIDE = ["mtp-m-Q8_0.gguf", "eagle3-m-Q8_0.gguf", "m-mmproj-Q8_0.gguf", "imatrix.gguf", "._m-Q8_0.gguf"]
 

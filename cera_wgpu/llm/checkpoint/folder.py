@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cera_wgpu.errors import FormatError
+from cera_wgpu.io.stored import StoredFile
 from cera_wgpu.io.text import decoded, json_object, refuse_pointer
 from cera_wgpu.llm.checkpoint.settings import Settings
 
@@ -12,8 +13,15 @@ from cera_wgpu.llm.checkpoint.settings import Settings
 class Folder:
     """Reads each small file once, so that saving a model later sees the files that it was loaded from."""
 
-    def __init__(self, name: str, files: frozenset[str], fetch: Callable[[str], Path]) -> None:
-        self.name, self.files, self._fetch = name, files, fetch
+    def __init__(
+        self,
+        name: str,
+        files: frozenset[str],
+        fetch: Callable[[str], Path],
+        remote: Callable[[str], StoredFile] | None = None,
+    ) -> None:
+        """`remote` opens a weights file where it is, in place of `fetch`."""
+        self.name, self.files, self._fetch, self.remote = name, files, fetch, remote
         self.used: set[Path] = set()  # every file that was asked for
         self._contents: dict[str, bytes] = {}
 
@@ -24,6 +32,10 @@ class Folder:
             raise FormatError(f"{self.name} has no file {file!r:.200}")
         self.used.add(path := self._fetch(file))
         return path
+
+    def weights(self, file: str) -> Path | StoredFile:
+        """Returns a GGUF or safetensors file, which a remote folder does not download."""
+        return self.remote(file) if self.remote and file in self.files else self.path(file)
 
     def read(self, file: str) -> bytes:
         if file not in self._contents:

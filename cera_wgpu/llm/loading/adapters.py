@@ -74,7 +74,7 @@ def read_adapter(folder: Folder, unused: Callable[[str], object]) -> Adapter | N
 
     modules: dict[str, dict[str, Entry]] = defaultdict(dict)
     base, trained = {}, {}
-    for name, entry in open_safetensors(folder.path(WEIGHTS)).items():
+    for name, entry in open_safetensors(folder.weights(WEIGHTS)).items():
         if unused(plain_name(name)):
             continue
         if part := PART.fullmatch(name):

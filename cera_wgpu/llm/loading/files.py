@@ -2,9 +2,10 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from cera_wgpu.io.gguf import open_gguf
+from cera_wgpu.io.stored import StoredFile
 from cera_wgpu.llm.architectures import ENCODER
 from cera_wgpu.llm.checkpoint.config import Checkpoint
 from cera_wgpu.llm.checkpoint.folder import Folder
@@ -13,7 +14,7 @@ from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.loading.from_gguf import gguf_checkpoint
 from cera_wgpu.llm.loading.from_safetensors import safetensors_checkpoint, safetensors_config
 from cera_wgpu.llm.loading.from_sentence_transformers import bert_checkpoint
-from cera_wgpu.llm.loading.sources import locate
+from cera_wgpu.llm.loading.sources import Download, locate
 from cera_wgpu.llm.text.tokenizers.from_gguf import gguf_tokenizer
 from cera_wgpu.llm.text.tokenizers.from_json import configured_ends, json_tokenizer
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer
@@ -23,19 +24,28 @@ from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer
 class ModelFiles:
     """The result of reading a model's headers. No weight has been read yet."""
 
-    place: Path | Folder
+    place: Path | StoredFile | Folder
     checkpoint: Checkpoint  # whose weights are quantized as they are read
     quantize: str | None
     tokenizer: Tokenizer | None  # an encoder's is in the checkpoint's metadata
     ends: frozenset[int]  # the tokens that end a generation
-    paths: frozenset[Path]  # the files that it comes from
+    paths: frozenset[PurePath]  # the files that it comes from
 
 
-def model_files(source: str | os.PathLike[str], quantize: str | None = None) -> ModelFiles:
-    place, tokenizer, ends = locate(source), None, frozenset[int]()
+def model_files(
+    source: str | os.PathLike[str],
+    quantize: str | None = None,
+    *,
+    download: Download | None = None,
+    remote: bool = False,
+) -> ModelFiles:
+    """`download` and `remote` are those of `locate`."""
+    place, tokenizer, ends = locate(source, download=download, remote=remote), None, frozenset[int]()
     if not isinstance(place, Folder):
         values, entries = open_gguf(place)
-        checkpoint = gguf_checkpoint(Settings(values, place), entries)
+        checkpoint = gguf_checkpoint(
+            Settings(values, entries.paths[0] if isinstance(place, StoredFile) else place), entries
+        )
         if checkpoint.architecture != ENCODER:
             tokenizer = gguf_tokenizer(checkpoint.metadata)
     elif place.settings("config.json").get("model_type") == ENCODER:

@@ -36,6 +36,7 @@ UNUSED = re.compile(
 )
 LAYER = re.compile(r"(?:model\.)?layers\.(\d{1,9})\.(.+)")
 EXPERT = re.compile(r"(?:\w+\.)?experts\.(?:(\d{1,9})\.)?(w[123]|\w+_proj)(?:[._](weight|bias))?")
+SAMPLE_BYTES = 4096  # of two remote matrices, which count as equal if they start alike
 MIXTRAL_NAMES = {"w1": "gate", "w2": "down", "w3": "up"}
 
 
@@ -94,7 +95,7 @@ def safetensors_checkpoint(folder: Folder, conversion: Conversion) -> Checkpoint
             raise MissingTensorError(
                 f"{folder.name} has no tensor 'lm_head.weight', and tie_word_embeddings is not set"
             )
-    elif output and embedding and _equal(output, embedding):
+    elif output and embedding and _equal(output, embedding, SAMPLE_BYTES if folder.remote else output.nbytes):
         del tensors["output.weight"]
     metadata = {f"{conversion.architecture}.{key}": value for key, value in conversion.settings.items()}
     metadata = {"general.architecture": conversion.architecture} | metadata
@@ -115,7 +116,7 @@ def _stored(folder: Folder, conversion: Conversion) -> dict[str, Entry]:
     adapter = read_adapter(folder, UNUSED.match)
     tensors: dict[str, Entry] = {}
     for file in _shards(folder):
-        entries = open_safetensors(folder.path(file), dtypes)
+        entries = open_safetensors(folder.weights(file), dtypes)
         for name in entries:
             if not UNUSED.match(name):
                 _add(tensors, name.replace("language_model.", "", 1), entries[name], folder)
@@ -163,7 +164,8 @@ def _shards(folder: Folder) -> list[str]:
     return sorted({index.text(key.removeprefix(index.prefix)) for key in index.values})
 
 
-def _equal(a: Entry, b: Entry) -> bool:
-    pieces = ((start, min(start + PIECE_BYTES, a.nbytes)) for start in range(0, a.nbytes, PIECE_BYTES))
+def _equal(a: Entry, b: Entry, compared: int) -> bool:
+    end = min(compared, a.nbytes)
+    pieces = ((start, min(start + PIECE_BYTES, end)) for start in range(0, end, PIECE_BYTES))
     same_kind = (a.format, a.shape) == (b.format, b.shape)
     return same_kind and all(np.array_equal(a.read(*piece), b.read(*piece)) for piece in pieces)

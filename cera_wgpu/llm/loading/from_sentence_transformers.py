@@ -59,7 +59,7 @@ def bert_checkpoint(folder: Folder) -> Checkpoint:
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, min(layers, MOST_LAYERS)), {}
     adapter = read_adapter(folder, lambda name: name.startswith(UNUSED))
     entries = open_safetensors(
-        folder.path("model.safetensors"), lambda name: NUMBERS if name.endswith("_ids") else FLOATS
+        folder.weights("model.safetensors"), lambda name: NUMBERS if name.endswith("_ids") else FLOATS
     )
     for stored, entry in (merged(entries, adapter) if adapter else entries).items():
         name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", stored.removeprefix("bert.")))

@@ -3,22 +3,32 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
-from cera_wgpu.errors import Error, FormatError
+from cera_wgpu.errors import FormatError, did_you_mean
+from cera_wgpu.io.stored import StoredFile
 from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.extras import extra
+from cera_wgpu.llm.loading.hub import failure, hub_errors, repository_and_tag
+from cera_wgpu.llm.loading.remote import RemoteFile
 
-REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 GGUF_ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 # Image encoders, draft models and importance matrices lie beside a model, and are none themselves.
 NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix$|mtp-|dflash-|eagle3-|dspark-")
 INNER_FILES = ("additional_chat_templates/*", "*/config.json")  # the latter of sentence-transformers' modules
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 
+Download = Callable[[str, str], str]  # as hf_hub_download: from a repository and a file's name to a path
 
-def locate(source: str | os.PathLike[str]) -> Path | Folder:
-    """Returns a GGUF file, or a folder with safetensors. A path that exists wins over a repository."""
+
+def locate(
+    source: str | os.PathLike[str], *, download: Download | None = None, remote: bool = False
+) -> Path | StoredFile | Folder:
+    """Returns a GGUF file, or a folder with safetensors. A path that exists wins over a repository.
+
+    With `remote`, a repository's weights are not downloaded, and are read from the hub where they are needed.
+    """
     if not isinstance(source, str | os.PathLike) or source == "":
         raise FormatError(f"a model's source is a path or a repository's name, got {source!r:.80}")
     path = Path(os.path.expanduser(source)).absolute()
@@ -29,17 +39,12 @@ def locate(source: str | os.PathLike[str]) -> Path | Folder:
         if path.suffix == ".safetensors":
             raise FormatError(f"{path} holds weights only; give its folder, which also has config.json")
         return path
-    named = REPOSITORY.fullmatch(source) if isinstance(source, str) else None
-    if not named or _names_a_file(named[1]):
+    if not (isinstance(source, str) and (named := repository_and_tag(source))):
         raise FormatError(f"{source}: no such file or folder, and not a repository's name (owner/name)")
-    folder, tag = _repository(named[1]), named[2]
+    folder, tag = _repository(named[0], download, remote), named[1]
     if tag is None and _has_safetensors(folder):
         return folder
     return _gguf(folder, lambda models: _tagged(models, tag) if tag else _default(models), tag)
-
-
-def _names_a_file(name: str) -> bool:
-    return name.lower().endswith((".gguf", ".safetensors"))
 
 
 def _has_safetensors(folder: Folder) -> bool:
@@ -62,31 +67,28 @@ def _local(path: Path) -> Folder:
         raise FormatError(f"{path}: {error.strerror or error}") from error
 
 
-def _repository(name: str) -> Folder:
+def _repository(name: str, download: Download | None, remote: bool) -> Folder:
     hub = extra("huggingface_hub")
 
-    # Exception, because the hub's client also raises the errors of whichever HTTP library it uses.
-    def failed(what: str, error: Exception) -> Error:
-        return Error(f"{what} from the Hugging Face hub: {' '.join(str(error).split())}")
-
     def fetch(file: str) -> Path:
-        try:
-            return Path(hub.hf_hub_download(name, file))
-        except Exception as error:
-            raise failed(f"cannot download {file!r} of {name}", error) from error
+        with hub_errors(f"cannot download {file!r} of {name}"):
+            return Path((download or hub.hf_hub_download)(name, file))
 
     try:
-        return Folder(name, _visible(hub.list_repo_files(name)), fetch)
+        listed = _visible(hub.list_repo_files(name))
+        return Folder(name, listed, fetch, partial(RemoteFile, name, listed) if remote else None)
     except Exception as error:
         try:
             cached = Path(hub.snapshot_download(name, allow_patterns=[], local_files_only=True))
         except Exception:
-            raise failed(f"{name} is no local path, and cannot be had", error) from error
+            raise failure(f"{name} is no local path, and cannot be had", error) from error
     files = (file.relative_to(cached).as_posix() for file in cached.rglob("*") if file.is_file())
     return Folder(f"the cached copy of {name}", _visible(files), cached.joinpath)
 
 
-def _gguf(folder: Folder, choose: Callable[[list[str]], list[str]], tag: str | None = None) -> Path:
+def _gguf(
+    folder: Folder, choose: Callable[[list[str]], list[str]], tag: str | None = None
+) -> Path | StoredFile:
     """Fetches every part of the one model that `choose` picks from the names without their endings."""
     copies: dict[str, dict[int, list[str]]] = {}  # for each model, its files by their number of parts
     for file in sorted(folder.files):
@@ -100,8 +102,10 @@ def _gguf(folder: Folder, choose: Callable[[list[str]], list[str]], tag: str | N
     else:
         chosen = choose(models)
     if len(chosen) != 1:
+        words = (word for name in models for word in re.split(r"[-./]", name))
+        tagged = f" tagged {tag!r}{did_you_mean(tag, words)}" if tag else ""
         raise FormatError(
-            f"{folder.name} has {len(chosen) or 'no'} GGUF models{f' tagged {tag!r}' if tag else ''}; "
+            f"{folder.name} has {len(chosen) or 'no'} GGUF models{tagged}; "
             f"name one of {[min(copies[name].items())[1][0] for name in chosen or models]}"
         )
     # Of a whole and a split copy, the one that was named, or else a complete one in the fewest parts.
@@ -111,7 +115,7 @@ def _gguf(folder: Folder, choose: Callable[[list[str]], list[str]], tag: str | N
             f"{folder.name} has an adapter (adapter_config.json), which cannot be applied to a GGUF model; "
             f"name the file {files[0]} to load that alone"
         )
-    parts = [folder.path(file) for file in files]
+    parts = [folder.weights(file) for file in files]
     return parts[0]
 
 
