@@ -1,6 +1,7 @@
 """The command line: its options, how it ends, and `info`."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -25,6 +26,29 @@ def test_wrong_usage(argv, capsys):
     with pytest.raises(SystemExit, match=r"^2$"):
         main(argv)
     assert "usage:" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "near"),
+    [
+        ("serv m.gguf", "serve"),
+        ("run m.gguf --temprature 0.5", "--temperature"),
+        ("run m.gguf --max_tokens=5", "--max-tokens"),
+        ("run m.gguf -seed 5", "--seed"),
+        ("--adaptor=0 info", "--adapter"),
+        ("run m.gguf --cache q8", "q8_0"),
+        ("quantize m.gguf out.gguf --to Q4KM", "q4_k_m"),
+        ("bench --dtype q6k", "q6_k"),
+        ("selftest atention", "attention"),
+        ("multiply", None),
+        ("info --colour", None),
+    ],
+)
+def test_a_typing_mistake_gets_the_near_name(line, near, capsys, device, monkeypatch):
+    monkeypatch.setattr("cera_wgpu.cli.Device", lambda *given, **named: device)
+    with pytest.raises(SystemExit, match=r"^[12]$"):
+        sys.exit(main(line.split()))
+    assert re.findall(r"did you mean (\S+)\?", capsys.readouterr().err) == ([near] if near else [])
 
 
 def test_info(device):

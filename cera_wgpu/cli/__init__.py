@@ -7,19 +7,31 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 
-from cera_wgpu.cli import bench, info, quantize, run, selftest, serve, tune
+from cera_wgpu.cli import bench, info, listing, pull, quantize, rm, run, selftest, serve, tune
+from cera_wgpu.cli.parser import Parser
 from cera_wgpu.errors import Error
 from cera_wgpu.runtime.adapters import BACKENDS, index_or_name
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.routes import FASTEST, ROUTES
 
 # Each module has `add_arguments(parser)`, and `main(args)`, which gives the exit status or None.
-_MODULES = info, selftest, bench, tune, run, serve, quantize
-_COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
+_COMMANDS = {
+    "run": run,
+    "serve": serve,
+    "pull": pull,
+    "list": listing,
+    "rm": rm,
+    "quantize": quantize,
+    "info": info,
+    "selftest": selftest,
+    "bench": bench,
+    "tune": tune,
+}
+_NEED_NO_DEVICE = pull, listing, rm
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="cera-wgpu", description=__doc__)
+def _parsed(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = Parser(prog="cera-wgpu", description=__doc__)
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('cera-wgpu')}")
     parser.set_defaults(adapter=None, backend=None, route=None)
     _add_device_options(parser)
@@ -28,8 +40,12 @@ def _parser() -> argparse.ArgumentParser:
         summary = str(module.__doc__).partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)
-        _add_device_options(command)
-    return parser
+        if module not in _NEED_NO_DEVICE:
+            _add_device_options(command)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        commands.choices[args.command].refuse(unknown)
+    return args
 
 
 def _add_device_options(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +61,7 @@ def _add_device_options(parser: argparse.ArgumentParser) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = _parsed(argv)
     args.open_device = partial(Device, args.adapter, backend=args.backend, route=args.route)
     try:
         status = _COMMANDS[args.command].main(args)
