@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from cera_wgpu import LimitError
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.engine import Engine
+from cera_wgpu.llm.generation.scheduler import SHARED_STEP_TOKENS
 from cera_wgpu.llm.generation.sequence import Sequence, Token
 from cera_wgpu.llm.generation.step import Limits
 from cera_wgpu.model_ops.batch import NO_SLOT
@@ -244,6 +245,33 @@ def test_a_repeated_call_computes_no_prompt_and_decodes_in_the_same_steps(length
         engine.run([Sequence([id] * length, 5) for id in (0, 1, 1, 2)])
         assert list(filter(None, rows)) == [4] * 5
     assert engine.runner.fed - before == 4 * 4
+
+
+def started(engine, prompt, count, tokens):
+    engine.submit([sequence := Sequence(prompt, count)])
+    engine.wait(sequence, tokens)
+    return sequence
+
+
+def test_a_long_prompt_takes_smaller_steps_while_another_sequence_decodes():
+    engine = engine_of(pages=40, size=32, tokens=1024)
+    started(engine, [1], 9, 1)
+    engine.submit([long := Sequence([2] * 600, 1)])
+    engine.step()
+    assert long.computed == SHARED_STEP_TOKENS - 1
+
+
+def test_a_running_replys_whole_pages_are_shared():
+    engine = engine_of(pages=20)
+    running = started(engine, [1], 30, 14)
+    assert started(engine, [*running.ids[:12], 2, 2, 2], 1, 1).reused >= 12 and not running.finish
+
+
+def test_a_prompt_leaves_a_page_for_each_running_sequence():
+    engine = engine_of(pages=4)
+    first = started(engine, [1], 6, 1)
+    started(engine, [2] * 12, 1, 1)
+    assert first.finish and engine.runner.fed == 6 + 12
 
 
 def test_a_caller_with_many_prompts_does_not_starve_another():
