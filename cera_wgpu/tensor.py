@@ -266,12 +266,24 @@ def resolve_device(device: Device | None) -> Device:
     return device or default_device()
 
 
-def streamed(read: transfer.Reader, format: Format, shape: tuple[int, ...], device: Device | None) -> Tensor:
+def streamed(
+    read: transfer.Reader,
+    format: Format,
+    shape: tuple[int, ...],
+    device: Device | None,
+    on_host: bool = False,
+) -> Tensor:
     """Uploads GGML's bytes piece by piece, so that the host never holds them all."""
     device, size = resolve_device(device), format.nbytes(shape)
     layout = lay_out(format, shape, device.profile.binding_bytes)
     reusable = not format.quantized and size < 1 << 20
-    return Tensor(device, layout, transfer.upload(device.executor, layout, read, reusable))
+    executor = device.executor
+    shards = tuple(
+        executor.allocate_on_host(size) if on_host else executor.allocate(size, reusable)
+        for size in layout.shard_bytes()
+    )
+    transfer.upload(executor, layout, read, shards)
+    return Tensor(device, layout, shards)
 
 
 def array(a: Operand, dtype: str | None = None, *, device: Device | None = None) -> Tensor:

@@ -11,7 +11,7 @@ from cera_wgpu.runtime.ahead import Trace
 from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits
 from cera_wgpu.runtime.executor import Executor
 from cera_wgpu.runtime.families import family_of
-from cera_wgpu.runtime.memory import Buffer
+from cera_wgpu.runtime.memory import Buffer, Memory
 from cera_wgpu.runtime.stream import TRANSFER_BYTES
 
 
@@ -42,6 +42,7 @@ def absent(profile):
     stream.write = lambda *_: None
     device.adapter = MagicMock(kind="discrete")
     device.stream, device.pipelines = stream, MagicMock(compiles_ahead=True)
+    device.memory = Memory
     device.executor = Executor(stream, device.pipelines, profile)
     return device
 

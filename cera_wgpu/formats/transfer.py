@@ -85,11 +85,10 @@ class _Rows:
         background.run_all([partial(fill_part, part) for part in rest.parts(size)])
 
 
-def upload(executor: Executor, layout: Layout, read: Reader, reusable: bool) -> tuple[Allocation, ...]:
+def upload(executor: Executor, layout: Layout, read: Reader, shards: Sequence[Allocation]) -> None:
     format, source = layout.format, _Source(read)
     k = layout.stored_shape[-1] if format.quantized else 1
     large = LARGE_QUANTIZED_BYTES if format.quantized else LARGE_PLAIN_BYTES
-    shards = tuple(executor.allocate(size, reusable) for size in layout.shard_bytes())
     for shard, start, stop in zip(shards, layout.bounds, layout.bounds[1:]):
         executor.stream.write(shard.buffer, 0, header(format).data)
         rows = _Rows(source, format, k, start, stop)
@@ -102,7 +101,6 @@ def upload(executor: Executor, layout: Layout, read: Reader, reusable: bool) -> 
                 executor.stream.write(
                     shard.buffer, len(header(format)) + part.offset_in(rows), part.data().data
                 )
-    return shards
 
 
 def _send_tiles(executor: Executor, rows: _Rows, shard: Allocation) -> None:

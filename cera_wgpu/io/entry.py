@@ -29,8 +29,8 @@ class Entry:
     def nbytes(self) -> int:
         return self.format.nbytes(self.shape)
 
-    def upload(self, device: Device | None) -> Tensor:
-        return streamed(self.read, self.format, self.shape, device)
+    def upload(self, device: Device | None, on_host: bool = False) -> Tensor:
+        return streamed(self.read, self.format, self.shape, device, on_host)
 
 
 class Entries(Mapping[str, Entry]):

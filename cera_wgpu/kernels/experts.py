@@ -1,8 +1,10 @@
 """The kernels around a matmul over experts: choosing them, sorting tokens by them, and mixing the results."""
 
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import ClassVar, NamedTuple
 
-from cera_wgpu.kernels.base import BuiltIn
+from cera_wgpu.kernels.base import BuiltIn, ceil_div
 from cera_wgpu.kernels.operands import Epilogue
 
 
@@ -40,3 +42,40 @@ class MixExperts(BuiltIn):
     epilogue: Epilogue
 
     template = "matmul/mix_experts.wgsl"
+
+
+class ExpertCacheState(NamedTuple):
+    """Where each part of a cache's state starts, in words. All zeros is an empty cache.
+
+    Before them are three counts: the experts used, those found in the cache, and the last step's arrivals.
+    """
+
+    scores: int  # an f32 for each expert
+    slot_of: int  # each expert's slot plus one
+    expert_of: int  # each slot's expert plus one
+    admitted: int  # the slots that the last step filled
+    size: int
+
+
+@dataclass(frozen=True)
+class AdmitExperts(BuiltIn):
+    experts: int
+    slots: int
+
+    template = "matmul/admit_experts.wgsl"
+    decay: ClassVar[float] = 0.95  # of a score, in each step
+
+    @property
+    def state(self) -> ExpertCacheState:
+        return ExpertCacheState(*accumulate((3, self.experts, self.experts, self.slots, self.slots)))
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return sum(
+            ceil_div(words, 4) * 16 for words in (self.experts, self.experts, self.slots, self.slots, 3)
+        )
+
+
+@dataclass(frozen=True)
+class FetchExperts(BuiltIn):
+    template = "matmul/fetch_experts.wgsl"

@@ -9,10 +9,13 @@ from gguf import PoolingType
 from numpy.typing import NDArray
 
 from cera_wgpu.errors import Error, FormatError, ShapeError
+from cera_wgpu.formats.table import F32, I32
+from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.llm.architectures.bert import Bert, bert_config
 from cera_wgpu.llm.checkpoint.config import Checkpoint
-from cera_wgpu.llm.checkpoint.weights import Weights
-from cera_wgpu.llm.packing import Row, packed
+from cera_wgpu.llm.checkpoint.weights import NOWHERE, Residence, Weights, blank
+from cera_wgpu.llm.loading.whole import fit
+from cera_wgpu.llm.packing import LENGTH_STEP, Row, packed
 from cera_wgpu.llm.prompts import ContextError, id_array
 from cera_wgpu.llm.text.tokenizers.wordpiece import WordPiece, wordpiece
 from cera_wgpu.ops.compile import compile
@@ -25,9 +28,14 @@ STEPS_AHEAD = 8  # that are launched before the first of them is read back
 
 
 class Encoder:
-    """Texts are packed into rows of one length, and a mask keeps each one's attention to itself."""
+    """Texts are packed into rows of one length, and a mask keeps each one's attention to itself.
 
-    def __init__(self, checkpoint: Checkpoint, device: Device, precision: str, context: int | None) -> None:
+    Making one finds the model's faults and plans it. Only `upload` takes memory.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, device: Device, precision: str, context: int | None, memory: int | None
+    ) -> None:
         model = checkpoint.metadata.under("bert")
         config = bert_config(model)
         self._pooling = model.get("pooling_type") or PoolingType.MEAN
@@ -37,15 +45,32 @@ class Encoder:
             )
         self._normalizes = model.flag("normalize_embeddings", True)  # as llama.cpp's programs do
         self.tokenizer = wordpiece(checkpoint.metadata)
-        for dry_run in True, False:  # the first finds faults before anything is uploaded
-            weights = Weights(checkpoint.tensors, device, precision, dry_run)
-            self._network = Bert(config, weights)
-            weights.close()
         self.device, self.context = device, min(context or config.context, config.context)
-        self.vocabulary, self.width = self._network.tokens.shape
-        self._step_tokens = STEP_BYTES // (4 * max(config.hidden, 3 * config.width))
+        self._config, self._weights = config, partial(Weights, checkpoint.tensors, device, precision)
         self._last_shape: Hashable = None
+        dry = self._build(NOWHERE)
+        self.vocabulary, self.width = self._network.tokens.shape
+        tokens = STEP_BYTES // (4 * max(config.hidden, 3 * config.width))
+        self.plan, self._residence, self._step_tokens = fit(dry, self._trace, tokens, self.context, memory)
+
+    def _build(self, residence: Residence) -> Weights:
+        weights = self._weights(residence)
+        self._network = Bert(self._config, weights)
+        weights.close()
         self._recorded: tuple[Hashable, Callable[..., Tensor]] = None, partial(_pooled, self._network)
+        return weights
+
+    def _trace(self, tokens: int) -> None:
+        length = ceil_div(self.context, LENGTH_STEP) * LENGTH_STEP
+        rows = max(tokens // length, 1)
+        described = blank(self.device, I32, (3, rows, length))
+        _pooled(self._network, described, blank(self.device, F32, (rows, length, length)), True)
+
+    def upload(self) -> None:
+        self._build(self._residence)
+
+    def close(self) -> None:
+        self._build(NOWHERE)
 
     def needed_tokenizer(self) -> WordPiece:
         if self.tokenizer is None:

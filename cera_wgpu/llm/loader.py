@@ -1,9 +1,10 @@
 """From a source to a Model."""
 
 import os
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
-from cera_wgpu.errors import FormatError
+from cera_wgpu.errors import DeviceError, FormatError
 from cera_wgpu.kernels.cache import CACHE_DTYPES
 from cera_wgpu.llm.architectures import ENCODER
 from cera_wgpu.llm.checkpoint.config import Checkpoint
@@ -12,8 +13,11 @@ from cera_wgpu.llm.embedding import EmbeddingModel
 from cera_wgpu.llm.encoder import Encoder
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.sampling import whole_number
-from cera_wgpu.llm.loading.assembly import assembled
+from cera_wgpu.llm.loading import sizes
+from cera_wgpu.llm.loading.assembly import Assembly
 from cera_wgpu.llm.loading.files import model_files
+from cera_wgpu.llm.loading.plan import Plan
+from cera_wgpu.llm.loading.survey import Recipe
 from cera_wgpu.llm.model import Model
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer
 from cera_wgpu.ops.checks import is_fast
@@ -26,39 +30,89 @@ def load(
     quantize: str | None = None,
     context: int | None = None,
     precision: str = "fast",
-    device: Device | None = None,
+    device: Device | Sequence[Device] | None = None,
     *,
     cache: str | None = None,
     draft: Literal["ngram"] | Model | None = None,
+    memory: int | str | None = None,
 ) -> Model:
     """Returns the model of a GGUF file, of `owner/repo:Q4_K_M` on the hub, or of a safetensors checkpoint.
 
     `quantize` is the dtype for float weights. `context` is the number of tokens in the KV cache, which all
-    sequences share; it defaults to the model's, cut to 8192 tokens and to 1 GiB. `cache` is its dtype: "f32",
+    sequences share; it defaults to the trained context, or the most that fits. `cache` is its dtype: "f32",
     "f16" or "q8_0". `draft` guesses tokens ahead: "ngram", or a smaller Model with the same vocabulary.
+
+    `memory` is the most that the model may take of each device, in bytes or as a text such as "6GiB". It
+    defaults to what is free, less a margin. With several devices, the layers are spread over them in order.
     """
-    # The arguments are checked first, because a download can take an hour.
-    format = None if quantize is None else target_format(quantize)
+    asked = _checked(quantize, context, precision, device, cache, draft, memory)
+    files = model_files(source, asked.quantize)
+    if files.checkpoint.architecture == ENCODER:
+        encoder = asked.encoder(files.checkpoint)
+        encoder.upload()
+        return EmbeddingModel(encoder, files)
+    drafter = Drafter(None) if draft else None
+    if isinstance(draft, Model):
+        _check_draft(draft, files.checkpoint, files.tokenizer)
+        drafter = Drafter(draft.engine.continuations)
+    return Model(asked.assembly(files.checkpoint).engine(drafter), files.tokenizer, files.ends, files)
+
+
+def plan(
+    source: str | os.PathLike[str],
+    quantize: str | None = None,
+    context: int | None = None,
+    precision: str = "fast",
+    device: Device | Sequence[Device] | None = None,
+    *,
+    cache: str | None = None,
+    draft: Literal["ngram"] | Model | None = None,
+    memory: int | str | None = None,
+) -> Plan:
+    """Returns the Plan that `load` would follow, or raises as it would. It reads only the headers."""
+    asked = _checked(quantize, context, precision, device, cache, draft, memory)
+    checkpoint = model_files(source, asked.quantize, remote=True).checkpoint
+    if checkpoint.architecture == ENCODER:
+        return asked.encoder(checkpoint).plan
+    return asked.assembly(checkpoint).plan
+
+
+class _Arguments(NamedTuple):
+    quantize: str | None
+    context: int | None
+    precision: str
+    devices: list[Device]
+    cache: str | None
+    drafts: bool
+    memory: int | None
+
+    def assembly(self, checkpoint: Checkpoint) -> Assembly:
+        cache = self.cache or ("f16" if is_fast(self.precision) else "f32")
+        return Assembly(Recipe(checkpoint, self.precision, cache), self.devices, self.context, self.memory)
+
+    def encoder(self, checkpoint: Checkpoint) -> Encoder:
+        """An encoder is small, so it takes only the first device."""
+        if self.cache or self.drafts:
+            raise FormatError("an embedding model has no cache, and takes no draft")
+        return Encoder(checkpoint, self.devices[0], self.precision, self.context, self.memory)
+
+
+def _checked(
+    quantize: Any, context: Any, precision: Any, device: Any, cache: Any, draft: Any, memory: Any
+) -> _Arguments:
+    """The arguments are checked first, because a download can take an hour."""
+    quantize = None if quantize is None else target_format(quantize)
     context = None if context is None else whole_number("context", context, 1)
-    usual = "f16" if is_fast(precision) else "f32"
-    if (cache_dtype := usual if cache is None else str(cache).lower()) not in CACHE_DTYPES:
+    memory = None if memory is None else sizes.parsed(memory)
+    is_fast(precision)
+    if cache is not None and (cache := str(cache).lower()) not in CACHE_DTYPES:
         raise FormatError(f"unknown cache {cache!r:.80}; it is one of {', '.join(CACHE_DTYPES)}")
     if not isinstance(draft, Model | None) and draft != "ngram":
         raise FormatError(f"draft must be 'ngram' or a Model, got {draft!r:.80}")
-    device = resolve_device(device)
-
-    files = model_files(source, format)
-    checkpoint, tokenizer = files.checkpoint, files.tokenizer
-    if checkpoint.architecture == ENCODER:
-        if cache or draft:
-            raise FormatError("an embedding model has no cache, and takes no draft")
-        return EmbeddingModel(Encoder(checkpoint, device, precision, context), files)
-    drafter = Drafter(None) if draft else None
-    if isinstance(draft, Model):
-        _check_draft(draft, checkpoint, tokenizer)
-        drafter = Drafter(draft.engine.continuations)
-    engine = assembled(checkpoint, device, precision, cache_dtype, context, drafter)
-    return Model(engine, tokenizer, files.ends, files)
+    devices = list(map(resolve_device, device if isinstance(device, list | tuple) else [device]))
+    if not devices or len(set(devices)) < len(devices):
+        raise DeviceError(f"device must be a Device, or a list of different ones, got {device!r}")
+    return _Arguments(quantize, context, precision, devices, cache, bool(draft), memory)
 
 
 def _check_draft(draft: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:

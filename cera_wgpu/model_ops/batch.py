@@ -40,6 +40,10 @@ class Span:
     source: int = NO_SLOT  # the slot with the recurrent state before the first token, unless that is zero
     stores: Mapping[int, int] | None = None  # slots for the recurrent states after tokens, by their offsets
 
+    def rows(self, kind: str) -> Iterable[int]:
+        """Returns the "pages", "window_pages" or "slots" that it writes to, among others that it reads."""
+        return (self.stores or {}).values() if kind == "slots" else getattr(self, kind)
+
 
 class Batch:
     """`table` holds vectors of four integers, and `describe` rewrites it for each step.

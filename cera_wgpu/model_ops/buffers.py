@@ -15,9 +15,9 @@ def mutable(device: Device, format: Format, *shape: int) -> Tensor:
     return Tensor(device, layout, shards)
 
 
-def overwrite(tensor: Tensor, data: memoryview) -> None:
+def overwrite(tensor: Tensor, data: bytes | memoryview) -> None:
     """Replaces the first bytes of a mutable Tensor, after everything that was launched so far."""
-    tensor.device.stream.write(tensor.shards[0].buffer, 0, data.cast("B"))
+    tensor.device.stream.write(tensor.shards[0].buffer, 0, memoryview(data).cast("B"))
 
 
 def in_one_binding(view: View) -> View:

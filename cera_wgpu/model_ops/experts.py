@@ -1,11 +1,13 @@
 """A feed-forward block of experts: choosing them for each token, and running them, all on the GPU."""
 
 from dataclasses import replace
+from typing import Any
 
 from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.kernels.experts import MixExperts, Route
 from cera_wgpu.kernels.operands import Epilogue
+from cera_wgpu.model_ops.expert_cache import ExpertCache
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.expert_linear import biases_of, check_experts, expert_ids
 from cera_wgpu.ops.launch import launch
@@ -54,17 +56,22 @@ def expert_mlp(
     down_bias: "Operand | None" = None,
     residual: "Operand | None" = None,
     precision: str = "exact",
+    cache: ExpertCache | None = None,
 ) -> Tensor:
     """Returns residual plus the sum over j of weights[m, j] times expert ids[m, j]'s gated MLP of x[m].
 
     x has shape (M, K), gate and up (E, F, K), down (E, N, F), and each bias a row for each expert.
     "swiglu_oai" is gpt-oss's g * sigmoid(1.702 g) * (u + 1), with g at most 7 and u within ±7.
+    A `cache` must be that of gate, up, down and the three biases, in this order.
     """
     if activation not in GATES:
         raise FormatError(f"unknown activation {activation!r}; a gate takes {', '.join(GATES)}")
     chosen = expert_ids(ids, gate, x, weights, up, down)
-    operands = x, chosen, weights, gate, up, down, gate_bias, up_bias, down_bias, residual
-    result: Tensor = launch(_plan_mlp, operands, activation, checks.is_fast(precision))
+    stacks = gate, up, down, gate_bias, up_bias, down_bias
+    places, copies = (cache.admit(chosen), cache.copies) if cache else (chosen, ())
+    result: Tensor = launch(
+        _plan_mlp, (x, places, weights, residual, *stacks, *copies), activation, checks.is_fast(precision)
+    )
     return result
 
 
@@ -89,21 +96,9 @@ def _plan_route(
     return ids, weights
 
 
-def _plan_mlp(
-    plan: Builder,
-    x: View,
-    ids: View,
-    weights: View,
-    gate: View,
-    up: View,
-    down: View,
-    gate_bias: View | None,
-    up_bias: View | None,
-    down_bias: View | None,
-    residual: View | None,
-    activation: str,
-    fast: bool,
-) -> View:
+def _plan_mlp(plan: Builder, x: View, ids: View, weights: View, residual: View | None, *rest: Any) -> View:
+    gate, up, down, gate_bias, up_bias, down_bias, *copies, activation, fast = rest
+    cached = {stack.slots: copy for stack, copy in zip(rest, copies) if copy}
     checks.floats(x=x, weights=weights)
     if len(x.shape) != 2 or len(ids.shape) != 2 or weights.shape != ids.shape or ids.shape[0] != x.shape[0]:
         shapes = f"{x.shape}, {ids.shape} and {weights.shape}"
@@ -122,7 +117,7 @@ def _plan_mlp(
         views["residual"] = whole_rows(plan, addend)
     for start, stop in token_ranges(plan, list(views.values()), max(k, width, n)):
         part = {name: view.slice(0, start, stop) for name, view in views.items()}
-        routing = Routing(part["ids"], experts)
+        routing = Routing(part["ids"], experts, cached)
         hidden = _gated(plan, part["x"], routing, gate, up, inner, Options(activation, fast))
         results = plan.tensor(F32, (*routing.ids.shape, n))
         multiply_experts(plan, results, hidden, routing, {"w": down}, outer, Options(fast=fast))

@@ -3,7 +3,7 @@
 Its rows are (token, choice) pairs, and its one batch axis is the experts: see templates/matmul/experts.wgsl.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 
@@ -32,15 +32,24 @@ MOST_PAIRS = 1 << 18  # at a time, since one workgroup sorts them
 
 @dataclass(frozen=True)
 class Routing:
-    """The ids of some tokens' experts, contiguous and in one shard, and their sortings by size of tile."""
+    """The ids of some tokens' experts, contiguous and in one shard, and their sortings by size of tile.
+
+    With a cache, an id from `experts` on names a slot of the cache's copy of each stack.
+    """
 
     ids: View
     experts: int
+    cached: Mapping[tuple[int, ...], View] = field(default_factory=dict)  # by the stack's shards
     sorted: dict[int, int] = field(default_factory=dict)
 
     @property
+    def places(self) -> int:
+        """The number of ids that are in range."""
+        return self.experts + max((copy.shape[0] for copy in self.cached.values()), default=0)
+
+    @property
     def sorter(self) -> GroupPairs:
-        return GroupPairs(capacity=ceil_div(self.experts + 1, 256) * 256)
+        return GroupPairs(capacity=ceil_div(self.places + 1, 256) * 256)
 
     def tiles(self, tile_m: int) -> int:
         """The most that any ids can need."""
@@ -52,7 +61,7 @@ class Routing:
         if tile_m not in self.sorted:
             tiles, pairs = self.tiles(tile_m), self.ids.size
             routes = self.sorted[tile_m] = plan.scratch(4 * (3 * tiles + pairs))
-            sizes = {"pairs": pairs, "experts": self.experts, "tile_m": tile_m, "tiles_m": tiles}
+            sizes = {"pairs": pairs, "experts": self.places, "tile_m": tile_m, "tiles_m": tiles}
             plan.launch(
                 self.sorter, 1, {"ids": self.ids, "routes": routes}, sizes | {"ids_base": self.ids.base}
             )
@@ -97,6 +106,25 @@ def multiply_experts(
     """
     if not out.size:
         return
+    _multiply(plan, out, x, routing, range(routing.experts), weights, biases, options)
+    if routing.cached:  # each pair is computed in one of the two places, and skipped in the other
+        weights, biases = (
+            {name: routing.cached[v.slots] for name, v in of.items()} for of in (weights, biases)
+        )
+        places = range(routing.experts, routing.places)
+        _multiply(plan, out, x, routing, places, weights, biases, replace(options, constant_weights=False))
+
+
+def _multiply(
+    plan: Builder,
+    out: View,
+    x: View,
+    routing: Routing,
+    ids: range,
+    weights: Views,
+    biases: Views,
+    options: Options,
+) -> None:
     pairs, n, x = routing.ids.size, out.shape[-1], x.reshaped(prod(x.shape[:-1]), x.shape[-1])
     if not x.size:  # a sum of nothing is one product of zeros
         zero = zeros(plan)
@@ -105,8 +133,8 @@ def multiply_experts(
     views = {"out": out.reshaped(pairs, n, 1), "x": x.slice(0, 0, 1).with_axis(N)}
     views |= {name: whole_rows(plan, w).with_axis(M) for name, w in weights.items()}
     views |= {name: bias.with_axis(1).with_axis(-1) for name, bias in biases.items()}
-    views = {name: view.broadcast((routing.experts, pairs, n, k)) for name, view in views.items()}
-    waiting = [(0, views)]
+    views = {name: view.broadcast((len(ids), pairs, n, k)) for name, view in views.items()}
+    waiting = [(ids.start, views)]
     while waiting:
         first, piece = waiting.pop()
         if cuts := [cut for view in piece.values() if (cut := view.cut())]:
@@ -133,7 +161,7 @@ def _launch(plan: Builder, views: Views, x: View, first: int, routing: Routing, 
         "x_row_stride": x.strides[0],
         "tiles_m": tiles_m,
         "tiles_n": tiles_n,
-        "experts": routing.experts,
+        "experts": routing.places,
         "first_expert": first,
         "pairs_a_row": pairs // x.shape[0],
         "routes_base": routing.ids.base,

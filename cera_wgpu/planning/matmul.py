@@ -28,6 +28,7 @@ class Options:
     norm: rounding.Norm | None = None  # an RMS norm of x comes first
     window: tuple[int, int] | None = None  # makes w an image, whose patches are the rows
     parameters: dict[str, int | float] = field(default_factory=dict)
+    constant_weights: bool = True  # so that what is derived from them can be kept
     # What has been made of x, for the other matmuls that get these options.
     normed: dict[View, View] = field(default_factory=dict)
     rounded: dict[tuple[View, int], dict[str, int]] = field(default_factory=dict)
@@ -170,7 +171,9 @@ def bindings_of(
         bindings["norm"] = options.norm.weight
     if kernel.x.kind == "f16":
         for name in kernel.form.named_weights:
-            bindings[f"{name}_shifts"] = rounding.weight_shifts(plan, without(views[name], M))
+            bindings[f"{name}_shifts"] = rounding.weight_shifts(
+                plan, without(views[name], M), options.constant_weights
+            )
     return bindings
 
 

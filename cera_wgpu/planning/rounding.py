@@ -62,12 +62,12 @@ def rounded(plan: Builder, kernel: Matmul, x: View, norm: Norm | None) -> dict[s
     return {"x": values, "x_shifts": shifts}
 
 
-def weight_shifts(plan: Builder, w: View) -> int:
-    """The buffer of the power of two for each row of w. That of an input is worked out once, and kept."""
+def weight_shifts(plan: Builder, w: View, constant: bool) -> int:
+    """The buffer of the power of two for each row of w. That of a constant input is worked out only once."""
     rows = w.size // w.shape[-1]
     shifts = plan.scratch(4 * rows)
     kernel = RoundF16(x=w.operand, batch_axes=len(w.shape) - 2, convert=False, width=_width(plan, 128))
-    memo = (w.slot, shifts) if plan.is_input(w) else None
+    memo = (w.slot, shifts) if constant and plan.is_input(w) else None
     plan.launch(kernel, rows, {"x": w, "shifts": shifts}, _parameters(w, None), memo=memo)
     return shifts
 

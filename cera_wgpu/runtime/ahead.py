@@ -5,18 +5,28 @@ from itertools import chain
 from typing import Any
 
 from cera_wgpu.errors import DeviceError
+from cera_wgpu.runtime.arena import PlannedArena
 from cera_wgpu.runtime.backend import Command
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.executor import Effect, Executor, Prepared, Tracer, recorder
-from cera_wgpu.runtime.memory import Allocation, Buffer, Pool
+from cera_wgpu.runtime.memory import Allocation, Buffer, Lender
 from cera_wgpu.runtime.program import Program
 from cera_wgpu.runtime.source import Shader
 
-_NOTHING = Buffer(None, None, 0)
+_NOTHING, _NO_POOL = Buffer(None, None, 0), PlannedArena()
+
+
+def placeholder(size: int) -> Allocation:
+    """Stands for memory in a trace."""
+    return Allocation(_NOTHING, _NO_POOL, size)
 
 
 class Trace(Tracer):
-    """A recorder that only plans. Nothing is compiled or launched, and results have no memory."""
+    """A recorder that only plans. Nothing is compiled or launched, and results have no memory.
+
+    `scratch` learns which buffers the results would need. What is computed only once from an input is noted
+    on that input, as it is in a real run, so inputs must be placeholders for their sizes to count.
+    """
 
     memoizes = False
 
@@ -24,7 +34,9 @@ class Trace(Tracer):
         self.executor: Executor | None = None
         self.kernels: dict[tuple[Shader, str | None], None] = {}  # with their routes, in order
         self._programs: dict[Hashable, Prepared] = {}
-        self._pool = Pool(lambda size: _NOTHING, lambda: None, 2**63, idle_bytes=0)
+        self._memos: dict[Prepared, list[tuple[int, int]]] = {}
+        self.scratch = PlannedArena()
+        self.constants: set[Allocation] = set()  # the inputs that do have memory
 
     def follow(self, call: Callable[[], object]) -> "Trace":
         token = recorder.set(self)
@@ -40,24 +52,27 @@ class Trace(Tracer):
             self.kernels |= {(launch.shader, launch.route): None for launch in program.launches}
             sizes = tuple(enumerate(program.sizes, program.inputs))
             self._programs[key] = Prepared((), (None,) * len(sizes), program.outputs, sizes)
+            self._memos[self._programs[key]] = [launch.memo for launch in program.launches if launch.memo]
         return self._programs[key]
 
     def run(self, prepared: Prepared, inputs: Sequence[Allocation]) -> list[Any]:
         self.kernels |= {(step.pipeline.shader, step.pipeline.route): None for step in prepared.steps}
         slots: list[Any] = [*inputs, *prepared.blanks]
-        for slot, size in chain(prepared.unwritten, *(step.fresh for step in prepared.steps)):
-            slots[slot] = self.placeholder(size)
+        sizes = dict(chain(prepared.unwritten, *(step.fresh for step in prepared.steps)))
+        for source, target in self._memos.get(prepared) or [s.memo[:2] for s in prepared.steps if s.memo]:
+            if slots[source].buffer is _NOTHING:
+                slots[target] = kept = placeholder(sizes.pop(target))
+                slots[source].derived = (slots[source].derived or {}) | {kept.size: kept}
+        for slot in sorted(sizes, key=lambda slot: (-sizes[slot], slot)):
+            slots[slot] = self.scratch.allocate(sizes[slot])
         return slots
 
-    def placeholder(self, size: int) -> Allocation:
-        """Stands for memory within the trace."""
-        return Allocation(_NOTHING, self._pool, size)
-
-    def arena(self, executor: Executor, inputs: Sequence[Allocation] = ()) -> Pool:
+    def arena(self, executor: Executor, inputs: Sequence[Allocation] = ()) -> Lender:
         if self.executor not in (None, executor):
             raise DeviceError("a traced function must keep to one device")
         self.executor = executor
-        return self._pool
+        self.constants.update(allocation for allocation in inputs if allocation.pool is executor.pool)
+        return self.scratch
 
     def add(self, command: Command) -> None:
         """Never called, since a traced program has no steps."""

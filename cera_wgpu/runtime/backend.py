@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -111,6 +112,8 @@ class Backend:
             for name in ("SetPipeline", "SetBindGroup", "DispatchWorkgroups")
         ]
         self._watch_for_losses()
+        # wgpu warns that such buffers are slow on a discrete GPU, but only those in host memory are mappable.
+        logging.getLogger(package).addFilter(lambda record: "MAPPABLE_PRIMARY" not in record.getMessage())
         if dawn:
             self._api.error_handler.pending = _ThreadErrors()
             self._checked._make_function_copies(self._lib)  # each has the list bound to it
@@ -136,6 +139,16 @@ class Backend:
         device = adapter.request_device_sync(required_features=features, required_limits=limits)
         self.require(device, ("_internal", "_poll", "queue._internal", *["_lost_promise._state"] * self.dawn))
         return device
+
+    def binds_host_memory(self, device: Any) -> bool:
+        return ("host-mapped-pointer" if self.dawn else "mappable-primary-buffers") in device.features
+
+    def host_buffer(self, device: Any, size: int, usage: int) -> Any:
+        """A buffer in the host's memory, which kernels read across the bus."""
+        if self.dawn:
+            memory = self._extras.allocate_host_memory(device, size)
+            return self._extras.create_buffer_from_host_memory(device, memory, usage=usage)
+        return device.create_buffer(size=size, usage=usage | 1)  # MAP_READ, which asks for cached host memory
 
     def _watch_for_losses(self) -> None:
         """wgpu-py only logs a lost device, on the thread whose call noticed."""

@@ -18,6 +18,8 @@ _FEATURES = {
     "timestamp-query": None,
     "spirv-shader-passthrough": None,
     "implicit-device-synchronization": None,
+    "mappable-primary-buffers": None,
+    "host-mapped-pointer": None,
 }
 
 

@@ -5,12 +5,14 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 from cera_wgpu.errors import DeviceError
-from cera_wgpu.runtime import adapters, capabilities, probes, routes
+from cera_wgpu.runtime import adapters, capabilities, dxgi, metal, probes, routes, vulkan
 from cera_wgpu.runtime import backend as backends
 from cera_wgpu.runtime.executor import Executor
+from cera_wgpu.runtime.memory import Memory
 from cera_wgpu.runtime.pipelines import Pipelines, logger
 from cera_wgpu.runtime.stream import Stream
 
@@ -42,6 +44,11 @@ class Device:
         self.route_was_named = wanted is not None
         if wanted or "matrix" in off or not self._open_dawn(adapter, backend, limits, off):
             self._open(*adapters.choose(adapter, backend, dawn=wanted is routes.DAWN), wanted, limits, off)
+        before = adapters.adapters()[:adapter] if isinstance(adapter, int) else []
+        self._twins_before = sum(
+            other.name == self.adapter.name and other.backend == self.adapter.backend for other in before
+        )
+        self._reopen, self._off = partial(Device, adapter, backend=backend, limits=limits), off
         opened.add(self)
 
     def _open_dawn(
@@ -95,8 +102,47 @@ class Device:
 
     @property
     def memory_used(self) -> int:
-        """This is the number of bytes that live Tensors hold, padding included."""
+        """This is the number of bytes that live Tensors hold, with padding and without host memory."""
         return self.executor.pool.used
+
+    @property
+    def memory_total(self) -> int | None:
+        """This is the number of bytes that the driver says the GPU has, or None if it does not say."""
+        return self.memory().total
+
+    @property
+    def memory_free(self) -> int | None:
+        """This is the number of bytes that the driver says are free now, or None if it does not say."""
+        return self.memory().free
+
+    def memory(self) -> Memory:
+        """Asks the driver, which takes some milliseconds."""
+        info, shared = self.stream.device.adapter.info, self.adapter.kind != "discrete"
+        ids = info["vendor_id"], info["device_id"]
+        found = {
+            "vulkan": partial(vulkan.memories, ids, shared),
+            "dx12": partial(dxgi.memories, ids, shared),
+            "metal": partial(metal.memories, self.adapter.name),
+        }.get(self.adapter.backend, list[Memory])()
+        return [*found, Memory()][: self._twins_before + 1][-1]
+
+    def footprint(self, size: int) -> int:
+        """Returns the most that a buffer of this size takes of the device, as allocators round it up."""
+        if self.profile.cpu:
+            return -(-size // 256) * 256
+        return -(-size // 65536) * 65536
+
+    @property
+    def binds_host_memory(self) -> bool:
+        """This tells whether kernels can read weights that lie in the host's memory."""
+        return self.stream.backend.binds_host_memory(self.stream.device)
+
+    @cached_property
+    def on_wgpu(self) -> "Device":
+        """This is the same adapter without Dawn, which cannot bind host memory on every driver."""
+        if self.route != routes.DAWN.name:
+            return self
+        return self._reopen(disable=self._off | {"matrix"}, route=routes.FASTEST)
 
     def __repr__(self) -> str:
         return f"Device({self.adapter.name!r}, backend={self.adapter.backend!r}, route={self.route!r})"

@@ -4,6 +4,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
@@ -11,7 +12,7 @@ from typing import Any, Protocol
 from cera_wgpu.errors import CompileError, DeviceError, LimitError
 from cera_wgpu.runtime.backend import Command
 from cera_wgpu.runtime.capabilities import DeviceProfile
-from cera_wgpu.runtime.memory import Allocation, Buffer, Pool
+from cera_wgpu.runtime.memory import Allocation, Buffer, Lender, Pool
 from cera_wgpu.runtime.pipelines import KernelFailure, Pipeline, Pipelines, logger
 from cera_wgpu.runtime.program import Launch, Program
 from cera_wgpu.runtime.staging import Staging
@@ -53,7 +54,7 @@ class Prepared:
 class Recorder(Protocol):
     """Takes the launches of a function that is being compiled or explained, in place of the stream."""
 
-    def arena(self, executor: "Executor", inputs: Sequence[Allocation]) -> Pool: ...
+    def arena(self, executor: "Executor", inputs: Sequence[Allocation]) -> Lender: ...
 
     def add(self, command: Command) -> None: ...
 
@@ -91,6 +92,20 @@ class Executor:
     def allocate(self, size: int, reusable: bool = True) -> Allocation:
         with self.stream.lock, self.stream.checked():  # the stream's lock always comes before the pool's
             return self.pool.allocate(size, reusable)
+
+    def allocate_on_host(self, size: int) -> Allocation:
+        size = (size + 15) & -16 or 16
+        with self.stream.lock, self.stream.checked():
+            return self.pool.lend(self.stream.buffer(size, on_host=True), size)
+
+    def enlarge(self, allocation: Allocation, size: int) -> None:
+        """Moves an allocation's content to a larger buffer. Recordings must be told to `unbind` it."""
+        stream, buffer = self.stream, allocation.buffer
+        with stream.lock, stream.checked():
+            new = stream.buffer(size)
+            stream.copy(copy(buffer), new, buffer.size)
+            self._commands.clear()
+            buffer.handle, buffer.raw, buffer.size, allocation.size = new.handle, new.raw, size, size
 
     def prepare(self, key: Hashable, plan: Callable[[DeviceProfile], Program]) -> Prepared:
         """Plans a program and caches it. If a kernel does not compile, the next best takes its place."""
@@ -183,6 +198,7 @@ class Executor:
 
     def run(self, prepared: Prepared, inputs: Sequence[Allocation]) -> list[Any]:
         """Launches the steps, and returns the slots."""
+        pool: Lender
         stream, pool, recording = self.stream, self.pool, recorder.get()
         if stream.fault:
             raise DeviceError(stream.fault)
@@ -210,7 +226,7 @@ class Executor:
                 for slot, size in step.fresh:
                     slots[slot] = pool.allocate(size)
                 key = (step, *[slots[slot].buffer for slot in step.slots])
-                command = self._commands.get(key) or self._command(key)
+                command = self._commands.get(key) or self.command(key)
                 for slot in step.spent:
                     slots[slot] = None
                 if recording:
@@ -229,18 +245,19 @@ class Executor:
         derived = slots[source].derived = slots[source].derived or {}
         if key not in derived:
             slots[target] = self.pool.allocate(dict(step.fresh)[target])
-            self.stream.pending.append(self._command((step, *[slots[slot].buffer for slot in step.slots])))
+            self.stream.pending.append(self.command((step, *[slots[slot].buffer for slot in step.slots])))
             derived[key] = slots[target]
         slots[target] = derived[key]
 
-    def _command(self, key: tuple[Any, ...]) -> Command:
+    def command(self, key: tuple[Any, ...]) -> Command:
+        """Binds a step to its buffers, which follow it in the key. The command's owners start with both."""
         step, *buffers = key
         x, y, z = step.grid
         group = self.stream.bind_group(step.pipeline.layout, buffers + [step.uniform] * bool(step.uniform))
         if len(self._commands) >= BIND_GROUPS:
             self._commands.clear()
         argument = self.stream.backend.argument(group)
-        command = self._commands[key] = (step.pipeline.argument, argument, x, y, z, (step, group))
+        command = self._commands[key] = (step.pipeline.argument, argument, x, y, z, (step, key, group))
         return command
 
 

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 IDLE_BYTES = 256 << 20
 IDLE_BUFFERS = 2048
@@ -13,13 +13,25 @@ _FREED_AT_ONCE = 1 << 20
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
+class Memory(NamedTuple):
+    """An adapter's bytes as its driver reports them, or None where it does not."""
+
+    total: int | None = None
+    free: int | None = None
+    host: int | None = None  # of the host's memory, what is free for the GPU to read
+
+
 class Buffer:
     """wgpu's buffer with its raw handle. It hashes by identity, which makes it a fast key for bind groups."""
 
-    __slots__ = ("handle", "raw", "size")
+    __slots__ = ("handle", "on_host", "raw", "size")
 
-    def __init__(self, handle: Any, raw: Any, size: int) -> None:
-        self.handle, self.raw, self.size = handle, raw, size
+    def __init__(self, handle: Any, raw: Any, size: int, on_host: bool = False) -> None:
+        self.handle, self.raw, self.size, self.on_host = handle, raw, size, on_host
+
+
+class Lender(Protocol):
+    def allocate(self, size: int, /) -> "Allocation": ...
 
 
 class Allocation:
@@ -30,7 +42,7 @@ class Allocation:
 
     __slots__ = ("__weakref__", "buffer", "derived", "pool", "size")
 
-    def __init__(self, buffer: Buffer, pool: "Pool", size: int) -> None:
+    def __init__(self, buffer: Buffer, pool: Lender, size: int) -> None:
         self.buffer, self.pool, self.size = buffer, pool, size
         self.derived: dict[Hashable, Allocation] | None = None  # what is worth computing only once from it
 
@@ -54,7 +66,7 @@ class Pool:
         self._idle_bytes = self._idle_count = 0
         # Were a buffer reachable only through a Tensor in a garbage cycle, the collector would close it.
         self._loans: dict[weakref.ref[Allocation], tuple[Buffer, bool, object]] = {}
-        # A loan can end anywhere, even inside the pool, so the books are done later. Noting its end takes
+        # A loan can end anywhere, even inside the pool, so the pool is updated later. Noting its end takes
         # no bytecode, which `__del__` would: a Ctrl-C in there is swallowed, and the buffer lost with it.
         self._ended: deque[weakref.ref[Allocation]] = deque()
         weakref.finalize(self, forget).atexit = False
@@ -73,7 +85,10 @@ class Pool:
                 buffer = idle.pop()
                 self._idle_bytes -= rounded
                 self._idle_count -= 1
-        allocation = Allocation(buffer or self._create(rounded), self, size)
+        return self.lend(buffer or self._create(rounded), size, reusable)
+
+    def lend(self, buffer: Buffer, size: int, reusable: bool = False) -> Allocation:
+        allocation = Allocation(buffer, self, size)
         # Callbacks run newest first, so this one finds the end already noted.
         prompt = size >= _FREED_AT_ONCE and weakref.ref(allocation, self.settle)
         self._loans[weakref.ref(allocation, self._ended.append)] = allocation.buffer, reusable, prompt
@@ -81,8 +96,10 @@ class Pool:
 
     @property
     def used(self) -> int:
+        """The bytes that are lent, of the device's own memory."""
         self.settle()
-        return sum(allocation.size for loan in self._loans.copy() if (allocation := loan()))
+        live = (loan() for loan in self._loans.copy())
+        return sum(allocation.size for allocation in live if allocation and not allocation.buffer.on_host)
 
     @property
     def idle(self) -> int:
@@ -94,6 +111,12 @@ class Pool:
         if not self._lock.locked():
             with self._lock:
                 self._settle()
+
+    def empty(self) -> None:
+        """Frees every idle buffer."""
+        with self._lock:
+            self._settle()
+            self._trim(0, 0)
 
     def _settle(self) -> None:
         discarded = False
@@ -115,7 +138,7 @@ class Pool:
             self._forget()
 
     def _trim(self, size: int, count: int) -> None:
-        # Counted afresh, because Ctrl-C can come between a change and its entry in the books.
+        # Counted afresh, because Ctrl-C can come between a change and the update of a total.
         self._idle_bytes = sum(each * len(idle) for each, idle in self._idle.items())
         self._idle_count = sum(map(len, self._idle.values()))
         for idle in self._idle.values():
@@ -129,6 +152,4 @@ def make_room() -> None:
     """Frees every buffer that no Tensor needs. Devices can share a GPU, so all their pools take part."""
     gc.collect()  # a garbage cycle can hold any amount of the GPU's memory without the collector knowing
     for pool in list(_pools):
-        with pool._lock:
-            pool._settle()
-            pool._trim(0, 0)
+        pool.empty()

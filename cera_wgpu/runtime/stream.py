@@ -83,23 +83,26 @@ class Stream:
         if self.fault:
             raise DeviceError(self.fault)
 
-    def buffer(self, size: int, usage: int = STORAGE) -> Buffer:
+    def buffer(self, size: int, usage: int = STORAGE, on_host: bool = False) -> Buffer:
         if usage == STORAGE and self._created >= NEW_BYTES:
             self.synchronize()
         with suppress(LimitError):
-            return self._create(size, usage)
+            return self._create(size, usage, on_host)
         make_room()  # outside a handler, so that it collects the error too, whose traceback holds Tensors
         self.synchronize()  # which lets go of the buffers that unfinished work held
         try:
-            return self._create(size, usage)
+            return self._create(size, usage, on_host)
         except LimitError as error:
             raise LimitError(f"cannot allocate {size} bytes: {error}") from None
 
-    def _create(self, size: int, usage: int) -> Buffer:
+    def _create(self, size: int, usage: int, on_host: bool) -> Buffer:
         with self.lock, self.checked():
-            handle = self.device.create_buffer(size=size, usage=usage)
+            if on_host:
+                handle = self.backend.host_buffer(self.device, size, usage)
+            else:
+                handle = self.device.create_buffer(size=size, usage=usage)
             self._created += size
-        return Buffer(handle, self.backend.raw(handle), size)
+        return Buffer(handle, self.backend.raw(handle), size, on_host)
 
     def bind_group(self, layout: Any, buffers: Sequence[Buffer]) -> Any:
         entries = [

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from cera_wgpu.errors import LimitError, ShapeError
 from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.table import FORMATS
-from cera_wgpu.runtime.ahead import Trace
+from cera_wgpu.runtime.ahead import Trace, placeholder
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.source import Shader
 from cera_wgpu.tensor import Tensor, array, from_blocks
@@ -61,14 +61,12 @@ class Inputs:
 
 
 class _Blanks(Inputs):
-    def __init__(self, device: Device, trace: Trace) -> None:
-        self.device, self._trace = device, trace
+    def __init__(self, device: Device) -> None:
+        self.device = device
 
     def _blank(self, dtype: str, shape: tuple[int, ...]) -> tuple[Tensor, Values]:
         layout = lay_out(FORMATS[dtype], shape, self.device.profile.binding_bytes)
-        return Tensor(
-            self.device, layout, tuple(map(self._trace.placeholder, layout.shard_bytes()))
-        ), np.empty(0)
+        return Tensor(self.device, layout, tuple(map(placeholder, layout.shard_bytes()))), np.empty(0)
 
     def normal(self, *shape: int, mean: float = 0, spread: float = 1) -> tuple[Tensor, Values]:
         return self._blank("f32", shape)
@@ -93,9 +91,8 @@ class Case:
     def planned(self, device: Device) -> "Case":
         """Fills in `kernels`. There are none if the format or the device cannot have these sizes."""
         if not self.known:
-            trace = Trace()
             with suppress(ShapeError, LimitError):
-                self.kernels = list(trace.follow(lambda: self.prepare(_Blanks(device, trace)).call()).kernels)
+                self.kernels = list(Trace().follow(lambda: self.prepare(_Blanks(device)).call()).kernels)
         return self
 
     def marks(self, full: bool) -> set[Hashable]:

@@ -11,7 +11,6 @@ from scipy.special import log_softmax
 from tiny import ID, IDS, VOCABULARY, Tiny, assert_logits, decoded
 
 import cera_wgpu as cw
-from cera_wgpu.llm.generation import runner
 from cera_wgpu.model_ops import sampling
 
 TINY = Tiny()
@@ -156,8 +155,8 @@ def test_nan_in_a_draft_fails_no_reply(path, tmp_path):
     assert [reply.ids for reply in model.complete(PROMPTS[:2], 6)] == [ids[:6] for ids in GREEDY[:2]]
 
 
-def test_recordings_keep_to_their_memory(path, monkeypatch):
+def test_the_oldest_recordings_are_dropped(path, monkeypatch):
     model = load(path)
-    monkeypatch.setattr(runner, "RECORDED_BYTES", 1)
+    monkeypatch.setattr("cera_wgpu.runtime.steps.RECORDINGS", 2)
     assert model.generate([1, 2, 3], 3) == TINY.greedy([1, 2, 3], 3)
-    assert len(model.engine.runner._recordings) == 2
+    assert len(model.engine.runner.stages[0].steps._recordings) == 2

@@ -15,7 +15,7 @@ from cera_wgpu.formats.table import FORMATS
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.llm.checkpoint import entries, yarn
 from cera_wgpu.llm.checkpoint.settings import Settings
-from cera_wgpu.llm.checkpoint.weights import Weights
+from cera_wgpu.llm.checkpoint.weights import NOWHERE, Weights
 from cera_wgpu.llm.loading.files import model_files
 from cera_wgpu.llm.text.tokenizers.from_gguf import gguf_tokenizer
 
@@ -169,5 +169,7 @@ def test_an_embedding_for_each_layer_that_32_bits_cannot_index(tmp_path, monkeyp
 
 
 def test_the_parts_of_gemma4_e2bs_embedding_are_within_the_limit():
-    weights = Weights({"t": Entry(FORMATS["bf16"], (262144, 8960), None)}, cw.default_device(), "fast", True)
+    weights = Weights(
+        {"t": Entry(FORMATS["bf16"], (262144, 8960), None)}, cw.default_device(), "fast", NOWHERE
+    )
     assert [part.shape for part in weights.table("t", 262144, 8960)] == [(262144, 4480)] * 2

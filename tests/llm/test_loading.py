@@ -15,7 +15,6 @@ from cera_wgpu.io.safetensors import open_safetensors
 from cera_wgpu.llm.checkpoint.config import Checkpoint
 from cera_wgpu.llm.checkpoint.entries import floats
 from cera_wgpu.llm.checkpoint.quantizing import quantized
-from cera_wgpu.llm.loading.assembly import default_context
 from cera_wgpu.llm.loading.files import model_files
 
 LLAMA3 = {
@@ -290,14 +289,6 @@ def test_weights_that_cannot_be_quantized(tmp_path):
 def test_arguments_are_checked_before_the_source(tmp_path, arguments, named):
     with pytest.raises(cw.Error, match=named):
         cw.llm.load(tmp_path / "absent", **arguments)
-
-
-def test_the_default_context_bounds_the_cache(tmp_path):
-    path = Tiny().gguf(tmp_path / "m")
-    assert (cw.llm.load(path).context, cw.llm.load(path, context=300).context) == (128, 300)
-    assert default_context(131072, 1024) == 8192
-    llama2_7b = 32 * 2 * 32 * 128 * 2  # bytes a token: layers, keys and values, heads, head size, f16
-    assert (default_context(131072, llama2_7b), default_context(131072, 2 * llama2_7b)) == (2048, 1024)
 
 
 @pytest.mark.parametrize(

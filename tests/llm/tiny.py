@@ -202,7 +202,7 @@ def decoded(model, prompt, rest):
 
     class Follow:
         def mask(self):
-            rows.append(runner.logits(0, 1).numpy()[0])
+            rows.append(runner.logits(0, 1)[0])
             return np.packbits(
                 np.arange(-(-runner.vocabulary // 32) * 32) == rest[len(rows) - 1], bitorder="little"
             ).view("u4")

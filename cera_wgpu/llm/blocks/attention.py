@@ -64,7 +64,9 @@ class Attention:
         self.output = Linear.load(weights, f"{block}_output", width, queries, bias=None)
 
         heads, fast = Heads(size, cache.dtype), weights.precision == "fast"
-        self.pages: Tensor = shares.pages if shares else cache.paged(heads, kv_heads, window)
+        self.pages: Tensor = (
+            cache.share(layer, shares.pages) if shares else cache.paged(layer, heads, kv_heads, window)
+        )
         self.layer: AttentionLayer = AttentionLayer(
             heads, kv_heads, scale or size**-0.5, config.eps, window=window, fast=fast
         )

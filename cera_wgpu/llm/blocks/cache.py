@@ -1,60 +1,88 @@
 """The state that a model's layers keep about past tokens."""
 
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from cera_wgpu.formats.table import F32
+from cera_wgpu.formats.storage import lay_out
+from cera_wgpu.formats.table import F32, I32, Format
+from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import PAGE, Heads
-from cera_wgpu.model_ops.buffers import mutable
-from cera_wgpu.model_ops.paged import check_cache_size, new_pages
+from cera_wgpu.runtime.ahead import placeholder
 from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.steps import Steps
 from cera_wgpu.tensor import Tensor
 
+FIRST_ROWS = 8
+SMALL_BYTES = 64 << 20  # below which a kind of cache grows fourfold, and not twofold
 
-class _Layer(NamedTuple):
-    heads: Heads
-    kv_heads: int
-    slides: bool
+
+class Table(NamedTuple):
+    """One layer's state, with a row for each page or slot. Its buffer has only the rows used so far."""
+
+    layer: int
+    kind: str  # "pages", "window_pages" or "slots", as in Limits
+    row_bytes: int
+    tensor: Tensor
 
 
 class Cache:
     """Each layer declares its state here as it is built: pages, a window of pages, or a recurrent state.
 
-    A page, a window page or a slot has the same number in every layer. Without `window_pages`, the window
-    layers have ordinary pages.
+    `counts` has the most rows of each kind. Without "window_pages", the window layers have ordinary pages.
+    Only the given `layers` get memory.
     """
 
-    def __init__(
-        self, device: Device, dtype: str, pages: int = 1, window_pages: int = 0, slots: int = 1
-    ) -> None:
-        self.device, self.dtype = device, dtype
-        self._pages, self._window_pages, self._slots = pages, window_pages, slots
-        self.layers: list[Tensor] = []
-        self.window_layers: list[Tensor] = []
+    def __init__(self, device: Device, dtype: str, counts: Mapping[str, int], layers: Container[int]) -> None:
+        self.device, self.dtype, self._counts, self._layers = device, dtype, counts, layers
+        self.tables: list[Table] = []
+        self.rows = {kind: _size_for(FIRST_ROWS, count) for kind, count in counts.items() if count}
         self.window = 0  # the largest
-        self.state_sizes: list[int] = []  # the bytes of one slot, for each recurrent state
         self.short_context = 0  # of a LongRope
-        self._shapes: list[_Layer] = []
+        self.shared: list[range] = []  # of layers, where the last one reads the first one's pages
 
-    def paged(self, heads: Heads, kv_heads: int, window: int | None) -> Tensor:
+    def paged(self, layer: int, heads: Heads, kv_heads: int, window: int | None) -> Tensor:
         """Returns pages for the keys and values of every token, or of those in the window."""
-        self._shapes.append(_Layer(heads, kv_heads, bool(window)))
         self.window = max(self.window, window or 0)
-        count = self._window_pages if window else 0
-        pages = new_pages(self.device, heads, kv_heads, count or self._pages)
-        (self.window_layers if count else self.layers).append(pages)
+        kind = "window_pages" if window and self._counts["window_pages"] else "pages"
+        return self._table(layer, kind, I32, PAGE * heads.token_bytes(kv_heads) // 4)
+
+    def share(self, layer: int, pages: Tensor) -> Tensor:
+        """Notes that a layer reads an earlier one's pages, so the two must be on one device."""
+        self.shared += [range(table.layer, layer + 1) for table in self.tables if table.tensor is pages]
         return pages
 
-    def recurrent(self, size: int) -> Tensor:
+    def recurrent(self, layer: int, size: int) -> Tensor:
         """Returns a row of `size` floats for each slot."""
-        self.state_sizes.append(4 * size)
-        return mutable(self.device, F32, self._slots, size)
+        return self._table(layer, "slots", F32, size)
 
-    @property
-    def token_bytes(self) -> int:
-        """The size of one token's keys and values in all layers."""
-        return sum(layer.heads.token_bytes(layer.kv_heads) for layer in self._shapes)
+    def _table(self, layer: int, kind: str, format: Format, size: int) -> Tensor:
+        layout = lay_out(format, (self._counts[kind], size), self.device.profile.binding_bytes)
+        if layer in self._layers:
+            shards = [self.device.executor.allocate(self.rows[kind] * 4 * size, reusable=False)]
+        else:
+            shards = [placeholder(nbytes) for nbytes in layout.shard_bytes()]
+        self.tables.append(Table(layer, kind, 4 * size, Tensor(self.device, layout, tuple(shards))))
+        return self.tables[-1].tensor
 
-    def check(self, context: int, window_pages: int) -> None:
-        """Raises if the device cannot hold the same layers for this many tokens."""
-        for heads, kv_heads, slides in self._shapes:
-            check_cache_size(self.device, heads, kv_heads, slides * window_pages * PAGE or context)
+    def of_kind(self, kind: str) -> list[Table]:
+        """Returns the tables that have memory."""
+        return [table for table in self.tables if table.kind == kind and table.layer in self._layers]
+
+    def grow(self, kind: str, needed: int, steps: Steps) -> None:
+        """Gives each table of a kind at least so many rows, and keeps the content."""
+        tables, rows = self.of_kind(kind), self.rows[kind]
+        small = rows * sum(table.row_bytes for table in tables) < SMALL_BYTES
+        rows = _size_for(max(needed, 3 * rows * small), self._counts[kind])
+        wanted = {table.tensor.shards[0]: rows * table.row_bytes for table in tables}
+        # Old and new together pass the full size only in the last growth.
+        steps.enlarge(
+            {old: size for old, size in wanted.items() if size > old.size}, rows == self._counts[kind]
+        )
+        self.rows[kind] = rows
+
+
+def _size_for(needed: int, full: int) -> int:
+    """Returns the full size, halved for as long as that leaves enough."""
+    while full > 1 and ceil_div(full, 2) >= needed:
+        full = ceil_div(full, 2)
+    return full

@@ -7,6 +7,7 @@ from cera_wgpu.llm.blocks.mlp import GatedMLP
 from cera_wgpu.llm.blocks.norms import RMSNorm
 from cera_wgpu.llm.checkpoint.config import Config, optional_size
 from cera_wgpu.llm.checkpoint.weights import Weights
+from cera_wgpu.model_ops.expert_cache import ExpertCache
 from cera_wgpu.model_ops.experts import expert_mlp, route
 from cera_wgpu.model_ops.joins import gated
 from cera_wgpu.ops import reductions
@@ -35,9 +36,13 @@ class ExpertMLPs:
                 weights.scales(name.format(part), self.count) for part in ("gate", "up", "down")
             )
             self.gate_scales, self.output_scales = (
-                weights.constant(scales[:, None]) if (scales != 1).any() else None
+                weights.constant(name, scales[:, None]) if (scales != 1).any() else None
                 for scales in (gate, up * down)
             )
+        self.cache = None
+        if (slots := weights.residence.slots.get(layer)) and self.gate_scales is None:
+            stacks = [part.matrix for part in self.linears], [part.bias for part in self.linears]
+            self.cache = ExpertCache([*stacks[0], *stacks[1]], slots)
 
     def __call__(self, x: Tensor, ids: Tensor, shares: Tensor, residual: Tensor | None = None) -> Tensor:
         gate, up, down = self.linears
@@ -62,6 +67,7 @@ class ExpertMLPs:
             down_bias=down.bias,
             residual=residual,
             precision=gate.precision,
+            cache=self.cache,
         )
 
 

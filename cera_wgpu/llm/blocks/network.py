@@ -47,10 +47,13 @@ class Network:
     head: Head
     layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
 
-    def __call__(self, ids: Tensor, batch: Batch) -> Tensor:
-        """Returns the final state of each of the batch's tokens, for `head` to turn into logits."""
+    def embed(self, ids: Tensor) -> tuple[Tensor, ...]:
+        """Returns the states of ids, and then the layers' own inputs if the network has them."""
         x = self.embedding(ids)
-        inputs = self.layer_inputs(ids, x) if self.layer_inputs else None
-        for i, layer in enumerate(self.layers):
-            x = layer(x, batch, None if inputs is None else inputs[:, i])
+        return (x, self.layer_inputs(ids, x)) if self.layer_inputs else (x,)
+
+    def through(self, layers: range, batch: Batch, x: Tensor, inputs: Tensor | None = None) -> Tensor:
+        """Returns the states after some of the layers. After the last, `head` turns them into logits."""
+        for i in layers:
+            x = self.layers[i](x, batch, None if inputs is None else inputs[:, i])
         return x

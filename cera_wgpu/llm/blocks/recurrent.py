@@ -27,7 +27,7 @@ class ShortConv:
         self.input = Linear.load(weights, f"{block}.shortconv.in_proj", 3 * width, width)
         self.conv = weights.floats(f"{block}.shortconv.conv.weight", width, taps)
         self.output = Linear.load(weights, f"{block}.shortconv.out_proj", width, width)
-        self.inputs = cache.recurrent((taps - 1) * width)
+        self.inputs = cache.recurrent(layer, (taps - 1) * width)
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         projected = self.input.after(self.norm, x)
@@ -64,10 +64,8 @@ class GatedDeltaNet:
         self.rates = weights.joined({f"{block}.ssm_a": heads, f"{block}.ssm_dt.bias": heads})
         self.output_norm = weights.floats(f"{block}.ssm_norm.weight", values // heads)
         self.output = Linear.load(weights, f"{block}.ssm_out", width, values)
-        self.inputs, self.state = (
-            cache.recurrent((taps - 1) * self.channels),
-            cache.recurrent(key_size * values),
-        )
+        self.inputs = cache.recurrent(layer, (taps - 1) * self.channels)
+        self.state = cache.recurrent(layer, key_size * values)
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         projected = self.input.after(self.norm, x)

@@ -1,9 +1,10 @@
 """Handing a checkpoint's tensors to the blocks of a model, with their names and shapes checked."""
 
+import re
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 from math import prod
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +12,44 @@ from tqdm import tqdm
 
 from cera_wgpu.errors import FormatError, MissingTensorError
 from cera_wgpu.formats.storage import LARGEST, lay_out
-from cera_wgpu.formats.table import F32
+from cera_wgpu.formats.table import F32, Format
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.llm.checkpoint import entries
 from cera_wgpu.llm.checkpoint.entries import FLOATS, Indices
 from cera_wgpu.llm.checkpoint.quantizing import converted
+from cera_wgpu.runtime.ahead import placeholder
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor
+
+_LAYER = re.compile(r"blk\.(\d+)\.")
+
+Kind = Literal["experts", "table", "matrix"]
+"""Of the weights that can lie in host memory. Of a table, a step reads only the rows of its tokens."""
+
+
+class Residence(NamedTuple):
+    """Which of a model's weights one device has."""
+
+    layers: range = range(1 << 31)
+    ends: bool = True  # those outside the layers, such as the embedding and the head
+    on_host: frozenset[str] = frozenset()
+    slots: Mapping[int, int] = {}  # of each layer's cache of experts
+
+
+NOWHERE = Residence(range(0), ends=False)
+
+
+def blank(device: Device, format: Format, shape: tuple[int, ...]) -> Tensor:
+    """Returns a Tensor that has no memory, for a trace."""
+    layout = lay_out(format, shape, device.profile.binding_bytes)
+    return Tensor(device, layout, tuple(map(placeholder, layout.shard_bytes())))
+
+
+class HandedOut(NamedTuple):
+    name: str
+    layer: int  # or -1
+    kind: Kind | None
+    tensor: Tensor
 
 
 def byte_progress(label: str, tensors: Iterable[Entry], hidden: bool = False) -> "tqdm[Any]":
@@ -31,15 +63,19 @@ def byte_progress(label: str, tensors: Iterable[Entry], hidden: bool = False) ->
 class Weights:
     """Hands out each tensor once. Whatever is left at `close` would have been ignored, so it is refused.
 
-    In a `dry_run` the Tensors have no content, so a model can be checked before anything is uploaded.
+    Only the tensors of the `residence` are uploaded. The others have a shape and no content, so with NOWHERE
+    a model can be checked and measured before any upload.
     """
 
-    def __init__(self, tensors: Mapping[str, Entry], device: Device, precision: str, dry_run: bool) -> None:
-        self.device, self.precision = device, precision
+    def __init__(
+        self, tensors: Mapping[str, Entry], device: Device, precision: str, residence: Residence
+    ) -> None:
+        self.device, self.precision, self.residence = device, precision, residence
+        self.handed_out: list[HandedOut] = []
         # An input_scale is for hardware that rounds the activations to NVFP4 too, which is never done here.
         self._left = {name: entry for name, entry in tensors.items() if not name.endswith(".input_scale")}
-        self._blank = device.executor.allocate(16) if dry_run else None
-        self._progress = byte_progress("loading", tensors.values(), hidden=dry_run)
+        self._untied = "output.weight" in tensors
+        self._progress = byte_progress("loading", tensors.values(), hidden=residence == NOWHERE)
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
@@ -83,44 +119,51 @@ class Weights:
         self._progress.update(self._check(name, *shape).nbytes)
         return self._left.pop(name)
 
-    def _upload(self, entry: Entry) -> Tensor:
-        if self._blank is None:
-            return entry.upload(self.device)
-        layout = lay_out(entry.format, entry.shape, self.device.profile.binding_bytes)
-        return Tensor(self.device, layout, (self._blank,) * (len(layout.bounds) - 1))
+    def _upload(self, name: str, entry: Entry, kind: Kind | None = None) -> Tensor:
+        layer = int(found[1]) if (found := _LAYER.match(name)) else -1
+        if layer in self.residence.layers or (layer < 0 and self.residence.ends):
+            tensor = entry.upload(self.device, on_host=name in self.residence.on_host)
+        else:
+            tensor = blank(self.device, entry.format, entry.shape)
+        self.handed_out.append(HandedOut(name, layer, kind, tensor))
+        return tensor
 
     def matrix(self, name: str, *shape: int) -> Tensor:
-        return self._upload(self._take(name, *shape))
+        gathered = name == "token_embd.weight" and self._untied
+        kind: Kind = "experts" if len(shape) > 2 else "table" if gathered else "matrix"
+        return self._upload(name, self._take(name, *shape), kind)
 
     def table(self, name: str, rows: int, columns: int) -> list[Tensor]:
         """Returns a matrix in as many ranges of its columns as keep each within 32-bit indices."""
         entry = self._take(name, rows, columns)
         if entry.format.quantized or rows * columns <= LARGEST:
-            return [self._upload(entry)]
+            return [self._upload(name, entry, "table")]
         parts = np.array_split(np.arange(columns), -(-columns // max(LARGEST // rows, 1)))
-        return [self._upload(entries.columns(entry, part)) for part in parts]
+        return [self._upload(f"{name}[{part[0]}:]", entries.columns(entry, part), "table") for part in parts]
 
     def stacked(self, rows: Mapping[str, int], columns: int) -> tuple[Tensor, ...]:
         """Returns the matrices, with neighbours of one format as one, so that one matmul serves them."""
-        taken = [self._take(name, count, columns) for name, count in rows.items()]
+        taken = {name: self._take(name, count, columns) for name, count in rows.items()}
+        runs = [list(names) for _, names in groupby(taken, lambda name: taken[name].format)]
         return tuple(
-            self._upload(entries.joined(list(same))) for _, same in groupby(taken, lambda e: e.format)
+            self._upload(run[0], entries.joined([taken[name] for name in run]), "matrix") for run in runs
         )
 
     def joined(self, sizes: Mapping[str, int]) -> Tensor:
         """Returns vectors, such as the weights of norms or biases, end to end in f32."""
-        return self._upload(
-            entries.joined([self._in_f32(name, self._take(name, size)) for name, size in sizes.items()])
-        )
+        vectors = [self._in_f32(name, self._take(name, size)) for name, size in sizes.items()]
+        return self._upload(min(sizes), entries.joined(vectors))
 
     def floats(self, name: str, *shape: int, scale: float = 1.0) -> Tensor:
         """Returns a small tensor in f32, times `scale`."""
         entry = self._in_f32(name, self._take(name, *shape))
-        return self._upload(entry if scale == 1 else entries.mapped(entry, lambda values: values * scale))
+        return self._upload(
+            name, entry if scale == 1 else entries.mapped(entry, lambda values: values * scale)
+        )
 
-    def constant(self, values: NDArray[Any]) -> Tensor:
+    def constant(self, name: str, values: NDArray[Any]) -> Tensor:
         """Returns values that were computed on the host, in f32."""
-        return self._upload(entries.from_values(values))
+        return self._upload(name, entries.from_values(values))
 
     def optional(self, name: str, *shape: int) -> Tensor | None:
         return self.floats(name, *shape) if name in self else None

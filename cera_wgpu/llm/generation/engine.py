@@ -22,6 +22,7 @@ NO_TOKEN = (
     "the model's logits hold NaN or infinity, so its weights are probably damaged, or a key or value is "
     'beyond the range of an f16 or q8_0 cache: load it with cache="f32"'
 )
+CLOSED = "this model is closed; load it again"
 
 
 class Load(NamedTuple):
@@ -53,6 +54,7 @@ class Engine:
         self._lock = threading.Lock()
         self._sleepers: set[SimpleQueue[None]] = set()  # of the threads that wait while another runs steps
         self._running: tuple[Step, Results] | None = None
+        self._closed = False
         self._interrupted = False  # in the middle of a step, so the scheduler's state cannot be trusted
 
     @property
@@ -66,6 +68,8 @@ class Engine:
 
     def check(self, sequence: Sequence) -> None:
         """Raises if the sequence cannot be served."""
+        if self._closed:
+            raise Error(CLOSED)
         if sequence.prompt_length > self.longest:
             raise LimitError(f"a prompt of {sequence.prompt_length} tokens is longer than {self.limit}")
         if not sequence.ids:
@@ -97,6 +101,14 @@ class Engine:
         for sequence in list(self.scheduler.sequences):
             sequence.end("error", error)
             self.scheduler.drop(sequence)
+
+    def close(self) -> None:
+        """Ends every sequence with an error, and lets go of the weights, the cache and the scratch."""
+        with self._lock:
+            if not self._closed:
+                self._closed, self._running, self.drafter = True, None, None
+                del self.runner
+        self.fail(Error(CLOSED))
 
     def run(self, sequences: list[Sequence]) -> None:
         """Serves sequences to their ends, and raises the first one's error."""
@@ -150,6 +162,8 @@ class Engine:
         scheduler = self.scheduler
         with self._lock:
             try:
+                if self._closed:
+                    raise Error(CLOSED)
                 if self._interrupted:
                     self._running = None
                     scheduler.reset()
@@ -218,7 +232,7 @@ class Engine:
     def _read(self, read: Read) -> None:
         sequence, readout, stop = read.sequence, read.sequence.readout, read.position + read.tokens
         if readout.logits is not None:
-            readout.logits[read.position : stop] = logits = self.runner.logits(read.row, read.tokens).numpy()
+            readout.logits[read.position : stop] = logits = self.runner.logits(read.row, read.tokens)
             failed = not np.isfinite(logits).all()
         else:
             alternatives = sequence.sampling.logprobs or 0

@@ -1,7 +1,6 @@
-"""Launching a step on the device."""
+"""Launching a step on a model's devices."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,20 +9,16 @@ from numpy.typing import NDArray
 
 from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.llm.blocks.cache import Cache
-from cera_wgpu.llm.blocks.network import Network
+from cera_wgpu.llm.generation.sampling import MOST_ALTERNATIVES
 from cera_wgpu.llm.generation.sequence import Token
+from cera_wgpu.llm.generation.stage import Output, Stage, outputs
 from cera_wgpu.llm.generation.step import Limits, Step
-from cera_wgpu.model_ops.batch import Batch, padded, shape_of
+from cera_wgpu.model_ops.batch import padded, shape_of
 from cera_wgpu.model_ops.buffers import mutable, overwrite
 from cera_wgpu.model_ops.paged import copy_rows
 from cera_wgpu.model_ops.sampling import CHOSEN, Biases, RowSettings, Stages, encoded, sample
 from cera_wgpu.nn.rows import topk
-from cera_wgpu.runtime.recording import Recording
 from cera_wgpu.tensor import Tensor, array
-
-LARGEST_REPLAY = 256 * 4096  # tokens times the model's width. A larger step hides the host's time.
-RECORDINGS, RECORDED_BYTES = 48, 512 << 20  # the least recently used go first
 
 Results = Callable[[], list[Token]]
 """Waits for a step, and returns a token for each row. Its id is -1 if the row's logits give none."""
@@ -33,67 +28,70 @@ class Runner:
     """A step is a forward pass that leaves final states in a table, and then sampling from its rows.
 
     What differs between steps of one shape lies in buffers, so each half is recorded once and replayed.
+    The first of the `stages` also has the embedding and the head.
     """
 
-    def __init__(self, network: Network, cache: Cache, limits: Limits) -> None:
-        self.network, self.device, self._cache, self._limits = network, cache.device, cache, limits
-        self.vocabulary, self._width = network.head.shape
-        sizes = limits.tokens + 2 * limits.sequences, limits.sequences, limits.pages
-        kinds = {
-            "windows": limits.window > 0,
-            "recurrent": limits.slots > 0,
-            "offsets": limits.short_context > 0,
-        }
-        self._batch = Batch(self.device, *sizes, **kinds)
+    def __init__(self, stages: Sequence[Stage], limits: Limits) -> None:
+        self.stages, self._home, self._limits = stages, stages[0], limits
+        self.network, self.device = self._home.network, self._home.device
+        self.vocabulary, self._width = self.network.head.shape
         self._states = mutable(self.device, F32, limits.kept_rows.stop, ceil_div(self._width, 4) * 4)
         self._chosen = mutable(self.device, I32, limits.sequences, 4)
         self._settings, self._written = mutable(self.device, I32, 4096), b""
         self._biases = Biases(self.device)
-        self._recordings: OrderedDict[Hashable, tuple[Recording, Any]] = OrderedDict()
 
     def forget(self) -> None:
         """Drops the recordings, so that kernels are chosen afresh."""
-        self._recordings.clear()
+        for stage in self.stages:
+            stage.steps.forget()
 
     def forward(self, step: Step) -> None:
-        if step.page_copies:
-            self._copy(self._cache.layers, step.page_copies)
-        if step.window_copies:
-            self._copy(self._cache.window_layers, step.window_copies)
+        for stage in self.stages:
+            stage.prepare(step)
         # Every upload comes before the launches, because one would end their batch.
         states = array(step.state_copies, device=self.device) if step.state_copies else None
         if step.spans:
-            self._batch.describe(step.spans)
-            shape = self._batch.shape
-            small = shape.tokens * min(self._width, 4096) <= LARGEST_REPLAY
-            self._replay(shape, self._forward) if small else self._forward()
+            self._across_devices() if self.stages[1:] else self._home.launch("all", self._forward)
         if states is not None:
             copy_rows(self._states, states)
 
-    def _copy(self, layers: list[Tensor], copies: list[tuple[int, int]]) -> None:
-        pairs = array(copies, device=self.device)
-        for pages in layers:
-            copy_rows(pages, pairs)
+    def _embedded(self) -> tuple[Tensor, ...]:
+        return self.network.embed(self._home.batch.ids(self._chosen))
 
     def _forward(self) -> None:
-        self._batch.keep(self.network(self._batch.ids(self._chosen), self._batch), self._states)
+        self._home.batch.keep(self._home.through(*self._embedded()), self._states)
 
-    def _replay(self, key: Hashable, launches: Callable[[], Any]) -> Any:
-        if key not in self._recordings:
-            with (recording := Recording()).active():
-                self._recordings[key] = recording, launches()
-            sizes = [kept.nbytes for kept, _ in self._recordings.values()]
-            while len(sizes) > RECORDINGS or (sum(sizes) > RECORDED_BYTES and len(sizes) > 2):
-                self._recordings.popitem(last=False)
-                del sizes[0]
-        self._recordings.move_to_end(key)
-        recording, result = self._recordings[key]
-        with self.device.stream.lock, self.device.stream.checked():
-            recording.replay()
-        return result
+    def _across_devices(self) -> None:
+        """The states go from each device to the next through the host, and at last back to the first."""
+        home = self._home
 
-    def logits(self, row: int, count: int) -> Tensor:
+        def first() -> list[Output]:
+            x, *inputs = self._embedded()
+            return outputs(home.through(x, *inputs), *inputs)
+
+        def later(stage: Stage, *received: Tensor) -> list[Output]:
+            return outputs(stage.through(*received))
+
+        x, *inputs = map(home.read, home.launch("first", first))
+        for stage in self.stages[1:]:
+            (x,) = map(
+                stage.read, stage.launch("later", partial(later, stage, *map(stage.receive, (x, *inputs))))
+            )
+        home.launch("last", partial(home.batch.keep, home.receive(x), self._states))
+
+    def _logits(self, row: int, count: int) -> Tensor:
         return self.network.head(self._states[row : row + count, : self._width])
+
+    def _chunks(self, count: int) -> Iterator[tuple[int, int]]:
+        """Yields starts and counts of rows whose logits need no more scratch than a step's."""
+        most = self._limits.sequences
+        return ((start, min(most, count - start)) for start in range(0, count, most))
+
+    def logits(self, row: int, count: int) -> NDArray[np.float32]:
+        def chunk(start: int, rows: int) -> NDArray[np.float32]:
+            return self._home.read(*self._home.steps.run(lambda: outputs(self._logits(row + start, rows))))
+
+        return np.concatenate([chunk(*each) for each in self._chunks(count)])
 
     def sample(self, rows: list[RowSettings], alternatives: int | None) -> Results:
         """Draws from the table's first rows. `alternatives` is None if no log-probabilities are wanted."""
@@ -103,13 +101,18 @@ class Runner:
         stages = self._configure(rows, count, alternatives)
         launches = partial(self._sample, 0, count, stages, alternatives, self._chosen)
         key = count, stages, alternatives, stages.adjusts and self._biases.tensor.nbytes  # which only grows
-        return self._results(self._replay(key, launches), len(rows), stages)
+        return self._results(self._home.steps.replay(key, launches), len(rows), stages)
 
     def score(self, row: int, ids: list[int], alternatives: int) -> list[Token]:
         """Returns the ids with the log-probabilities that rows of the table give them."""
-        stages = self._configure([RowSettings(forced=id) for id in ids], len(ids), alternatives)
-        outputs = self._sample(row, len(ids), stages, alternatives, mutable(self.device, I32, len(ids), 4))
-        return self._results(outputs, len(ids), stages)()
+        tokens, chosen = [], mutable(self.device, I32, self._limits.sequences, 4)
+        for start, count in self._chunks(len(ids)):
+            stages = self._configure(
+                [RowSettings(forced=id) for id in ids[start:][:count]], count, alternatives
+            )
+            launches = partial(self._sample, row + start, count, stages, alternatives, chosen)
+            tokens += self._results(self._home.steps.run(launches), count, stages)()
+        return tokens
 
     def _configure(self, rows: list[RowSettings], count: int, alternatives: int | None) -> Stages:
         if tables := [row.bias for row in rows if row.bias is not None]:
@@ -126,18 +129,18 @@ class Runner:
 
     def _sample(
         self, row: int, count: int, stages: Stages, alternatives: int | None, chosen: Tensor
-    ) -> tuple[Tensor, ...]:
-        logits = self.logits(row, count)
+    ) -> list[Output]:
+        logits = self._logits(row, count)
         sample(logits, self._settings, chosen, stages, self._biases)
-        return (chosen, *topk(logits, min(alternatives, self.vocabulary))) if alternatives else (chosen,)
+        return outputs(chosen, *(topk(logits, min(alternatives, self.vocabulary)) if alternatives else ()))
 
-    def _results(self, outputs: tuple[Tensor, ...], count: int, stages: Stages) -> Results:
+    def _results(self, sampled: list[Output], count: int, stages: Stages) -> Results:
         arrays: list[NDArray[Any]] = [np.empty(count, CHOSEN)]
         arrays += [
-            np.empty((count, t.shape[1]), dtype) for t, dtype in zip(outputs[1:], (np.float32, np.int32))
+            np.empty((count, t.shape[1]), dtype) for t, dtype in zip(sampled[1:], (np.float32, np.int32))
         ]
         start = self.device.stream.start_read
-        readings = [start(t.shards[0].buffer, a.nbytes) for t, a in zip(outputs, arrays)]
+        readings = [start(t.buffer, a.nbytes) for t, a in zip(sampled, arrays)]
 
         def results() -> list[Token]:
             for finish, target in zip(readings, arrays):
@@ -153,9 +156,27 @@ class Runner:
 
     def trace(self, counts: list[int], depth: int, stages: Stages = Stages()) -> None:  # noqa: B008
         """Makes the calls of a step whose sequences bring so many tokens. It must be traced, not run."""
-        self._batch.shape = shape_of(counts, depth)
+        self._home.batch.shape = shape_of(counts, depth)
         self._forward()
         self._sample(0, min(padded(len(counts)), self._limits.sequences), stages, None, self._chosen)
+
+    def trace_largest_steps(self, context: int, first: bool, spread: bool) -> None:
+        """Traces the steps that need the most scratch, on the `first` device or another of those of a model.
+
+        Smaller steps are among them, because those split their sums into parts that take room.
+        """
+        home, tokens, sequences = self._home, self._limits.tokens, self._limits.sequences
+        shapes = [[tokens, *[2] * sequences], [1] * sequences, *([min(n, tokens)] for n in (512, 128, 32, 1))]
+        for counts in shapes:
+            home.batch.shape = shape_of(counts, context)
+            embedded = self._embedded()
+            x = home.through(*(home.inbox(each.shape) if spread else each for each in embedded))
+            if first:
+                home.batch.keep(x, self._states)
+            del x, embedded
+        for rows in (sequences, 1) * first:
+            everything = Stages(*[True] * len(Stages._fields))
+            self._sample(0, rows, everything, MOST_ALTERNATIVES, self._chosen)
 
     def trace_usual_steps(self, context: int) -> None:
         """Traces steps that between them need nearly every kernel, the most urgent first."""

@@ -1,77 +1,129 @@
-"""From a checkpoint to an engine on a device."""
+"""From a checkpoint to a plan, and from the plan to an engine on its devices."""
 
-from functools import partial
+import logging
+from collections.abc import Sequence
 
-from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.kernels.cache import PAGE
-from cera_wgpu.llm.architectures import ARCHITECTURES
-from cera_wgpu.llm.blocks import Cache, Network
-from cera_wgpu.llm.checkpoint.config import Checkpoint
-from cera_wgpu.llm.checkpoint.weights import Weights
+from cera_wgpu.errors import FormatError, LimitError
+from cera_wgpu.llm.checkpoint.weights import Residence
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.engine import Engine
 from cera_wgpu.llm.generation.runner import Runner
-from cera_wgpu.llm.generation.step import Limits
-from cera_wgpu.runtime.ahead import compile_ahead
+from cera_wgpu.llm.generation.stage import Stage
+from cera_wgpu.llm.loading.placement import Budget, Needs, Share
+from cera_wgpu.llm.loading.plan import Plan, budget_of
+from cera_wgpu.llm.loading.sizes import spelled
+from cera_wgpu.llm.loading.survey import Recipe, Survey
 from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.memory import make_room
 
-LONGEST_DEFAULT_CONTEXT = 8192
-DEFAULT_CACHE_BYTES = 1 << 30
-CONTEXT_STEP = 256
-MOST_SEQUENCES = 128
-STEP_TOKENS = 512
+logger = logging.getLogger("cera_wgpu")
 
 
-def assembled(
-    checkpoint: Checkpoint,
-    device: Device,
-    precision: str,
-    cache_dtype: str,
-    context: int | None,
-    drafter: Drafter | None,
-) -> Engine:
-    """A dry run with empty weights finds faults before the upload, and lets kernels compile during it."""
+class Assembly:
+    """Plans a model when it is made, and raises if it cannot fit. Only `engine` uploads."""
 
-    def built(cache: Cache, dry_run: bool) -> Network:
-        config, weights = checkpoint.config(), Weights(checkpoint.tensors, device, precision, dry_run)
-        network = ARCHITECTURES[checkpoint.architecture](config, weights, cache)
-        config.refuse_unread()
-        weights.close()
-        return network
+    def __init__(
+        self, recipe: Recipe, devices: Sequence[Device], context: int | None, memory: int | None
+    ) -> None:
+        self._recipe, self._context, self._memory = recipe, context, memory
+        self._trained, self._devices = recipe.checkpoint.config().context, devices
+        budgets = [budget_of(device, memory) for device in devices]
+        self._place(budgets)
+        pairs = zip(devices, self._placement.shares)
+        if any(share.on_host and not device.binds_host_memory for device, share in pairs):
+            self._devices = [device if device.binds_host_memory else device.on_wgpu for device in devices]
+            self._place(budgets)
+        self.plan = self._described(rerouted=self._devices is not devices)
 
-    network = built(cache := Cache(device, cache_dtype), dry_run=True)
-    trained = checkpoint.config().context
-    context = context or default_context(trained, cache.token_bytes)
-    limits = _limits(cache, context, network.head.shape)
-    cache.check(context, limits.window_pages)
-    compile_ahead(device, partial(Runner(network, cache, limits).trace_usual_steps, context))
-    cache = Cache(device, cache_dtype, limits.pages, limits.window_pages, limits.slots)
-    return Engine(Runner(built(cache, dry_run=False), cache, limits), limits, context, drafter, trained)
+    def _place(self, budgets: list[Budget]) -> None:
+        survey = self._survey = Survey(self._recipe, self._devices)
+        if len(budgets) > len(survey.groups):
+            raise FormatError(f"this model can be spread over {len(survey.groups)} devices at most")
+        self._longest = self._context or min(self._trained, survey.longest_context or 1)
+        if self._longest > survey.longest_context:
+            raise LimitError(
+                f"a layer's KV cache for a context of {self._longest} exceeds one binding of the device; "
+                f"use a context of {survey.longest_context} or less"
+            )
+        for small in False, True:
+            self._scratch = [survey.scratch(index, self._longest, small) for index in range(len(budgets))]
+            needs = survey.needs(self._scratch, small)
+            context = self._context or needs.default_context(budgets, self._longest)
+            self._placement, self._small = needs.place(budgets, context), small
+            if self._placement.fits(budgets):
+                return
+        raise LimitError(self._refusal(needs, budgets))
 
+    def _refusal(self, needs: Needs, budgets: list[Budget]) -> str:
+        context, shares = self._placement
+        share, budget, device = next(x for x in zip(shares, budgets, self._devices) if not x[0].fits(x[1]))
+        if share.device_bytes > budget.device:
+            needed, there, where = share.device_bytes, budget.device, device.adapter.name
+            where += " even with its weights in host memory" * bool(share.on_host)
+        else:
+            needed, there, where = share.host_bytes, budget.host, "host memory"
+        ways = [f"context={most}" for most in [needs.longest_context(budgets, context)] if most]
+        if self._memory and where != "host memory":
+            ways.append(f'memory="{-(-max(share.device_bytes for share in shares) >> 20)}MiB"')
+        fits = f"It fits with {' or with '.join(ways)}. " * bool(ways)
+        hints = ['cache="q8_0"'] * (self._recipe.cache_dtype != "q8_0") + ["quantize=", "a smaller file"]
+        return (
+            f"with a context of {context} this model needs {spelled(needed)} of {where}, and may take "
+            f"{spelled(there)}. {fits}"
+            f"It needs less with {', '.join(hints[:-1])} or {hints[-1]}."
+        )
 
-def default_context(trained: int, token_bytes: int) -> int:
-    affordable = max(DEFAULT_CACHE_BYTES // max(token_bytes, 1) // CONTEXT_STEP, 1) * CONTEXT_STEP
-    return min(trained, LONGEST_DEFAULT_CONTEXT, affordable)
+    def _layers(self, share: Share) -> range:
+        groups = self._survey.groups
+        return range(groups[share.parts[0]].start, groups[share.parts[-1]].stop)
 
+    def _described(self, rerouted: bool) -> Plan:
+        context, shares = self._placement
+        places = tuple(
+            (device.adapter.name, f"layers {layers[0]} to {layers[-1]}" if layers else "embedding and head")
+            for device, layers in zip(self._devices, map(self._layers, shares))
+        )
+        host, experts = sum(share.host_bytes for share in shares), sum(share.expert_bytes for share in shares)
+        cached = sum(share.cached_bytes for share in shares)
+        done = {
+            f"the context is {context} tokens and not {self._longest}": context < self._longest,
+            f"{spelled(experts)} of experts are in host memory": experts,
+            f"the device caches {cached / (experts or 1):.0%} of them": cached,
+            f"{spelled(host - experts)} of {'other ' * bool(experts)}weights are in host memory": host
+            - experts,
+            "steps are short": self._small,
+            "wgpu runs it in place of Dawn, which cannot read host memory here": rerouted,
+        }
+        note = "; ".join(words for words, applies in done.items() if applies)
+        return Plan(context, tuple(share.device_bytes for share in shares), host, places, note)
 
-def _limits(cache: Cache, context: int, shape: tuple[int, ...]) -> Limits:
-    """The logits of a step, and the table of final states, each have to fit one binding."""
-    pages, (vocabulary, width), device = ceil_div(context, PAGE), shape, cache.device
-    rows = max(device.profile.binding_bytes // (4 * max(vocabulary, 4 * width + 16)), 1)
-    # A discrete GPU stays far from its watchdog, but a step's buffers have to fit among the pool's idle ones.
-    longer = 4 if width <= 2048 else 2 if width <= 4096 else 1
-    tokens = min(STEP_TOKENS * (longer if device.adapter.kind == "discrete" else 1), pages * PAGE)
-    sequences = min(MOST_SEQUENCES, max(pages, 16), rows)
-    limits = Limits(
-        pages, PAGE, sequences, tokens, min(STEP_TOKENS, context, rows), short_context=cache.short_context
-    )
-    if cache.window:  # room for a step, and for 4 to 32 whole windows: as many as make 4096 tokens
-        one = ceil_div(cache.window, PAGE) + 1
-        if (needed := ceil_div(tokens, PAGE) + min(max(4096 // PAGE, 4 * one), 32 * one)) < pages:
-            limits = limits._replace(window=cache.window, window_pages=needed)
-    if cache.state_sizes:  # 24 slots where 1 GiB holds them, and more if they are small
-        size = sum(cache.state_sizes)
-        wanted = max((256 << 20) // size, min((1 << 30) // size, 24), 8)
-        most = device.profile.binding_bytes // max(cache.state_sizes)
-        limits = limits._replace(slots=max(min(wanted, most, 3 * sequences), 2))
-    return limits
+    def engine(self, drafter: Drafter | None) -> Engine:
+        if self.plan.note:  # weights in host memory are slow, which surprises whoever did not ask for it
+            level = logging.WARNING if self.plan.host_bytes and not self._memory else logging.INFO
+            logger.log(level, "memory is short, so %s", self.plan.note)
+        context = self.plan.context
+        limits = self._survey.limits(context, self._small)
+        self._survey.compile_ahead(context, limits)
+        try:
+            return Engine(Runner(self._stages(), limits), limits, context, drafter, self._trained)
+        except LimitError as error:
+            cause = str(error)
+        make_room()  # outside the handler, whose traceback holds what was uploaded
+        for device in self._devices:
+            device.synchronize()
+        free = [spelled(size) for device in self._devices if (size := device.memory_free) is not None]
+        now = f"and {' and '.join(free)} is free now" if free else "which it did not get"
+        raise LimitError(
+            f"this model needs {' and '.join(map(spelled, self.plan.device_bytes))} of the GPU's memory, "
+            f"{now}; another program may have taken some. Load it again, or with a smaller memory= ({cause})"
+        )
+
+    def _stages(self) -> list[Stage]:
+        stages, groups = [], self._survey.groups
+        limits = self._survey.limits(self.plan.context, self._small)
+        for device, share, scratch in zip(self._devices, self._placement.shares, self._scratch):
+            slots = {layer: count for part, count in share.slots.items() for layer in groups[part]}
+            residence = Residence(self._layers(share), 0 in share.parts, share.on_host, slots)
+            network, _, cache = self._recipe.built(device, residence, limits)
+            stages.append(Stage(network, self._layers(share), cache, limits, scratch.buffers))
+        return stages

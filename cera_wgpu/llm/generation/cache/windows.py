@@ -18,7 +18,7 @@ class Windows(Manager):
 
     def __init__(self, limits: Limits) -> None:
         super().__init__(limits)
-        self._window, self._empty = limits.window, list(range(limits.window_pages))
+        self._window, self._empty = limits.window, list(reversed(range(limits.window_pages)))
         self.numbers: dict[Page, int] = {}  # of the window pages beside pages
         self.users: Counter[Page] = Counter()
         self._idle: dict[Page, None] = OrderedDict()
