@@ -179,7 +179,40 @@ def test_no_merge_makes_a_control_token():
     assert text.bos not in ids
 
 
-@pytest.mark.parametrize("family", {family: name for name, family in PRETOKENIZERS.items()}.values())
+CHANGING = "mmbert", "soprano", "whitespace"
+
+
+@pytest.mark.parametrize(
+    ("pre", "keys", "text", "pieces"),
+    [
+        (
+            "mmbert",
+            {},
+            "ab  a\nb <mask>é",
+            ["▁ab", "▁", "▁a", "\n", "▁", "b", "<mask>", "▁", "<0xC3>", "<0xA9>"],
+        ),
+        ("soprano", {}, "AB \t a11Σ☃☃", ["ab", " ", "a", "1", "1", "σ", "<unk>", "<unk>"]),
+        ("whitespace", {"model": "whitespace"}, " ab\u3000a\nB11 ", ["ab", "a", "<0x42>", "11"]),
+        ("whitespace", {"model": "whitespace", "normalizer.lowercase": True}, "A B AB", ["a", "b", "ab"]),
+    ],
+)
+def test_pretokenizers_that_change_the_text(pre, keys, text, pieces):
+    merges = ["a b", "▁ ▁", "▁ ab", "▁ a", "1 1"]
+    tokens = ["<unk>", "<mask>", *PIECES[3:259], *"ab1σ▁ \n", *(pair.replace(" ", "") for pair in merges)]
+    kinds = [3, 3] + [1] * (len(tokens) - 2)
+    keys = {"model": "gpt2", "pre": pre, "merges": merges, "unknown_token_id": 0} | keys
+    ids = tokenizer({}, tokens=tokens, token_type=kinds, **keys).encode(text)
+    assert [tokens[id] for id in ids] == pieces
+
+
+def test_nemotrons_embedder_drops_a_non_joiner_after_a_bracket():
+    ids = tokenizer(pre="nemotron-3.5-embed", bos_token_id=1).encode("[\u200ca <\u200cb\u200c")
+    assert BPE.decode(ids) == "[a <b\u200c"
+
+
+@pytest.mark.parametrize(
+    "family", {family: name for name, family in PRETOKENIZERS.items() if name not in CHANGING}.values()
+)
 def test_every_pretokenizer_keeps_the_text(family):
     text = tokenizer(SENTENCEPIECE, model="gpt2", pre=family, merges=[], bos_token_id=1)
     text = tokenizer(pre=family) if text.byte_level else text

@@ -4,12 +4,13 @@ import logging
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
+from string import whitespace
 from typing import Any
 
 from gguf import TokenType
 
 from cera_wgpu.llm.checkpoint.settings import Settings
-from cera_wgpu.llm.text.tokenizers.pretokenizers import PRETOKENIZERS, Pretokenizer
+from cera_wgpu.llm.text.tokenizers.pretokenizers import PRETOKENIZERS, Pretokenizer, lowered
 from cera_wgpu.llm.text.tokenizers.sentencepiece import sentencepiece_encoder
 from cera_wgpu.llm.text.tokenizers.tokenizer import (
     BYTE_CHARACTERS,
@@ -26,6 +27,8 @@ Encode = Callable[[str], list[int]]
 # The names that a chat template has for tokens, and the file's. "seperator" is the format's own spelling.
 NAMED_TOKENS = {"unk": "unknown", "sep": "seperator", "pad": "padding", "cls": "cls", "mask": "mask"}
 END_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+STAND_IN = "an unknown character"  # which no word spells
+MASK_TAKES_SPACE = ("jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert")
 
 
 def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
@@ -64,7 +67,8 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
     stripping: frozenset[int] = frozenset()
     if pre is None and re.search("(?i)phi[- ]?3", metadata.text("general.name", "")):
         stripping = literal - {ids.get(token) for token in ("<unk>", "<s>", "<|endoftext|>")}
-    encode = _with_specials(plain, {tokens[id]: id for id in sorted(literal)}, stripping)
+    mask = ids.get("<mask>") if settings.get("pre") in MASK_TAKES_SPACE else None
+    encode = _with_specials(plain, {tokens[id]: id for id in sorted(literal)}, stripping, mask)
 
     listed = [
         id for id in settings.list_of("eos_token_ids", int, default=[]) if 0 <= id < len(tokens)
@@ -72,7 +76,9 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
     named = {"bos": bos, "eos": eos} | {n: settings.get(f"{key}_token_id") for n, key in NAMED_TOKENS.items()}
     return Tokenizer(
         encode=lambda text: encode([text]),
-        encode_parts=_with_specials(plain, {tokens[id]: id for id in sorted(literal - control)}, stripping),
+        encode_parts=_with_specials(
+            plain, {tokens[id]: id for id in sorted(literal - control)}, stripping, mask
+        ),
         tokens={id: text for id, text in enumerate(tokens) if kinds[id] != TokenType.UNUSED or id in literal},
         literal=literal,
         control=control,
@@ -95,7 +101,7 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
 
 def _pretokenizer(settings: Settings) -> Pretokenizer | None:
     """None stands for SentencePiece."""
-    model = settings.choice("model", ("gpt2", "llama", "gemma4"), "tokenizer model")
+    model = settings.choice("model", ("gpt2", "llama", "gemma4", "whitespace"), "tokenizer model")
     if model != "gpt2":
         return PRETOKENIZERS.get(model)
     settings.expect("metaspace.prepend_scheme", "never", "a space before the text in a BPE vocabulary")
@@ -128,7 +134,7 @@ def _plain_encoder(
     alphabet = BYTE_CHARACTERS if pre.byte_level else [f"<0x{byte:02X}>" for byte in range(256)]
     missing = {symbol: count + i for i, symbol in enumerate(s for s in alphabet if s not in ids)}
     pairs = (merge.partition(" ")[::2] for merge in settings.list_of("merges", str))
-    model = {
+    model: dict[str, Any] = {
         "type": "BPE",
         "vocab": ids | missing,
         "merges": [
@@ -137,29 +143,33 @@ def _plain_encoder(
         "ignore_merges": pre.whole_words,
         "byte_fallback": not pre.byte_level,
     }
-    steps: list[dict[str, Any]] = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in pre.patterns
-    ]
-    if pre.byte_level:
-        steps += [{"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}]
-    cutter = {"type": "Sequence", "pretokenizers": steps}
+    if pre.unknown:
+        unknown = settings.get("unknown_token_id")
+        if type(unknown) is not int or not 0 <= unknown < count:
+            raise settings.error(f"{settings.prefix}unknown_token_id is {unknown!r:.80}, which is no token")
+        vocabulary = {token: id for token, id in ids.items() if id != unknown} | {STAND_IN: unknown}
+        model |= {"vocab": vocabulary, "unk_token": STAND_IN, "byte_fallback": False, "fuse_unk": False}
     merge = encoder(
-        {"version": "1.0", "added_tokens": [], "pre_tokenizer": cutter, "model": model}, settings.origin
+        {"version": "1.0", "added_tokens": [], "pre_tokenizer": pre.description(), "model": model},
+        settings.origin,
     )
     nfc = settings.flag("normalizer.nfc", False)
+    lowercase = settings.get("model") == "whitespace" and settings.flag("normalizer.lowercase", False)
 
     def encode(text: str) -> list[int]:
         text = unicodedata.normalize("NFC", text) if nfc else text
-        return [id for id in merge(text if pre.byte_level else text.replace(" ", SPACE)) if id < count]
+        return [id for id in merge(pre.rewrite(lowered(text) if lowercase else text)) if id < count]
 
     return encode
 
 
 def _with_specials(
-    plain: Encode, specials: Mapping[str, int], stripping: frozenset[int]
+    plain: Encode, specials: Mapping[str, int], stripping: frozenset[int], mask: int | None
 ) -> Callable[[Parts], list[int]]:
-    """Cuts out the special tokens, longest first, and encodes each stretch between them by itself."""
+    """Cuts out the special tokens, longest first, and encodes each stretch between them by itself.
+
+    The tokens of `stripping` swallow the white space after them, and `mask` swallows that before it.
+    """
     ordered = sorted(filter(None, specials), key=lambda token: -len(token.encode()))
 
     def cut(part: str | int, token: str) -> list[str | int]:
@@ -172,10 +182,12 @@ def _with_specials(
         for token in filter(whole.__contains__, ordered):
             parts = [piece for part in parts for piece in cut(part, token)]
         ids: list[int] = []
-        for before, part in zip([None, *parts], parts):
+        for before, part, after in zip([None, *parts], parts, [*parts[1:], ""]):
             if isinstance(part, int):
                 ids.append(part)
-            elif text := part.lstrip(" \t\n\v\f\r") if before in stripping else part:
+                continue
+            text = part.lstrip(whitespace) if before in stripping else part
+            if text := text.rstrip(whitespace) if after == mask else text:
                 ids += plain(text)
         return ids
 

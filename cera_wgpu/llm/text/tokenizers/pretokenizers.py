@@ -1,13 +1,51 @@
 """How BPE cuts text into words, under llama.cpp's names for `tokenizer.ggml.pre`."""
 
-from typing import NamedTuple
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from cera_wgpu.llm.text.tokenizers.tokenizer import SPACE
 
 
 class Pretokenizer(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the pieces that the one before left
     whole_words: bool = False  # a word that is a token skips the merges
     add_bos: bool = False  # where the file does not say
-    byte_level: bool = True  # or else tokens are spelled as in SentencePiece
+    byte_level: bool = True  # or else tokens are spelled in characters
+    rewrite: Callable[[str], str] = str  # comes before the cuts
+    keeps_spaces: bool = True
+    unknown: bool = False  # a character that is no token gives the unknown token, and not its bytes
+
+    def description(self) -> dict[str, Any]:
+        """Returns its cuts as tokenizer.json has them."""
+        steps: list[dict[str, Any]] = [{"type": "WhitespaceSplit"}] * (not self.keeps_spaces)
+        steps += [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            for pattern in self.patterns
+        ]
+        if self.byte_level:
+            steps += [
+                {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+            ]
+        return {"type": "Sequence", "pretokenizers": steps}
+
+
+def lowered(text: str) -> str:
+    """Each character by itself, so a final sigma stays an ordinary one."""
+    return "".join(map(str.lower, text))
+
+
+def _spelled_spaces(text: str) -> str:
+    return text.replace(" ", SPACE)
+
+
+def _space_before_lines(text: str) -> str:
+    return re.sub(f"(?m)^(?=[^\n{SPACE}])", SPACE, _spelled_spaces(text))
+
+
+def _lowered_with_single_spaces(text: str) -> str:
+    return re.sub(r"[^\S\x1c-\x1f]+", " ", lowered(text))  # Python alone takes those four for white space
 
 
 _CONTRACTION = r"'(?:[sS]|[tT]|[rR][eE]|[vV][eE]|[mM]|[lL][lL]|[dD])"
@@ -69,6 +107,7 @@ def _cuts(*patterns: str, whole_words: bool = False, add_bos: bool = False) -> P
 
 _PATH_SIGNS = rf"{_SIGNS}[\r\n/]*"
 _GPT4O = _cased(f"{_DIGITS}|{_PATH_SIGNS}")
+_TEKKEN = _cuts(_cased(f"{_DIGIT}|{_PATH_SIGNS}", ""), whole_words=True, add_bos=True)
 _JAIS_SPACES = "|".join([r"\s*[\r\n]+", *(rf"\s{{{1 << n}}}(?!\S)" for n in range(9, 1, -1))])
 
 _FAMILIES = {
@@ -101,7 +140,8 @@ _FAMILIES = {
     "ufakzeka": _cuts(_gpt4(_DIGIT).removeprefix(f"{_CONTRACTION}|")),
     "laguna": _cuts(_LINES, _gpt4(_DIGIT)),
     "exaone-moe": _cuts(_gpt4(_DIGIT, r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+", rf"{_SIGNS}[\r\n/]?")),
-    "tekken pixtral": _cuts(_cased(f"{_DIGIT}|{_PATH_SIGNS}", ""), whole_words=True, add_bos=True),
+    "tekken pixtral": _TEKKEN,
+    "nemotron-3.5-embed": _TEKKEN._replace(rewrite=partial(re.compile("(?<=[<[])\u200c").sub, "")),
     "tekken-num3": _cuts(_cased(f"{_THOUSANDS}|{_PATH_SIGNS}", ""), whole_words=True, add_bos=True),
     "gpt-4o llama4 kanana2 talkie minimax-m2": _cuts(_GPT4O),
     "inkling2 granite-embed-multi-97m": _cuts(_GPT4O, whole_words=True),
@@ -125,7 +165,17 @@ _FAMILIES = {
     "viking": _cuts(_BLOOM, _DIGIT),
     "superbpe": _cuts(r"\p{N}+", r"\d{1,3}(?=(?:\d{3})*(?!\d))"),
     "zonos3": _cuts(rf"{_DIGITS}| ?[^\s\p{{L}}\p{{N}}]{{2,}}[\r\n/]*| +(?!\S)"),
-    "gemma4 granite-embed-multi-311m": Pretokenizer((_LINES,), add_bos=True, byte_level=False),
-    "sarvam-moe domyn-small": Pretokenizer((_LINES,), byte_level=False),
+    "gemma4 granite-embed-multi-311m": Pretokenizer(
+        (_LINES,), add_bos=True, byte_level=False, rewrite=_spelled_spaces
+    ),
+    "sarvam-moe domyn-small": Pretokenizer((_LINES,), byte_level=False, rewrite=_spelled_spaces),
+    "mmbert": Pretokenizer((rf"{SPACE}[^{SPACE}\n]*|\n+",), byte_level=False, rewrite=_space_before_lines),
+    "soprano": Pretokenizer(
+        (_DIGIT, r"\s+|[\p{L}\p{N}_]+|[^\p{L}\p{N}_\s]+"),
+        byte_level=False,
+        rewrite=_lowered_with_single_spaces,
+        unknown=True,
+    ),
+    "whitespace": Pretokenizer((), byte_level=False, keeps_spaces=False),
 }
 PRETOKENIZERS = {name: family for names, family in _FAMILIES.items() for name in names.split()}

@@ -99,12 +99,7 @@ def _pretokenizer_name(description: Settings) -> str:
     wanted = cuts(description.get("pre_tokenizer"))
     whole_words = description.section("model").flag("ignore_merges", False)
     for name, pre in sorted(_families(), key=lambda family: family[1].whole_words != whole_words):
-        steps: list[dict[str, Any]] = [
-            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-            for pattern in pre.patterns
-        ]
-        steps += [{"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}]
-        if cuts({"type": "Sequence", "pretokenizers": steps}) == wanted:
+        if cuts(pre.description()) == wanted:
             return USUAL_NAMES.get(name, name)
     raise _no_equivalent(description)
 
