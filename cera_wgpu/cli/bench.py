@@ -7,6 +7,7 @@ from functools import partial
 from statistics import mean, median, stdev
 
 from cera_wgpu import llm
+from cera_wgpu.cli.loading import generating
 from cera_wgpu.errors import DeviceError, FormatError, ShapeError
 from cera_wgpu.formats.table import lookup
 from cera_wgpu.llm.speed import decode_rate, prompt_rate
@@ -51,7 +52,7 @@ def chains(args: argparse.Namespace, device: Device) -> list[Chain]:
 def load_model(args: argparse.Namespace, context: int | None = None) -> llm.Model:
     if args.dtype or args.rows:
         raise FormatError("--dtype and --rows are for random weights, and do not go with a model")
-    return llm.load(args.model, args.quantize, context, args.precision, args.open_device())
+    return generating(llm.load(args.model, args.quantize, context, args.precision, args.open_device()))
 
 
 def main(args: argparse.Namespace) -> None:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from cera_wgpu.cli.chatting import Chat
-from cera_wgpu.cli.loading import add_loading_arguments, load_model
+from cera_wgpu.cli.loading import add_loading_arguments, generating, load_model
 from cera_wgpu.cli.showing import show
 from cera_wgpu.errors import FormatError
 from cera_wgpu.io.text import decoded
-from cera_wgpu.llm.options import Checked, Options, checked_options
+from cera_wgpu.llm.options import Options, checked_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # With nargs="?", argparse would not find it after a flag.
     add("text", metavar="[PROMPT]", help="reply to this and exit (default: chat)").required = False
 
-    add = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS).add_argument
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
+    add = parser.add_argument_group(
+        "sampling (by default, as the model's files recommend)", argument_default=argparse.SUPPRESS
+    ).add_argument
+    add(
+        "--temperature",
+        type=float,
+        metavar="T",
+        help="0 takes the likeliest token, as it does if they name none",
+    )
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="from the likeliest that together reach P")
     add("--min-p", type=float, metavar="P", help="from those at least P times the likeliest")
@@ -56,7 +63,8 @@ def main(args: argparse.Namespace) -> int:
                 f"there are two prompts, {args.prompt!r:.40} and {args.text!r:.40}; give one in quotes"
             )
         args.prompt = args.text
-    options = _options(args)
+    given = _options(args)
+    checked_options(args.max_tokens, **{"temperature": 0.0, **given})  # before the model is loaded
     documents = [_read(path) for path in args.file]
     once = args.prompt is not None or "-" in args.file or (args.raw and bool(documents))
     if args.raw and (not once or args.system is not None):
@@ -67,7 +75,8 @@ def main(args: argparse.Namespace) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
 
-    model = load_model(args)
+    model = generating(load_model(args))
+    options = checked_options(args.max_tokens, **{"temperature": 0.0, **model.recommended_sampling, **given})
     chats = bool(model.prompter.needed_tokenizer().chat_template) and not args.raw
     if not chats and (not once or args.system is not None):
         raise FormatError("this model has no chat template, so it needs --prompt and takes no --system")
@@ -94,8 +103,9 @@ def _pair(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def _options(args: argparse.Namespace) -> Checked:
-    given = {name: value for name, value in vars(args).items() if name in Options.__annotations__}
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    names = {"temperature", *Options.__annotations__}
+    given = {name: value for name, value in vars(args).items() if name in names}
     for name in given.keys() & {"schema", "tools"}:
         try:
             given[name] = json.loads(_read(given[name]))
@@ -104,7 +114,7 @@ def _options(args: argparse.Namespace) -> Checked:
     given["logit_bias"] = {int(id) if id.isdecimal() else id: x for id, x in given.get("logit_bias", ())}
     if given.get("tool_choice", "auto") not in ("auto", "none", "required"):
         given["tool_choice"] = {"type": "function", "function": {"name": args.tool_choice}}
-    return checked_options(args.max_tokens, args.temperature, variables=dict(args.variable or ()), **given)
+    return given | {"variables": dict(args.variable or ())}
 
 
 def _read(path: str) -> str:

@@ -35,7 +35,7 @@ def load(
     cache: str | None = None,
     draft: Literal["ngram"] | Model | None = None,
     memory: int | str | None = None,
-) -> Model:
+) -> Model | EmbeddingModel:
     """Returns the model of a GGUF file, of `owner/repo:Q4_K_M` on the hub, or of a safetensors checkpoint.
 
     `quantize` is the dtype for float weights. `context` is the number of tokens in the KV cache, which all

@@ -1,33 +1,43 @@
 """A loaded model: text in, text out."""
 
+import asyncio
 import json
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeAlias, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cera_wgpu.errors import FormatError, ShapeError
+from cera_wgpu.llm.background import Background
+from cera_wgpu.llm.base import Ids, LoadedModel
 from cera_wgpu.llm.generation import sequence
-from cera_wgpu.llm.generation.engine import Engine
+from cera_wgpu.llm.generation.engine import Engine, Load
 from cera_wgpu.llm.loading.files import ModelFiles
 from cera_wgpu.llm.options import Checked, Options, checked_options
 from cera_wgpu.llm.perplexity import perplexity
 from cera_wgpu.llm.prompts import Prompter
-from cera_wgpu.llm.reply import Generation, Reply
-from cera_wgpu.llm.saving import save_model
+from cera_wgpu.llm.recommended import recommended_sampling
+from cera_wgpu.llm.reply import Generation, Reply, Update
 from cera_wgpu.llm.text.chat.prompt import chat_parts
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
-from cera_wgpu.runtime.device import Device
 from cera_wgpu.tuning.report import Report
 
-Ids: TypeAlias = list[int] | tuple[int, ...] | range | NDArray[np.integer[Any]]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 
-class Model:
-    """What `load` returns. Threads can share one, and their replies are computed together."""
+# Of one `acomplete`. Queueing more together would hold up the event loop, and fill no more of a step.
+QUEUED_AT_ONCE = 256
+
+
+class Model(LoadedModel):
+    """What `load` returns. Threads and coroutines can share one, and their replies are computed together.
+
+    Its `context` is the number of tokens that the KV cache has room for, which all sequences share.
+    """
 
     def __init__(
         self,
@@ -36,23 +46,9 @@ class Model:
         ends: frozenset[int],
         files: ModelFiles | None = None,
     ) -> None:
-        self.engine, self.tokenizer, self.ends, self.files = engine, tokenizer, ends, files
-        self.prompter = Prompter(engine, tokenizer, ends)
-
-    @property
-    def context(self) -> int:
-        """The tokens that the KV cache has room for, which all sequences share."""
-        return self.engine.context
-
-    @property
-    def device(self) -> Device:
-        return self.engine.device
-
-    def __repr__(self) -> str:
-        return f"Model(vocabulary={self.engine.vocabulary}, context={self.context})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        raise FormatError("a Model cannot be pickled or copied; call load in each process")
+        super().__init__(engine.device, engine.vocabulary, engine.context, files)
+        self.engine, self.tokenizer, self.ends = engine, tokenizer, ends
+        self.prompter, self._background = Prompter(engine, tokenizer, ends), Background(engine)
 
     def tokenize(self, text: str) -> list[int]:
         """Returns the text's ids. Special tokens in it are parsed, and none is added."""
@@ -75,6 +71,12 @@ class Model:
         parts = chat_parts(tokenizer, messages, tools, variables, continue_final_message)
         return tokenizer.with_bos(tokenizer.encode_parts(parts))
 
+    def set_chat_template(self, template: str) -> None:
+        """Has later chats use this Jinja template in place of the model's own. `save` keeps the model's."""
+        tokenizer = replace(self.prompter.needed_tokenizer(), chat_template=template, tool_template="")
+        chat_parts(tokenizer, [{"role": "user", "content": "Hi"}])  # so that a fault in it raises now
+        self.tokenizer, self.prompter = tokenizer, Prompter(self.engine, tokenizer, self.ends)
+
     def logits(self, ids: Ids) -> NDArray[np.float32]:
         """Returns the next token's logits after each of the ids, as a (len(ids), vocabulary) array."""
         prompt = self.prompter.checked_ids(ids)
@@ -92,20 +94,8 @@ class Model:
         return perplexity(self.engine, ids, bos=ids[:1] == [tokenizer.bos] and tokenizer.add_bos)
 
     def embed(self, texts: Iterable[str | Ids], *, truncate: bool = False) -> NDArray[np.float32]:
-        """Returns a vector for each text, as an (n, width) array, pooled and normalized as the files say.
-
-        It needs an embedding model. A text that is longer than the context raises, unless `truncate` is set.
-        """
+        """Raises, since vectors take an `EmbeddingModel`."""
         raise FormatError("this model generates text and gives no embeddings; load a BERT model for those")
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the model as a GGUF file that llama.cpp also runs. An older file stays until that is whole.
-
-        The weights are read again from the files that the model was loaded from.
-        """
-        if self.files is None:
-            raise FormatError("only a model that `load` returned can be saved")
-        save_model(self.files, path)
 
     @overload
     def generate(
@@ -148,16 +138,7 @@ class Model:
         `presence_penalty=0`, `frequency_penalty=0`, `logit_bias=None`, `stop=None`, `schema=None` and
         `regex=None`.
         """
-        checked = checked_options(max_tokens, temperature, **options)
-        if _is_chat(prompt):
-            raise FormatError("this prompt is a list of messages, which chat and complete take")
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
-            error = FormatError if isinstance(prompt[0], str) else ShapeError
-            raise error("generate and stream take one prompt; give several to complete")
-        checked.refuse_chat_options()
-        if checked.stops and not isinstance(prompt, str):
-            raise FormatError("stop strings need a prompt that is text, not ids")
-        generation = self.prompter.generation(self.prompter.plain(prompt, checked), checked)
+        generation = self._continuation(prompt, checked_options(max_tokens, temperature, **options))
         if isinstance(prompt, str):
             return self._pieces(generation)
         return (token.id for token in self.engine.stream(generation.sequence) if token.id not in self.ends)
@@ -174,10 +155,7 @@ class Model:
         The messages have OpenAI's shapes. The options are those of `stream`, and `tools=None`,
         `tool_choice="auto"`, `variables=None` and `continue_final_message=False`.
         """
-        checked = checked_options(max_tokens, temperature, **options)
-        prompt = self.prompter.chat(messages, checked)
-        prompt = prompt.showing_reasoning(self.prompter.needed_tokenizer())
-        return self._pieces(self.prompter.generation(prompt, checked))
+        return self._pieces(self._turn(messages, checked_options(max_tokens, temperature, **options)))
 
     def complete(
         self,
@@ -191,35 +169,154 @@ class Model:
         Each prompt is a text, a list of ids or a list of messages. The options are those of `chat`, and
         `logprobs=None`, the number of alternatives to report. With a seed, prompt i uses `seed + i`.
         """
+        generations = self.prepare(prompts, checked_options(max_tokens, temperature, **options))
+        self.engine.run([generation.sequence for generation in generations])
+        return [generation.reply() for generation in generations]
+
+    @overload
+    def astream(
+        self, prompt: str, max_tokens: int | None = ..., temperature: float = ..., **options: Unpack[Options]
+    ) -> AsyncGenerator[str, None]: ...
+    @overload
+    def astream(
+        self, prompt: Ids, max_tokens: int | None = ..., temperature: float = ..., **options: Unpack[Options]
+    ) -> AsyncGenerator[int, None]: ...
+    def astream(
+        self,
+        prompt: str | Ids,
+        max_tokens: int | None = 128,
+        temperature: float = 0,
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[Any, None]:
+        """As `stream`, for `async for`. Cancelling, closing or dropping it stops the reply."""
         checked = checked_options(max_tokens, temperature, **options)
+        shown = _texts if isinstance(prompt, str) else self._ids
+        return self._apieces(lambda: self._continuation(prompt, checked), shown)
+
+    def achat(
+        self,
+        messages: Messages,
+        max_tokens: int | None = 128,
+        temperature: float = 0,
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[str, None]:
+        """As `chat`, for `async for`. Cancelling, closing or dropping it stops the reply."""
+        checked = checked_options(max_tokens, temperature, **options)
+        return self._apieces(lambda: self._turn(messages, checked), _texts)
+
+    async def acomplete(
+        self,
+        prompts: Iterable[str | Ids | Messages],
+        max_tokens: int | None = 128,
+        temperature: float = 0,
+        **options: Unpack[Options],
+    ) -> list[Reply]:
+        """As `complete`, while the event loop goes on. Cancelling it stops the replies."""
+        checked = checked_options(max_tokens, temperature, **options)
+        generations = await asyncio.to_thread(self.prepare, prompts, checked)
+        async for _ in self.arun(generations, QUEUED_AT_ONCE):
+            pass
+        return await asyncio.to_thread(lambda: [generation.reply() for generation in generations])
+
+    def prepare(
+        self,
+        prompts: Iterable[str | Ids | Messages],
+        options: Checked,
+        *,
+        n: int = 1,
+        parallel_calls: bool = True,
+        scores_prompts: bool = False,
+    ) -> list[Generation]:
+        """Checks and tokenizes prompts as `complete` does, and returns `n` replies to each, for `arun`.
+
+        Without `parallel_calls`, a reply has one tool call at most. With `scores_prompts`, the prompts' own
+        tokens get log-probabilities too.
+        """
         several = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping)
         given = list(prompts) if several else []
         if not several or any(isinstance(prompt, Mapping | int | np.integer) for prompt in given):
             raise FormatError("complete takes a list of prompts, so put a single prompt in a list")
         if given and not any(map(_is_chat, given)):
-            checked.refuse_chat_options()
-        generations = [self._generation(prompt, checked, index) for index, prompt in enumerate(given)]
-        self.engine.run([generation.sequence for generation in generations])
-        return [generation.reply() for generation in generations]
+            options.refuse_chat_options()
+        prompter, generations = self.prompter, list[Generation]()
+        for number, one in enumerate(given):
+            try:
+                is_chat = _is_chat(one)
+                prompt = (
+                    prompter.chat(one, options, parallel_calls) if is_chat else prompter.plain(one, options)
+                )
+                for index in range(number * n, (number + 1) * n):
+                    generations.append(prompter.generation(prompt, options, index, scores_prompts))
+            except Exception as error:
+                error.add_note(f"This is prompt {number}.")
+                raise
+        return generations
+
+    def arun(
+        self, generations: Iterable[Generation], at_once: int = QUEUED_AT_ONCE
+    ) -> AsyncGenerator[list[int], None]:
+        """Runs prepared replies, `at_once` at a time, and yields the indexes of those that have news.
+
+        They go on however slowly it is read. An error in one, or closing the iterator, ends them all.
+        """
+        return self._background.run(generations, at_once)
+
+    @cached_property
+    def recommended_sampling(self) -> Mapping[str, Any]:
+        """The options that the model's files recommend. The server and `run` apply them; no method does."""
+        return recommended_sampling(self.files) if self.files else {}
+
+    @property
+    def longest(self) -> int:
+        """The most tokens of one sequence: the context, or the trained context if that is shorter."""
+        return self.engine.longest
+
+    @property
+    def load(self) -> Load:
+        """The sequences that run and wait, and the pages of the KV cache that they hold."""
+        return self.engine.load
 
     def tune(self, *, seconds: float = 60.0, progress: bool = True) -> Report:
         """Searches for the fastest kernels for this model's shapes on its device, and stores them."""
         return self.engine.tune(seconds=seconds, progress=progress)
 
-    def _generation(self, given: object, options: Checked, index: int) -> Generation:
-        try:
-            prompt = (self.prompter.chat if _is_chat(given) else self.prompter.plain)(given, options)
-            return self.prompter.generation(prompt, options, index)
-        except Exception as error:
-            error.add_note(f"This is prompt {index}.")
-            raise
+    def _continuation(self, prompt: object, options: Checked) -> Generation:
+        if _is_chat(prompt):
+            raise FormatError("this prompt is a list of messages, which chat and complete take")
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
+            error = FormatError if isinstance(prompt[0], str) else ShapeError
+            raise error("generate and stream take one prompt; give several to complete")
+        options.refuse_chat_options()
+        if options.stops and not isinstance(prompt, str):
+            raise FormatError("stop strings need a prompt that is text, not ids")
+        return self.prompter.generation(self.prompter.plain(prompt, options), options)
+
+    def _turn(self, messages: Messages, options: Checked) -> Generation:
+        prompt = self.prompter.chat(messages, options).showing_reasoning(self.prompter.needed_tokenizer())
+        return self.prompter.generation(prompt, options)
 
     def _pieces(self, generation: Generation) -> Iterator[str]:
         for update in generation.updates(self.engine):
-            if update.text:
-                yield update.text
-            for call in update.calls:
-                yield f"<tool_call>{json.dumps(call._asdict(), ensure_ascii=False)}</tool_call>\n"
+            yield from _texts(update)
+
+    async def _apieces(
+        self, prepare: Callable[[], Generation], shown: Callable[[Update], Iterable[Any]]
+    ) -> AsyncGenerator[Any, None]:
+        generation = await asyncio.to_thread(prepare)
+        async with aclosing(self.arun([generation])) as steps:
+            async for _ in steps:
+                for piece in (piece for update in generation.unread() for piece in shown(update)):
+                    yield piece
+
+    def _ids(self, update: Update) -> list[int]:
+        return [token.id for token in update.tokens if token.id not in self.ends]
+
+
+def _texts(update: Update) -> Iterator[str]:
+    if update.text:
+        yield update.text
+    for call in update.calls:
+        yield f"<tool_call>{json.dumps(call._asdict(), ensure_ascii=False)}</tool_call>\n"
 
 
 def _is_chat(prompt: object) -> bool:

@@ -1,6 +1,6 @@
 """A reply, while it is generated and when it is done."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
@@ -92,6 +92,11 @@ class Generation:
             self.finish = "length" if not stopped else "tool_calls" if self._called else "stop"
         own = [sequence.tokens[number] for number in delta.text_tokens]
         return Update(delta.text, delta.reasoning, delta.calls, tokens, self.finish, own, delta.call_pieces)
+
+    def unread(self) -> Iterator[Update]:
+        """Yields an update for each token that has come and has not been read. It does not wait for more."""
+        while self.has_news and not self.sequence.error:
+            yield self.read(1)
 
     def updates(
         self, engine: Engine, submitted: Callable[[], None] | None = None

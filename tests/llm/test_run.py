@@ -35,6 +35,13 @@ def reply(*turns):
     )
 
 
+def test_the_recommended_sampling_applies_where_no_flag_names_one(command, monkeypatch):
+    monkeypatch.setattr(loaded(), "recommended_sampling", {"temperature": 2.0, "top_k": 5})
+    for flags, options in ([], {"top_k": 5}), (["--top-k=9"], {"top_k": 9}):
+        expected = loaded().generate("a", 8, 2.0, seed=1, **options)
+        assert command("-pa", "--raw", "-n8", "--seed=1", *flags)[1] == f"{expected}\n"
+
+
 def test_the_loading_flags_reach_load(device, monkeypatch):
     calls, model = [], loaded()
     monkeypatch.setattr(cw.llm, "load", lambda *given, **named: calls.append((given[:4], named)) or model)
