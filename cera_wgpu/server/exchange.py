@@ -1,62 +1,76 @@
 """One request, from its admission to its last byte."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable
 
-from pydantic_core import to_json
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from cera_wgpu.server.errors import Refusal, refusal
-from cera_wgpu.server.metrics import Metrics
-from cera_wgpu.server.requests import read_body
+from cera_wgpu.server.clients import Client
+from cera_wgpu.server.errors import ErrorShape, Refusal, refusal
+from cera_wgpu.server.guards import client_of
+from cera_wgpu.server.metrics import count_as
 
 MOST_REQUESTS = 512  # that are being read, prepared or answered
-CLIENT_LEFT = 499  # only in the metrics
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+LARGEST_BODY = 8 << 20
+BODY_SECONDS = 60
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
 
-Handler = Callable[[bytes, "Exchange"], Awaitable[None]]
+Handler = Callable[["Exchange"], Awaitable[None]]
 
 
 class Exchange:
-    """The sending side of one request."""
+    """A request's client and body, and the way to answer it."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._asgi, self._send = (scope, receive, send), send
-        self.streaming = False
+        self._scope, self._receive, self._send = scope, receive, send
+        self.client: Client = client_of(scope)
+        self.body = b""
+        self._error_events: Callable[[Refusal], bytes] | None = None  # once a stream has begun
+        self.is_answered = False
 
-    async def respond(self, response: Response) -> None:
-        await response(*self._asgi)
+    async def respond(self, json: bytes) -> None:
+        self.is_answered = True
+        await Response(json, media_type="application/json")(self._scope, self._receive, self._send)
 
-    async def events(self, events: list[Any], last: bool = False) -> None:
-        if not self.streaming:
-            self.streaming = True
+    async def stream(
+        self, events: bytes, error_events: Callable[[Refusal], bytes], last: bool = False
+    ) -> None:
+        """Sends events. `error_events` writes those that end the stream if the request fails later."""
+        if not self._error_events:
+            self._error_events = error_events
             await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        body = b"".join([b"data: %s\n\n" % to_json(event) for event in events]) + b"data: [DONE]\n\n" * last
-        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+        self.is_answered = last
+        await self._send({"type": "http.response.body", "body": events, "more_body": not last})
 
-    async def refuse(self, error: Refusal) -> None:
-        await (self.events([error.body()], last=True) if self.streaming else self.respond(error.response()))
+    async def refuse(self, error: Refusal, shape: ErrorShape) -> None:
+        count_as(self._scope, error.status)
+        if self._error_events:
+            await self.stream(self._error_events(error), self._error_events, last=True)
+        else:
+            await error.response(shape)(self._scope, self._receive, self._send)
 
 
 class Endpoint:
-    """Admits a request, reads its body, and runs its path's handler for as long as the client stays."""
+    """Admits a request, reads its body, and runs its handler for as long as the client stays."""
 
-    def __init__(self, handlers: Mapping[str, Handler], metrics: Metrics) -> None:
-        self._handlers, self._metrics, self._requests = handlers, metrics, 0
+    def __init__(self, handler: Handler, shape: ErrorShape, admitted: set[Exchange]) -> None:
+        """All the endpoints of a server share `admitted`."""
+        self._handler, self._shape, self._admitted = handler, shape, admitted
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, status = Exchange(scope, receive, send), CLIENT_LEFT
-        self._requests += 1
+        self._admitted.add(exchange := Exchange(scope, receive, send))
         try:
-            if self._requests > MOST_REQUESTS:
+            if len(self._admitted) > MOST_REQUESTS:
                 raise Refusal(503, f"the server has {MOST_REQUESTS} requests already; try again later")
-            body = await read_body(Request(scope, receive))
+            exchange.body = await _read_body(Request(scope, receive))
             # Once the body is read, the only message left is that the client has gone.
-            work = asyncio.ensure_future(self._handlers[scope["path"]](body, exchange))
-            gone = asyncio.ensure_future(receive())
+            work, gone = asyncio.ensure_future(self._handler(exchange)), asyncio.ensure_future(receive())
             try:
                 await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -64,13 +78,27 @@ class Endpoint:
                 gone.cancel()
             if work.done():
                 work.result()
-                status = 200
+            elif not exchange.is_answered:
+                count_as(scope, None)
         except asyncio.CancelledError:  # by uvicorn, which would log a traceback and cut the connection
-            status = 503
-            await exchange.refuse(Refusal(status, "the server is shutting down"))
+            await exchange.refuse(Refusal(503, "the server is shutting down"), self._shape)
         except Exception as error:
-            status = (refused := refusal(error)).status
-            await exchange.refuse(refused)
+            await exchange.refuse(refusal(error), self._shape)
         finally:
-            self._requests -= 1
-            self._metrics.requests.labels(status).inc()
+            self._admitted.remove(exchange)
+
+
+async def _read_body(request: Request) -> bytes:
+    too_large = Refusal(413, f"a request's body can have {LARGEST_BODY} bytes at most")
+    if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > LARGEST_BODY:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect):
+        raise Refusal(408, f"the request's body did not arrive within {BODY_SECONDS} s") from None
+    return bytes(body)

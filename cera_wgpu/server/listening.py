@@ -5,11 +5,9 @@ import sys
 from collections.abc import Callable
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from cera_wgpu.errors import Error
-from cera_wgpu.llm.model import Model
-from cera_wgpu.server.app import Service
-from cera_wgpu.server.guards import Access
 
 GRACE_SECONDS = 30  # for running replies, after SIGTERM or Ctrl-C
 # The thread that feeds the GPU lets go of the GIL in every call of the driver. While another thread computes
@@ -34,13 +32,13 @@ def url(listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, model: Model, name: str, access: Access, ready: Callable[[], object]) -> None:
+    def __init__(self, app: ASGIApp, ready: Callable[[], object]) -> None:
         config = uvicorn.Config(
-            Service(model, name).app(access),
+            app,
             log_config=None,
             access_log=False,
             ws="none",
-            lifespan="on",
+            lifespan="off",
             proxy_headers=False,
             server_header=False,
             timeout_graceful_shutdown=GRACE_SECONDS,

@@ -1,107 +1,31 @@
-"""The real server on a loopback port, through the `openai` client."""
+"""OpenAI's chat, completions and embeddings, through the `openai` client."""
 
-import asyncio
-import gc
 import json
-import os
-import signal
-import subprocess
-import sys
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from http.client import HTTPConnection
-from urllib.parse import urlsplit
 
 import numpy as np
 import openai
 import pytest
 import tiny_bert
-from chatty import FLAG, HI, PLAIN, TOOLS, loaded, path
+from chatty import FLAG, HI, PLAIN, TOOLS, loaded
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from prometheus_client.parser import text_string_to_metric_families
 from scipy.special import log_softmax
+from served import CHAT, TEXT, fetch, metric, serving
 from tiny import ID, Tiny
 
 import cera_wgpu as cw
-from cera_wgpu.cli import main
-from cera_wgpu.llm.text.grammar import Grammars
-from cera_wgpu.server import app, exchange, requests, worker
-from cera_wgpu.server.guards import Access
-from cera_wgpu.server.listening import Server, bound, url
+from cera_wgpu.server import service
+
+pytest_plugins = ["served"]
 
 # The client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
-
-KEY = "key-for-tests"
-PAGE = "http://localhost:3000"
-CHAT = {"model": "tiny", "messages": HI, "temperature": 0}
-TEXT = {"model": "tiny", "temperature": 0}
-ENDLESS = {**TEXT, "prompt": "a", "max_tokens": 100, "logit_bias": {"97": 100}}
-
-
-def client_of(base, kind=openai.OpenAI, key=KEY):
-    return kind(base_url=base, api_key=key, max_retries=0, timeout=120)
-
-
-@contextmanager
-def serving(model):
-    ready = threading.Event()
-    server = Server(model, "tiny", Access(KEY, True, [PAGE]), ready.set)
-    with bound("127.0.0.1", 0) as listener, client_of(url(listener)) as client:
-        thread = threading.Thread(target=server.run_on, args=[listener])
-        thread.start()
-        try:
-            assert ready.wait(60)
-            yield server, client
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
-@pytest.fixture(scope="module")
-def client():
-    with serving(loaded()) as (_, client):
-        yield client
-
-
-def fetch(client, route, body=None, method=None, **headers):
-    connection = HTTPConnection("127.0.0.1", urlsplit(str(client.base_url)).port, timeout=120)
-    headers = {"Authorization": f"Bearer {KEY}"} | {k.replace("_", "-"): v for k, v in headers.items()}
-    data = json.dumps(body).encode() if isinstance(body, dict) else body
-    connection.request(method or ("GET" if body is None else "POST"), route, data, headers)
-    response = connection.getresponse()
-    response.text = response.read().decode()
-    connection.close()
-    return response
-
-
-def metric(client, name):
-    families = text_string_to_metric_families(fetch(client, "/metrics").text)
-    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
-@contextmanager
-def paused():
-    """No step runs meanwhile."""
-    with loaded().engine._lock:
-        yield
 
 
 def test_models_health_and_routes_that_are_none(client):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
     assert fetch(client, "/health", Authorization="").status == 200
-    for route, status in ("/v1/models/other", 404), ("/v1/responses", 404), ("/v1/completions", 405):
+    for route, status in ("/v1/models/other", 404), ("/v1/other", 404), ("/v1/completions", 405):
         response = fetch(client, route)
         assert (response.status, set(json.loads(response.text)["error"])) == (
             status,
@@ -231,7 +155,9 @@ def test_embeddings(client, tmp_path):
         assert refused.value.code == "context_length_exceeded"
         cut = {"dimensions": 32, "extra_body": {"truncate": True}}
         assert client.embeddings.create(model="tiny", input="play " * 15, **cut).usage.total_tokens == 16
+        assert client.embeddings.create(model="tiny", input=[5], extra_body={"raw_ids": True}).data
         for options, message in [
+            ({"input": [tiny_bert.IDS[0], [5, 6]]}, "tiktoken.*check_embedding_ctx_length=False"),
             ({"input": []}, "at least 1"),
             ({"input": ["a"] * 2049}, "at most 2048"),
             ({"input": "a", "dimensions": 8}, "only be 32"),
@@ -245,7 +171,7 @@ def test_embeddings(client, tmp_path):
 def test_texts_are_embedded_a_few_at_a_time_and_a_fault_is_the_servers(tmp_path, monkeypatch):
     model, counts = cw.llm.load(tiny_bert.folder(tmp_path), precision="exact"), []
     expected, embed = model.embed(tiny_bert.TEXTS), model.embed
-    monkeypatch.setattr(app, "EMBEDDED_AT_ONCE", 24)
+    monkeypatch.setattr(service, "EMBEDDED_AT_ONCE", 24)
     monkeypatch.setattr(model, "embed", lambda ids: counts.append(len(ids)) or embed(ids))
     with serving(model) as (_, client):
         data = client.embeddings.create(model="tiny", input=tiny_bert.TEXTS).data
@@ -263,232 +189,3 @@ def test_a_model_without_a_vocabulary():
         assert [id for chunk in chunks for id in chunk.choices[0].token_ids] == Tiny().greedy([1, 2], 3)
         with pytest.raises(openai.BadRequestError, match="no tokenizer"):
             client.chat.completions.create(**CHAT)
-
-
-@pytest.mark.parametrize(
-    ("fields", "named"),
-    [
-        ({"audio": {}}, "audio is not supported"),
-        ({"modalities": ["audio"]}, "modalities is not supported"),
-        ({"stream_options": {"other": 1}}, "stream_options.other"),
-        ({"n": 17}, "n: "),
-        ({"temperature": -1}, "temperature"),
-        ({"max_tokens": "5"}, "max_tokens"),
-        ({"top_logprobs": 1}, "needs logprobs"),
-        ({"logit_bias": {"99999": 1}}, "outside the vocabulary"),
-        ({"response_format": {"type": "json_schema"}}, "json_schema"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"name": None}}}, "json_schema.schema: "),
-        ({"regex": "("}, "regex"),
-        ({"tool_choice": "required"}, "no such tool"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
-        ({"messages": [{"role": "user", "content": "x" * 200}]}, "context_length_exceeded"),
-        ({"chat_template_kwargs": {"a": json.loads("[" * 50 + "]" * 50)}}, "nested"),
-        (b"[" * 100000, "nested"),
-        (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', "not JSON"),
-        (b"\xff", "not JSON"),
-        (b"[]", "object"),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_a_bad_request_is_named(client, fields, named):
-    response = fetch(client, "/v1/chat/completions", CHAT | fields if isinstance(fields, dict) else fields)
-    assert (response.status, json.loads(response.text)["error"]["type"]) == (400, "invalid_request_error")
-    assert named in response.text
-
-
-def test_no_url_is_fetched(client):
-    with bound("127.0.0.1", 0) as listener:
-        form = {"type": "json_schema", "json_schema": {"schema": {"$ref": url(listener)}}}
-        image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url(listener)}}]}]
-        for fields in {"response_format": form}, {"messages": image}:
-            assert fetch(client, "/v1/chat/completions", CHAT | fields).status == 400
-        listener.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            listener.accept()
-
-
-def test_the_key_the_host_and_the_origin(client):
-    for route in "/v1/models", "/metrics", "/other":
-        assert {fetch(client, route, Authorization=key).status for key in ("", "Bearer é", KEY)} == {401}
-    assert fetch(client, "/metrics", Authorization="", X_Api_Key=KEY).status == 200
-    hosts = {
-        "localhost:1": 200,
-        "[::1]:1": 200,
-        "127.0.0.1": 200,
-        "page.test": 403,
-        "127.0.0.1.page.test": 403,
-    }
-    assert {host: fetch(client, "/health", Host=host).status for host in hosts} == hosts
-    for origin in "http://page.test", "null", "http://localhost:3001":
-        assert fetch(client, "/v1/completions", ENDLESS, Origin=origin).status == 403
-    asked = {"Authorization": "", "Access_Control_Request_Method": "POST", "Origin": PAGE}
-    for response in (
-        fetch(client, "/v1/completions", method="OPTIONS", **asked),
-        fetch(client, "/health", Origin=PAGE),
-    ):
-        assert (response.status, response.headers["access-control-allow-origin"]) == (200, PAGE)
-
-
-def test_limits_answer_while_the_engine_is_busy(client, monkeypatch):
-    with paused():
-        assert (
-            fetch(client, "/v1/completions", b"", Content_Length=str(requests.LARGEST_BODY + 1)).status == 413
-        )
-        monkeypatch.setattr(requests, "LARGEST_BODY", 200)
-        assert fetch(client, "/v1/completions", iter([b" " * 201])).status == 413
-        monkeypatch.setattr(worker, "MOST_SEQUENCES", 1)
-        assert fetch(client, "/v1/completions", ENDLESS | {"n": 2}).headers["retry-after"] == "1"
-        monkeypatch.setattr(requests, "BODY_SECONDS", 0.01)
-        assert fetch(client, "/v1/completions", b"{", Content_Length="2").status == 408
-        monkeypatch.setattr(exchange, "MOST_REQUESTS", 0)
-        assert fetch(client, "/v1/completions", b"").status == 503
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_is_cancelled(client, stream):
-    sequences = loaded().engine.scheduler.sequences
-    with paused():
-        connection = HTTPConnection("127.0.0.1", urlsplit(str(client.base_url)).port)
-        connection.request(
-            "POST", "/v1/completions", json.dumps(ENDLESS | {"stream": stream}), {"X-Api-Key": KEY}
-        )
-        until(lambda: sequences)
-        (sequence,) = sequences
-        connection.close()
-        until(lambda: sequence.finish == "cancelled")
-    until(lambda: not sequences)
-
-
-def test_one_requests_failure_is_its_own_and_its_text_is_not_logged(client, monkeypatch, caplog):
-    def mask(self):
-        raise ValueError("a private" + " prompt")
-
-    monkeypatch.setattr("cera_wgpu.llm.text.grammar.Grammar.mask", mask)
-    other = client.completions.create(**ENDLESS | {"max_tokens": 30}, stream=True)
-    for stream in False, True:
-        with pytest.raises(openai.APIError, match="failed with ValueError"):
-            list(client.completions.create(**TEXT, prompt="a", stream=stream, extra_body={"regex": "a"}))
-    assert "".join(chunk.choices[0].text for chunk in other) == "a" * 30
-    assert "in mask" in caplog.text
-    assert "private prompt" not in caplog.text
-    caplog.clear()
-
-
-def test_grammars_that_are_being_compiled_hold_up_no_plain_request(client, monkeypatch):
-    compile, started, release = Grammars.compile, [], threading.Event()
-    monkeypatch.setattr(
-        Grammars, "compile", lambda *given: started.append(1) or (release.wait() and compile(*given))
-    )
-    fields, count = {"max_tokens": 1, "timeout": 30}, app.PREPARING_THREADS
-    with ThreadPoolExecutor(count) as threads:
-        create = partial(client.chat.completions.create, **CHAT, **fields)
-        slow = [threads.submit(create, tools=TOOLS, tool_choice="required") for _ in range(count)]
-        try:
-            until(lambda: len(started) == count)
-            assert create().usage.completion_tokens == 1
-        finally:
-            release.set()
-        assert [each.result().usage.completion_tokens for each in slow] == [1] * count
-
-
-def test_a_lost_device_fails_health(client, monkeypatch):
-    monkeypatch.setattr(loaded().device.stream, "fault", "the device is lost")
-    for response in fetch(client, "/health"), fetch(client, "/v1/completions", ENDLESS):
-        assert (response.status, "lost" in response.text) == (503, True)
-
-
-def test_running_replies_finish_after_sigterm():
-    with serving(loaded()) as (server, client):
-        chunks = client.completions.create(**ENDLESS, stream=True)
-        with paused():
-            server.handle_exit(signal.SIGTERM, None)
-            until(lambda: not server.servers[0].is_serving())
-        assert "".join(chunk.choices[0].text for chunk in chunks) == "a" * 100
-
-
-def test_a_reply_that_outlasts_the_shutdown_gets_an_error(caplog):
-    with serving(loaded()) as (server, client):
-        server.config.timeout_graceful_shutdown = 0
-        with paused(), ThreadPoolExecutor(1) as thread:
-            reply = thread.submit(client.completions.create, **ENDLESS)
-            until(lambda: loaded().engine.scheduler.sequences)
-            server.should_exit = True
-            with pytest.raises(openai.InternalServerError, match=r"503.*shutting down"):
-                reply.result()
-    assert "Traceback" not in caplog.text
-    caplog.clear()
-
-
-def under_load(client, clients, rounds):
-    """Returns the process's memory after each round of clients, a third of which leave early."""
-    prompts = [[1, 2, 3 + i % 50] for i in range(clients)]
-    expected = [reply.text for reply in loaded().complete(prompts[:50], 6)] * 4
-
-    async def one(client, i):
-        leaves, text = i % 3 == 0, ""
-        async with await client.completions.create(
-            **TEXT, prompt=prompts[i], max_tokens=100 if leaves else 6, stream=True
-        ) as chunks:
-            async for chunk in chunks:
-                if leaves:
-                    return
-                text += chunk.choices[0].text
-        assert text == expected[i]
-
-    async def all_at_once():
-        async with client_of(client.base_url, openai.AsyncOpenAI) as many:
-            await asyncio.gather(*(one(many, i) for i in range(clients)))
-
-    memory = []
-    for _ in range(rounds):
-        asyncio.run(all_at_once())
-        until(lambda: not metric(client, "cera_sequences"))
-        assert metric(client, "cera_cache_pages_used") == 0 < metric(client, "cera_cache_pages")
-        gc.collect()
-        assert not any(type(thing) is worker.Job for thing in gc.get_objects())
-        memory.append((metric(client, "process_resident_memory_bytes"), loaded().device.memory_used))
-    return memory
-
-
-def test_many_clients(client):
-    under_load(client, 24, 1)
-
-
-@pytest.mark.models
-def test_memory_is_flat_over_rounds_of_200_clients(client):
-    memory = under_load(client, 200, 12)
-    print(memory)
-    assert memory[-1][0] - memory[1][0] < 20e6
-    assert memory[-1][1] - memory[1][1] < 1e6
-
-
-@pytest.mark.parametrize(
-    ("flags", "named"),
-    [
-        (["--host=0.0.0.0"], "--allow-no-key"),
-        (["--api-key="], "not empty"),
-        (["--port=70000"], "--port"),
-        (["--allow-origin=*"], "--allow-origin"),
-        (["--port=BUSY"], "cannot listen"),
-    ],
-)
-def test_the_command_refuses(client, flags, named, capsys, monkeypatch):
-    monkeypatch.delenv("CERA_WGPU_API_KEY", raising=False)
-    port = str(urlsplit(str(client.base_url)).port)
-    assert main(["serve", "absent.gguf", *(flag.replace("BUSY", port) for flag in flags)]) == 1
-    assert named in capsys.readouterr().err
-
-
-def test_the_command_prints_its_url_and_ends_on_sigterm():
-    command = [sys.executable, "-m", "cera_wgpu", "serve", path(), "--port=0"]
-    environment = os.environ | {"CERA_WGPU_API_KEY": KEY}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            base = process.stdout.readline().split()[-1]
-            assert base.startswith("http://127.0.0.1:")
-            assert client_of(base).models.list().data[0].id == "tiny.gguf"
-            with pytest.raises(openai.AuthenticationError):
-                client_of(base, key="wrong").models.list()
-        finally:
-            process.terminate()
-        assert process.wait(60) in (0, 1 if os.name == "nt" else -signal.SIGTERM)

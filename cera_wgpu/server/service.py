@@ -1,0 +1,201 @@
+"""Answers requests with the models, so that no request holds up the others."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from itertools import islice
+from time import perf_counter
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import to_json
+
+from cera_wgpu.errors import Error
+from cera_wgpu.llm import EmbeddingModel, Model, checked_options
+from cera_wgpu.server.bodies import parsed
+from cera_wgpu.server.clients import Client
+from cera_wgpu.server.errors import Refusal, refusal
+from cera_wgpu.server.exchange import Exchange
+from cera_wgpu.server.metrics import Metrics
+from cera_wgpu.server.models import Models
+from cera_wgpu.server.protocols.embeddings import EmbeddingBody
+from cera_wgpu.server.request import GenerationBody, Job, Request, Writer
+
+THREADS = 4
+LARGE_BODY = 256 << 10
+MOST_REPLIES = 1024
+RUNNING_AT_ONCE = 32  # of one request's replies, so that other requests find room in a step
+MOST_LOGPROBS = 1 << 21  # of one request, alternatives included
+SENT_AT_ONCE = 64  # updates, after which other requests get a turn
+EMBEDDED_AT_ONCE = 16384  # tokens, after which other requests get a turn and an abandoned one ends
+NEVER = -1e30  # a logit bias
+
+T = TypeVar("T")
+
+
+class Service:
+    """All that can take long runs on threads.
+
+    Grammars and large bodies, which can take seconds, have threads of their own, so that they wait only for
+    their like.
+    """
+
+    def __init__(self, models: Models, metrics: Metrics) -> None:
+        self._models, self._metrics, self._replies = models, metrics, 0
+        self._usual = ThreadPoolExecutor(THREADS, "cera-wgpu prepare")
+        self._grammars = ThreadPoolExecutor(THREADS, "cera-wgpu grammar")
+        self._embedding = ThreadPoolExecutor(THREADS, "cera-wgpu embed")
+        self._large, self._large_turn = ThreadPoolExecutor(1, "cera-wgpu large"), asyncio.Lock()
+
+    async def generate(self, kind: type[GenerationBody], exchange: Exchange) -> None:
+        async with AsyncExitStack() as stack:
+            async with self._threads_for(exchange) as threads:
+                body, request = await _on(threads, _translated, kind, exchange)
+                name = self._models.chosen(body.model)
+                model = _generating(name, await stack.enter_async_context(self._models.using(name)))
+                if threads is self._usual and _has_grammar(request):
+                    threads = self._grammars
+                job = await _on(threads, _prepared, name, model, body, request, exchange.client)
+                writer = await _on(threads, request.writer, job)
+            steps = await stack.enter_async_context(aclosing(self._steps(job, request)))
+            if body.stream:
+                return await _stream(steps, job, writer, exchange)
+            async for _ in steps:
+                pass
+        is_large = _logprobs(job, request) > LARGE_BODY // 64
+        threads = self._large if is_large else self._usual
+        await exchange.respond(await _on(threads, lambda: to_json(writer.whole())))
+
+    async def count_tokens(self, kind: type[GenerationBody], exchange: Exchange) -> None:
+        async with self._threads_for(exchange) as threads:
+            body, request = await _on(threads, _translated, kind, exchange)
+            async with self._models.using(name := self._models.chosen(body.model)) as model:
+                count = await _on(threads, _prompt_length, _generating(name, model), request)
+        await exchange.respond(to_json({"input_tokens": count}))
+
+    async def embed(self, exchange: Exchange) -> None:
+        async with AsyncExitStack() as stack:
+            async with self._threads_for(exchange) as threads:
+                body = await _on(threads, parsed, EmbeddingBody, exchange.body, exchange.client)
+                name = self._models.chosen(body.model)
+                model = await stack.enter_async_context(self._models.using(name))
+                if not isinstance(model, EmbeddingModel):
+                    raise Refusal(400, f"{name} gives no embeddings; serve an embedding model for those")
+                ids = await _on(threads, body.ids, model)
+            count, vectors = max(EMBEDDED_AT_ONCE // max(map(len, ids)), 1), list[NDArray[np.float32]]()
+            try:
+                for start in range(0, len(ids), count):
+                    vectors.extend(await _on(self._embedding, model.embed, ids[start : start + count]))
+            except Error as error:
+                raise refusal(error, 500) from None
+        self._metrics.prompt_tokens.inc(tokens := sum(map(len, ids)))
+        await exchange.respond(await _on(threads, lambda: to_json(body.response(name, vectors, tokens))))
+
+    @asynccontextmanager
+    async def _threads_for(self, exchange: Exchange) -> AsyncIterator[Executor]:
+        """Large bodies are prepared one by one, since each can take many times its size meanwhile."""
+        if len(exchange.body) < LARGE_BODY:
+            yield self._usual
+        else:
+            async with self._large_turn:
+                yield self._large
+
+    async def _steps(self, job: Job, request: Request) -> AsyncGenerator[list[int], None]:
+        """Runs a job within the limits, and yields the indexes of the replies that have news."""
+        if self._replies + len(job.generations) > MOST_REPLIES:
+            raise Refusal(503, f"the server has room for {MOST_REPLIES} replies at once; try again later")
+        _check_logprobs(job, request)
+        metrics, start, has_started = self._metrics, perf_counter(), False
+        self._replies += len(job.generations)
+        try:
+            async with aclosing(job.model.arun(job.generations, RUNNING_AT_ONCE)) as steps:
+                async for indexes in steps:
+                    if not has_started:
+                        has_started = True
+                        metrics.first_token.observe(perf_counter() - start)
+                    _check_logprobs(job, request)
+                    yield indexes
+        except Error as error:
+            raise refusal(error, 500) from None
+        finally:
+            self._replies -= len(job.generations)
+            prompt, cached, reply = job.usage()
+            metrics.reply.observe(perf_counter() - start)
+            metrics.prompt_tokens.inc(prompt)
+            metrics.cached_tokens.inc(cached)
+            metrics.reply_tokens.inc(reply)
+
+
+async def _on(threads: Executor, work: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
+
+
+async def _stream(steps: AsyncIterator[list[int]], job: Job, writer: Writer, exchange: Exchange) -> None:
+    async for indexes in steps:
+        events = (writer.events(i, update) for i in indexes for update in job.generations[i].unread())
+        while batch := list(islice(events, SENT_AT_ONCE)):
+            await exchange.stream(b"".join(batch), writer.error_events)
+            if len(batch) == SENT_AT_ONCE:
+                await asyncio.sleep(0)
+    await exchange.stream(writer.last_events(), writer.error_events, last=True)
+
+
+def _translated(kind: type[GenerationBody], exchange: Exchange) -> tuple[GenerationBody, Request]:
+    body = parsed(kind, exchange.body, exchange.client)
+    return body, body.request(exchange.client)
+
+
+def _generating(name: str, model: Model | EmbeddingModel) -> Model:
+    if not isinstance(model, Model):
+        raise Refusal(400, f"{name} is an embedding model, which generates no text", "model")
+    return model
+
+
+def _has_grammar(request: Request) -> bool:
+    options = request.options
+    functions = (tool.get("function") for tool in options.get("tools", ()))
+    return (
+        bool(options.keys() & {"schema", "regex"})
+        or options.get("tool_choice", "auto") not in ("auto", "none")
+        or any(isinstance(function, dict) and function.get("strict") for function in functions)
+    )
+
+
+def _prepared(name: str, model: Model, body: GenerationBody, request: Request, client: Client) -> Job:
+    options: dict[str, Any] = {"temperature": 1.0, **model.recommended_sampling, **request.options}
+    options["cache_salt"] = json.dumps([client.number, body.cache_salt])
+    if body.ignore_eos:
+        ends = (id for id in model.ends if 0 <= id < model.vocabulary)
+        options["logit_bias"] = options.get("logit_bias", {}) | dict.fromkeys(ends, NEVER)
+    generations = model.prepare(
+        request.prompts,
+        checked_options(None if request.max_tokens == -1 else request.max_tokens, **options),
+        n=request.n,
+        parallel_calls=request.parallel_calls,
+        scores_prompts=request.scores_prompts,
+    )
+    return Job(name, model, generations, request.n)
+
+
+def _prompt_length(model: Model, request: Request) -> int:
+    """Counts a chat's tokens, also where they are too many for the model."""
+    options = request.options
+    tools = None if options["tool_choice"] == "none" else options.get("tools")
+    same = {name: options[name] for name in ("variables", "continue_final_message")}
+    return len(model.chat_ids(request.prompts[0], tools=tools, **same))
+
+
+def _logprobs(job: Job, request: Request) -> int:
+    """Counts the log-probabilities that a job has, and those that its prompts will have."""
+    if (alternatives := request.options.get("logprobs")) is None:
+        return 0
+    prompt, _, reply = job.usage()
+    return int((reply + prompt * job.n * request.scores_prompts) * (1 + alternatives))
+
+
+def _check_logprobs(job: Job, request: Request) -> None:
+    if _logprobs(job, request) > MOST_LOGPROBS:
+        raise Refusal(400, f"a request can have {MOST_LOGPROBS} logprobs at most, with their alternatives")
