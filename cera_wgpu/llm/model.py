@@ -17,13 +17,14 @@ from cera_wgpu.llm.base import Ids, LoadedModel
 from cera_wgpu.llm.generation import sequence
 from cera_wgpu.llm.generation.engine import Engine, Load
 from cera_wgpu.llm.loading.files import ModelFiles
-from cera_wgpu.llm.options import Checked, Options, checked_options
+from cera_wgpu.llm.options import Checked, Options, Tools, checked_options
 from cera_wgpu.llm.perplexity import perplexity
 from cera_wgpu.llm.prompts import Prompter
 from cera_wgpu.llm.recommended import recommended_sampling
 from cera_wgpu.llm.reply import Generation, Reply, Update
 from cera_wgpu.llm.text.chat.prompt import chat_parts
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
+from cera_wgpu.llm.text.typed import tools_as_dicts
 from cera_wgpu.tuning.report import Report
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
@@ -62,13 +63,13 @@ class Model(LoadedModel):
         self,
         messages: Messages,
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Tools | None = None,
         variables: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> list[int]:
         """Returns the ids that a chat sends to the model."""
         tokenizer = self.prompter.needed_tokenizer()
-        parts = chat_parts(tokenizer, messages, tools, variables, continue_final_message)
+        parts = chat_parts(tokenizer, messages, tools_as_dicts(tools), variables, continue_final_message)
         return tokenizer.with_bos(tokenizer.encode_parts(parts))
 
     def set_chat_template(self, template: str) -> None:

@@ -1,12 +1,15 @@
 """The options that every way to generate takes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 from cera_wgpu.errors import FormatError
 from cera_wgpu.llm.generation.sampling import Sampling, whole_number
 from cera_wgpu.llm.text.streaming import stop_strings
+from cera_wgpu.llm.text.typed import choice_as_dict, schema_as_dict, tools_as_dicts
+
+Tools: TypeAlias = Sequence[Mapping[str, Any] | Callable[..., Any]]
 
 
 class Options(TypedDict, total=False):
@@ -21,10 +24,10 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     cache_salt: str | None
     stop: str | Iterable[str] | None
-    schema: Mapping[str, Any] | None
+    schema: Mapping[str, Any] | type[Any] | None
     regex: str | None
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: str | Mapping[str, Any]
+    tools: Tools | None
+    tool_choice: str | Mapping[str, Any] | Callable[..., Any]
     variables: Mapping[str, Any] | None
     continue_final_message: bool
 
@@ -66,5 +69,8 @@ def checked_options(max_tokens: int | None, temperature: float, **options: Any) 
         None if max_tokens is None else whole_number("max_tokens", max_tokens),
         Sampling(temperature, **sampling),
         stop_strings(options.pop("stop", None)),
+        schema=schema_as_dict(options.pop("schema", None)),
+        tools=tools_as_dicts(options.pop("tools", None)),
+        tool_choice=choice_as_dict(options.pop("tool_choice", "auto")),
         **options,
     )

@@ -1,5 +1,6 @@
 """A reply, while it is generated and when it is done."""
 
+import reprlib
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -31,6 +32,22 @@ class Reply:
     top_logprobs: list[dict[int, float]] | None
     reasoning: str
     tool_calls: list[ToolCall]
+
+    def __str__(self) -> str:
+        """The answer, and a line for each call."""
+        calls = [
+            f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+            for name, arguments in self.tool_calls
+        ]
+        return "\n".join([self.text] * bool(self.text) + calls)
+
+    def __repr__(self) -> str:
+        """Leaves out what is empty, and cuts the long lists of numbers short."""
+        shown = {"text": repr(self.text), "finish": repr(self.finish)}
+        shown |= {name: repr(v) for name in ("tool_calls", "reasoning") if (v := getattr(self, name))}
+        shown |= {name: reprlib.repr(v) for name in ("ids", "logprobs") if (v := getattr(self, name))}
+        tokens = f"{self.prompt_tokens} + {len(self.ids)} tokens"
+        return f"Reply({', '.join(f'{name}={text}' for name, text in shown.items())}, {tokens})"
 
 
 class Update(NamedTuple):

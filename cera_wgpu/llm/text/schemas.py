@@ -37,7 +37,7 @@ def answer_schema(given: object) -> Schema:
             )
         case Mapping():  # by the standard, `properties` alone would also allow all that is no object
             return {"type": "object", **given} if "properties" in given else given
-    raise FormatError(f"schema must be a JSON Schema as a dict, got {given!r:.80}")
+    raise FormatError(f"schema must be a JSON Schema as a dict, or a class, got {given!r:.80}")
 
 
 def rewritten(schema: Any, change: Callable[[dict[str, Any]], Any]) -> Any:
