@@ -1,15 +1,18 @@
-"""How often drafts are right, and what a Q8_0 cache costs in perplexity. It downloads SmolLM2.
+"""How often drafts are right and experts are in their cache, and what a Q8_0 cache costs in perplexity.
 
-Random weights cannot show these, and they do not depend on the GPU.
+Random weights cannot show these, and they do not depend on the GPU. It downloads SmolLM2 and Granite.
 """
 
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 from typing import Any
 
+import numpy as np
+
 import cera_wgpu as cw
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+EXPERTS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CODE = """def mean_price(orders):
     total = 0
     for order in orders:
@@ -21,6 +24,25 @@ COPYING = f"Rename the function to average_price, and reply with the whole code:
 def _tokens_a_step(model: cw.llm.Model, question: str) -> dict[str, Any]:
     (reply,) = model.complete([[{"role": "user", "content": question}]], 64)
     return {"tokens": len(reply.ids), "value": round(len(reply.ids) / model.engine.steps, 2)}
+
+
+def hit_rates() -> Iterator[dict[str, Any]]:
+    """Of the experts that decoding uses after a prompt, the share that the device has already."""
+    whole = cw.llm.plan(EXPERTS, "q4_0", 256).device_bytes[0]
+    experts = cw.llm.plan(EXPERTS, "q4_0", 256, memory=whole - 1).host_bytes
+    for label, share in ("a quarter", 0.25), ("half", 0.5):
+        with cw.llm.load(EXPERTS, "q4_0", 256, memory=whole - int(experts * (1 - share))) as model:
+            caches = [layer.mlp.experts.cache for layer in model.engine.runner.network.layers]
+            counts, tokens = np.zeros(2), 0
+            for question in "Why is the sky blue?", "Write a Python function that sorts words by length.":
+                ids = model.chat_ids([{"role": "user", "content": question}])
+                model.generate(ids, 1)
+                counts -= np.sum([cache.counts() for cache in caches], axis=0)
+                tokens += len(model.generate(ids, 48, temperature=1, seed=0))
+                counts += np.sum([cache.counts() for cache in caches], axis=0)
+            del caches
+        case = f"Hit rate: Granite with {label} of its experts cached"
+        yield {"case": case, "tokens": tokens, "value": round(counts[1] / counts[0], 2)}
 
 
 def rows() -> Iterator[dict[str, Any]]:
@@ -37,3 +59,4 @@ def rows() -> Iterator[dict[str, Any]]:
             "tokens": 512,
             "value": round(model.perplexity(text), 3),
         }
+    yield from hit_rates()

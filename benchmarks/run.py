@@ -15,6 +15,7 @@ from typing import Any
 
 import generation
 import model_files
+import offload
 import real_weights
 import serving
 from dense import Convolution, Matmul
@@ -44,9 +45,8 @@ def worker(name: str) -> Worker:
         elif name == "torch":
             _started[name] = Worker("torch_peer")
         else:  # an empty cache folder keeps tuning results out
-            settings = {"CERA_WGPU_CACHE": _scratch().name} | (
-                {} if name == "ours" else {"CERA_WGPU_ROUTE": name}
-            )
+            route = "unchecked" if name == "ours" else name
+            settings = {"CERA_WGPU_CACHE": _scratch().name, "CERA_WGPU_ROUTE": route}
             python = [os.environ["SPIRV_PYTHON"]] if name == "spirv" else []
             _started[name] = Worker("ours", settings, *python)
     return _started[name]
@@ -58,8 +58,8 @@ def _scratch() -> "tempfile.TemporaryDirectory[str]":
 
 
 def _files(names: Iterable[str]) -> dict[str, Path]:
-    worker("dawn"), worker("ggml")  # for their versions
-    return model_files.written(names, Path(_scratch().name))
+    worker("dawn")  # for its version
+    return model_files.written(names, Path(os.environ.get("BENCHMARK_MODELS") or _scratch().name))
 
 
 def _entry(name: str, chain: Chain) -> Entry:
@@ -147,7 +147,11 @@ def attention() -> Rows:
 
 
 def whole_models() -> Rows:
-    return generation.rows(_files([*generation.DENSE, "1B"]), generation.DENSE)
+    return generation.rows(_files([*generation.MAIN, "1B"]), generation.MAIN)
+
+
+def memory() -> Rows:
+    return offload.rows(_files([offload.DENSE, offload.EXPERTS]))
 
 
 def architectures() -> Rows:
@@ -183,6 +187,7 @@ GROUPS = {
         attention,
         whole_models,
         architectures,
+        memory,
         server,
         real,
         tensors,
