@@ -18,6 +18,7 @@ import llama_peer
 import numpy as np
 
 import cera_wgpu as cw
+from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.speed import decode_rate, prompt_rate, random_ids
 from cera_wgpu.runtime import background
 
@@ -153,8 +154,8 @@ def speeds(tests: Tests, path: Path) -> Figures:
         drafted = cw.llm.load(path, context=1024, device=device, draft=small)
         background.wait()
         figures["a wrong draft"] = best(partial(decode_rate, drafted, 256), 2)
-        drafter = drafted.engine.drafter
-        drafter._model, drafter.note = lambda prompts, _: [[5, 6, 7, 8]], lambda *_: None
+        drafter = drafted.engine.drafter = Drafter(lambda prompts, _: [[5, 6, 7, 8]])
+        drafter.note = lambda *_: None  # so that it never pauses
         figures["steps with 4 guesses"] = best(partial(decode_rate, drafted, 64), 2)
     return figures
 

@@ -185,7 +185,7 @@ class _Weight(torch.Tensor):  # type: ignore[misc]
 
     def __new__(cls, layer: QuantizedLinear, dtype: Any) -> Any:
         # PyTorch has no public way to make a tensor without storage.
-        weight = torch.Tensor._make_wrapper_subclass(cls, layer.tensor.shape, dtype=dtype)
+        weight = cls._make_wrapper_subclass(cls, layer.tensor.shape, dtype=dtype)
         weight.layer = layer
         return weight
 
