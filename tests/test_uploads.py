@@ -34,7 +34,7 @@ def target(request, small_batches, monkeypatch):
 
 
 def only_small(device):
-    """Fails an upload that misses the staging buffers. Poison, code books and uniforms still get through."""
+    """Fails an upload that misses the staging buffers. Poison, codebooks and uniforms still get through."""
     write = device.stream.device.queue.write_buffer
 
     def checked(buffer, offset, data):

@@ -25,7 +25,7 @@ from cera_wgpu.runtime.source import for_tint, templates
 
 ONE_IN = 4
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 512)
-# These differ most in what they ask of a kernel: offsets, a code book in workgroup memory, wide scales.
+# These differ most in what they ask of a kernel: offsets, a codebook in workgroup memory, wide scales.
 KINDS = ("f32", "f16", "q4_0", "q2_k", "iq1_s", "mxfp4")
 
 

@@ -1,4 +1,4 @@
-"""The code books of the IQ and FP4 formats, taken from `gguf` and packed as the templates read them.
+"""The codebooks of the IQ and FP4 formats, taken from `gguf` and packed as the templates read them.
 
 Each is an array of (entries, words an entry).
 """

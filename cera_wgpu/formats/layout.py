@@ -1,6 +1,6 @@
 """Rearranges GGML's blocks into the GPU's layout and back, bit for bit.
 
-A shard is the format's code book, if it has one, and then tiles of 8 rows. A tile holds one plane after the
+A shard is the format's codebook, if it has one, and then tiles of 8 rows. A tile holds one plane after the
 other, each ordered (element, row), so that neighbouring threads read neighbouring rows in one wide load.
 """
 
@@ -18,7 +18,7 @@ Bytes = NDArray[np.uint8]
 
 
 def header(format: Format) -> Bytes:
-    """Returns the bytes that each shard starts with: the format's code book, or none."""
+    """Returns the bytes that each shard starts with: the format's codebook, or none."""
     return format.codebook().reshape(-1).view(np.uint8) if format.codebook else np.empty(0, np.uint8)
 
 

@@ -9,7 +9,7 @@ from cera_wgpu.kernels.operands import ROUNDED_INT8, Operand
 from cera_wgpu.runtime.capabilities import DeviceProfile
 
 Rounding = Literal["none", "before", "inline"]
-_SUM_SLOTS = 1536  # leaves room for the largest code book in WebGPU's default 16 KiB
+_SUM_SLOTS = 1536  # leaves room for the largest codebook in WebGPU's default 16 KiB
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def swiglu(x: Operand, gate: Operand, up: Operand, *, precision: str = "exact") 
 
 
 def fusable(plan: Builder, gate: View, up: View) -> bool:
-    """One kernel steps through both weights alike, and holds both code books in shared memory."""
+    """One kernel steps through both weights alike, and holds both codebooks in shared memory."""
     checks.weights(gate=gate, up=up)
     if gate.shape != up.shape:
         raise ShapeError(f"gate and up must have one shape, got {gate.shape} and {up.shape}")

@@ -1,3 +1,3 @@
-// IQ4_NL: d * the code book's value for a nibble.
+// IQ4_NL: d * the codebook's value for a nibble.
 {% include "lib/nibble_lookup.wgsl" %}
 return scaled(lo, hi, vec2(half(d)));

@@ -4,16 +4,16 @@
    NAME_fetch(row, run)         the run's bytes, unread, so that the load can be in flight meanwhile
    NAME_unpack(raw, row, run)   the Run; runs past p.k are zero
    NAME_floats(run, half, i)    weights 4i to 4i + 3 of one half of a Run
-   NAME_stage(thread)           copies the code book to shared memory; every thread calls it first
+   NAME_stage(thread)           copies the codebook to shared memory; every thread calls it first
 
    `little_else` says that unpacking is most of the kernel's work. #}
 {% macro loader(name, format, threads, little_else=false) %}
-{% set book = name ~ "_book" %}
+{% set codebook = name ~ "_codebook" %}
 {% set entries, words = format.codebook().shape if format.codebook else (0, 0) %}
 {% set runs = format.block // 32 %}
 var<storage, read> {{ name }}: array<vec4<u32>>;
 {% if entries %}
-var<workgroup> {{ book }}: array<{{ "u32" if words == 1 else "vec2<u32>" }}, {{ entries }}>;
+var<workgroup> {{ codebook }}: array<{{ "u32" if words == 1 else "vec2<u32>" }}, {{ entries }}>;
 {% endif %}
 
 fn {{ name }}_stage(thread: u32) {
@@ -21,10 +21,10 @@ fn {{ name }}_stage(thread: u32) {
     for (var i = thread; i < {{ entries * words // 4 }}u; i += {{ threads }}u) {
         let words = {{ name }}[i];
     {% for part in ("x", "y", "z", "w") if words == 1 %}
-        {{ book }}[4u * i + {{ loop.index0 }}u] = words.{{ part }};
+        {{ codebook }}[4u * i + {{ loop.index0 }}u] = words.{{ part }};
     {% else %}
-        {{ book }}[2u * i] = words.xy;
-        {{ book }}[2u * i + 1u] = words.zw;
+        {{ codebook }}[2u * i] = words.xy;
+        {{ codebook }}[2u * i + 1u] = words.zw;
     {% endfor %}
     }
     workgroupBarrier();

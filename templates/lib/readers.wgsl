@@ -2,7 +2,7 @@
 
    readers(threads, NAME=dtype, ...)   declares an input for each NAME, in order
    NAME_run(row, run)                  values 32 * run to 32 * run + 31 of a row, with zeros past its end
-   start_readers(thread)               copies code books to shared memory; every thread calls it first #}
+   start_readers(thread)               copies codebooks to shared memory; every thread calls it first #}
 {% import "lib/blocks.wgsl" as blocks %}
 {% import "lib/dense.wgsl" as dense %}
 

@@ -53,7 +53,7 @@ fn k_factors(header: vec4<u32>, run: u32) -> vec2<f32> {
 // Seven sign bits, with the eighth that makes their count even.
 fn even_parity(signs: vec4<u32>) -> vec4<u32> { return signs | ((countOneBits(signs) & vec4(1u)) << vec4(7u)); }
 
-// Negates the bytes whose bit is set. No code book holds a zero, so nothing carries into the next byte.
+// Negates the bytes whose bit is set. No codebook holds a zero, so nothing carries into the next byte.
 fn negated(bytes: vec4<u32>, signs: vec2<u32>) -> vec4<u32> {
     let nibbles = (signs.xxyy >> vec4(0u, 4u, 0u, 4u)) & vec4(15u);
     let ones = (nibbles * 0x00204081u) & vec4(0x01010101u);

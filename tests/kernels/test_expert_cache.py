@@ -29,7 +29,7 @@ def stacks(device, dtype):
     [("gemv", "iq2_xxs", None), ("matrix", "q8_0", None), ("gemv", "q8_0", 12000)],
 )
 def test_results_are_those_of_resident_experts(open_device, variant, dtype, binding):
-    """The code book of IQ2_XXS is a header, and the small binding cuts experts in two."""
+    """The codebook of IQ2_XXS is a header, and the small binding cuts experts in two."""
     device = open_device(**{"max_storage_buffer_binding_size": binding} if binding else {})
     *resident, bias = stacks(device, dtype)
     before = device.memory_used
