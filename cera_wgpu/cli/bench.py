@@ -52,7 +52,7 @@ def chains(args: argparse.Namespace, device: Device) -> list[Chain]:
 def load_model(args: argparse.Namespace, context: int | None = None) -> llm.Model:
     if args.dtype or args.rows:
         raise FormatError("--dtype and --rows are for random weights, and do not go with a model")
-    return generating(llm.load(args.model, args.quantize, context, args.precision, args.open_device()))
+    return generating(llm.load(args.model, args.quantize, context, args.precision, args.open_devices()))
 
 
 def main(args: argparse.Namespace) -> None:

@@ -1,11 +1,14 @@
-"""The flags that say how a model is loaded, which `run` and `serve` share."""
+"""The flags that say how a model is loaded, which `run`, `serve` and `inspect` share."""
 
 import argparse
 import sys
+from typing import Any
 
 from cera_wgpu import llm
 from cera_wgpu.cli.info import dawn_hint
 from cera_wgpu.errors import FormatError
+from cera_wgpu.llm.loading import sizes
+from cera_wgpu.llm.loading.placement import SHORTEST_DEFAULT_CONTEXT
 
 
 def add_loading_arguments(parser: argparse.ArgumentParser, several: bool = False) -> None:
@@ -16,7 +19,8 @@ def add_loading_arguments(parser: argparse.ArgumentParser, several: bool = False
         parser.add_argument("source", help=kinds)
     add = parser.add_argument_group("loading").add_argument
     add("--quantize", metavar="DTYPE", help="for float weights, a draft model's too, such as q8_0")
-    add("--context", type=int, metavar="N", help="tokens in the KV cache (default: up to 8192)")
+    add("--context", type=int, metavar="N", help="tokens in the KV cache (default: as trained, or what fits)")
+    add("--memory", metavar="SIZE", help="the most to take of each GPU, such as 6GiB (default: what is free)")
     add("--precision", choices=("fast", "exact"), default="fast", help="default: fast")
     add(
         "--cache",
@@ -26,15 +30,23 @@ def add_loading_arguments(parser: argparse.ArgumentParser, several: bool = False
     add("--draft", metavar="SOURCE", help="guess tokens ahead with `ngram`, or with this smaller model")
 
 
+def loading_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns the arguments of `load` and `plan` that the flags give, but for the source and the draft."""
+    options = {name: getattr(args, name) for name in ("quantize", "context", "precision", "cache")}
+    memory = None if args.memory is None else sizes.parsed(args.memory)
+    return options | {"memory": memory, "device": args.open_devices()}
+
+
 def load_model(args: argparse.Namespace) -> llm.Model | llm.EmbeddingModel:
-    device = args.open_device()
-    if hint := dawn_hint(device):
+    options, draft = loading_options(args), args.draft
+    if hint := dawn_hint(options["device"][0]):
         print(hint, file=sys.stderr)
-    settings = args.quantize, args.context, args.precision, device
-    draft = args.draft
-    if draft not in (None, "ngram"):
-        draft = generating(llm.load(draft, *settings, cache=args.cache))
-    return llm.load(args.source, *settings, cache=args.cache, draft=draft)
+    if draft not in (None, "ngram"):  # with a short context, which leaves the memory to the larger model
+        own = {"device": options["device"][0], "context": args.context or SHORTEST_DEFAULT_CONTEXT}
+        draft = generating(llm.load(draft, **options | own))
+        if options["memory"]:
+            options["memory"] = max(options["memory"] - draft.plan.device_bytes[0], 1)
+    return llm.load(args.source, **options, draft=draft)
 
 
 def generating(model: llm.Model | llm.EmbeddingModel) -> llm.Model:

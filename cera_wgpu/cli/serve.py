@@ -52,12 +52,9 @@ def main(args: argparse.Namespace) -> None:
         template = decoded(Path(args.chat_template).expanduser().read_bytes(), args.chat_template)
 
     with bound(args.host, args.port) as listener:
-        device = args.open_device()
 
         def load(source: str) -> llm.Model | llm.EmbeddingModel:
-            model = load_model(
-                argparse.Namespace(**vars(args) | {"source": source, "open_device": lambda: device})
-            )
+            model = load_model(argparse.Namespace(**vars(args) | {"source": source}))
             if template is not None and isinstance(model, llm.Model):
                 model.set_chat_template(template)
             return model

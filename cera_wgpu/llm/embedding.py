@@ -21,8 +21,16 @@ class EmbeddingModel(LoadedModel):
     """What `load` returns for an encoder. Its `context` is the most tokens of one text."""
 
     def __init__(self, encoder: Encoder, files: ModelFiles) -> None:
-        super().__init__(encoder.device, encoder.vocabulary, encoder.context, files)
-        self.encoder, self.tokenizer, self.width = encoder, encoder.tokenizer, encoder.width
+        super().__init__([encoder.device], encoder.vocabulary, encoder.plan, files)
+        self._encoder, self.tokenizer, self.width = encoder, encoder.tokenizer, encoder.width
+
+    @property
+    def encoder(self) -> Encoder:
+        self._check_open()
+        return self._encoder
+
+    def _release(self) -> None:
+        self._encoder.close()
 
     def __getattr__(self, name: str) -> NoReturn:
         raise MissingMemberError(f"this is an embedding model, which has `embed` and no `{name}`")

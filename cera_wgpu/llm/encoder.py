@@ -67,6 +67,7 @@ class Encoder:
         _pooled(self._network, described, blank(self.device, F32, (rows, length, length)), True)
 
     def upload(self) -> None:
+        self.plan.announce()
         self._build(self._residence)
 
     def close(self) -> None:

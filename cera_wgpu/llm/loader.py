@@ -55,7 +55,8 @@ def load(
     if isinstance(draft, Model):
         _check_draft(draft, files.checkpoint, files.tokenizer)
         drafter = Drafter(draft.engine.continuations)
-    return Model(asked.assembly(files.checkpoint).engine(drafter), files.tokenizer, files.ends, files)
+    assembly = asked.assembly(files.checkpoint)
+    return Model(assembly.engine(drafter), files.tokenizer, files.ends, files, assembly.plan)
 
 
 def plan(

@@ -17,6 +17,7 @@ from cera_wgpu.llm.base import Ids, LoadedModel
 from cera_wgpu.llm.generation import sequence
 from cera_wgpu.llm.generation.engine import Engine, Load
 from cera_wgpu.llm.loading.files import ModelFiles
+from cera_wgpu.llm.loading.plan import Plan
 from cera_wgpu.llm.options import Checked, Options, Tools, checked_options
 from cera_wgpu.llm.perplexity import perplexity
 from cera_wgpu.llm.prompts import Prompter
@@ -46,10 +47,21 @@ class Model(LoadedModel):
         tokenizer: Tokenizer | None,
         ends: frozenset[int],
         files: ModelFiles | None = None,
+        plan: Plan | None = None,
     ) -> None:
-        super().__init__(engine.device, engine.vocabulary, engine.context, files)
+        devices = [stage.device for stage in engine.runner.stages]
+        super().__init__(devices, engine.vocabulary, plan or Plan(engine.context, (), 0), files)
         self.engine, self.tokenizer, self.ends = engine, tokenizer, ends
-        self.prompter, self._background = Prompter(engine, tokenizer, ends), Background(engine)
+        self._prompter, self._background = Prompter(engine, tokenizer, ends), Background(engine)
+
+    @property
+    def prompter(self) -> Prompter:
+        """What checks and tokenizes prompts. Every use starts here, so a closed model raises."""
+        self._check_open()
+        return self._prompter
+
+    def _release(self) -> None:
+        self.engine.close()
 
     def tokenize(self, text: str) -> list[int]:
         """Returns the text's ids. Special tokens in it are parsed, and none is added."""
@@ -76,7 +88,7 @@ class Model(LoadedModel):
         """Has later chats use this Jinja template in place of the model's own. `save` keeps the model's."""
         tokenizer = replace(self.prompter.needed_tokenizer(), chat_template=template, tool_template="")
         chat_parts(tokenizer, [{"role": "user", "content": "Hi"}])  # so that a fault in it raises now
-        self.tokenizer, self.prompter = tokenizer, Prompter(self.engine, tokenizer, self.ends)
+        self.tokenizer, self._prompter = tokenizer, Prompter(self.engine, tokenizer, self.ends)
 
     def logits(self, ids: Ids) -> NDArray[np.float32]:
         """Returns the next token's logits after each of the ids, as a (len(ids), vocabulary) array."""
@@ -279,6 +291,7 @@ class Model(LoadedModel):
 
     def tune(self, *, seconds: float = 60.0, progress: bool = True) -> Report:
         """Searches for the fastest kernels for this model's shapes on its device, and stores them."""
+        self._check_open()
         return self.engine.tune(seconds=seconds, progress=progress)
 
     def _continuation(self, prompt: object, options: Checked) -> Generation:

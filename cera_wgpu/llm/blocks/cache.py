@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping
 from typing import NamedTuple
+from weakref import WeakSet
 
 from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.table import F32, I32, Format
@@ -14,6 +15,7 @@ from cera_wgpu.tensor import Tensor
 
 FIRST_ROWS = 8
 SMALL_BYTES = 64 << 20  # below which a kind of cache grows fourfold, and not twofold
+_caches: "WeakSet[Cache]" = WeakSet()
 
 
 class Table(NamedTuple):
@@ -39,6 +41,7 @@ class Cache:
         self.window = 0  # the largest
         self.short_context = 0  # of a LongRope
         self.shared: list[range] = []  # of layers, where the last one reads the first one's pages
+        _caches.add(self)
 
     def paged(self, layer: int, heads: Heads, kv_heads: int, window: int | None) -> Tensor:
         """Returns pages for the keys and values of every token, or of those in the window."""
@@ -68,6 +71,12 @@ class Cache:
         """Returns the tables that have memory."""
         return [table for table in self.tables if table.kind == kind and table.layer in self._layers]
 
+    @property
+    def unfilled_bytes(self) -> int:
+        """What it can still grow by."""
+        spare = {kind: self._counts[kind] - rows for kind, rows in self.rows.items()}
+        return sum(rows * table.row_bytes for kind, rows in spare.items() for table in self.of_kind(kind))
+
     def grow(self, kind: str, needed: int, steps: Steps) -> None:
         """Gives each table of a kind at least so many rows, and keeps the content."""
         tables, rows = self.of_kind(kind), self.rows[kind]
@@ -79,6 +88,11 @@ class Cache:
             {old: size for old, size in wanted.items() if size > old.size}, rows == self._counts[kind]
         )
         self.rows[kind] = rows
+
+
+def unfilled(device: Device) -> list[int]:
+    """Returns the bytes that each cache on the device's GPU may yet take."""
+    return [cache.unfilled_bytes for cache in list(_caches) if cache.device.adapter == device.adapter]
 
 
 def _size_for(needed: int, full: int) -> int:

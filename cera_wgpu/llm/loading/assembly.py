@@ -1,6 +1,5 @@
 """From a checkpoint to a plan, and from the plan to an engine on its devices."""
 
-import logging
 from collections.abc import Sequence
 
 from cera_wgpu.errors import FormatError, LimitError
@@ -10,13 +9,10 @@ from cera_wgpu.llm.generation.engine import Engine
 from cera_wgpu.llm.generation.runner import Runner
 from cera_wgpu.llm.generation.stage import Stage
 from cera_wgpu.llm.loading.placement import Budget, Needs, Share
-from cera_wgpu.llm.loading.plan import Plan, budget_of
+from cera_wgpu.llm.loading.plan import Plan, budget_of, give_back
 from cera_wgpu.llm.loading.sizes import spelled
 from cera_wgpu.llm.loading.survey import Recipe, Survey
 from cera_wgpu.runtime.device import Device
-from cera_wgpu.runtime.memory import make_room
-
-logger = logging.getLogger("cera_wgpu")
 
 
 class Assembly:
@@ -98,9 +94,7 @@ class Assembly:
         return Plan(context, tuple(share.device_bytes for share in shares), host, places, note)
 
     def engine(self, drafter: Drafter | None) -> Engine:
-        if self.plan.note:  # weights in host memory are slow, which surprises whoever did not ask for it
-            level = logging.WARNING if self.plan.host_bytes and not self._memory else logging.INFO
-            logger.log(level, "memory is short, so %s", self.plan.note)
+        self.plan.announce()
         context = self.plan.context
         limits = self._survey.limits(context, self._small)
         self._survey.compile_ahead(context, limits)
@@ -108,9 +102,7 @@ class Assembly:
             return Engine(Runner(self._stages(), limits), limits, context, drafter, self._trained)
         except LimitError as error:
             cause = str(error)
-        make_room()  # outside the handler, whose traceback holds what was uploaded
-        for device in self._devices:
-            device.synchronize()
+        give_back(self._devices)  # outside the handler, whose traceback holds what was uploaded
         free = [spelled(size) for device in self._devices if (size := device.memory_free) is not None]
         now = f"and {' and '.join(free)} is free now" if free else "which it did not get"
         raise LimitError(

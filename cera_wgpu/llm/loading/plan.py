@@ -1,13 +1,18 @@
 """The Plan that users see, and the budgets that it keeps to."""
 
+import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf
 
+from cera_wgpu.llm.blocks.cache import unfilled
 from cera_wgpu.llm.loading.placement import Budget
 from cera_wgpu.llm.loading.sizes import spelled
 from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.memory import make_room
 
 MARGIN = 512 << 20  # for the driver's own needs, such as compiled kernels, and for the desktop
+ROOM_TO_GROW = 1 << 30  # the most that is left for the cache of each model that is loaded already
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,10 @@ class Plan:
         lines = [f"{name:{left}}  {size:>{middle}}  {what}".rstrip() for name, size, what in rows]
         return "\n".join(lines + [f"Memory is short, so {self.note}."] * bool(self.note))
 
+    def announce(self) -> None:
+        if self.note:
+            logging.getLogger("cera_wgpu").warning("memory is short, so %s", self.note)
+
 
 def budget_of(device: Device, given: int | None) -> Budget:
     """Returns what a model may take: the `given` bytes, or else what is free, less a margin.
@@ -47,5 +56,14 @@ def budget_of(device: Device, given: int | None) -> Budget:
     known = memory.free if memory.free is not None or device.adapter.kind == "cpu" else memory.total
     if given or known is None:
         return Budget(given or inf, host)
-    known += device.executor.pool.idle
+    promised = sum(min(size, ROOM_TO_GROW) for size in unfilled(device))
+    known += device.executor.pool.idle - min(promised, known // 4)
     return Budget(known - min(MARGIN, known // 4), host)
+
+
+def give_back(devices: Iterable[Device]) -> None:
+    """Frees the memory that no Tensor holds, which takes waiting until the GPU is done with it."""
+    make_room()
+    for device in devices:
+        if not device.stream.fault:
+            device.synchronize()
