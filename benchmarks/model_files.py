@@ -138,7 +138,7 @@ def written(names: Iterable[str], folder: Path) -> dict[str, Path]:
     paths = {name: folder / f"{name}.gguf" for name in names}
     missing = {name: path for name, path in paths.items() if not path.exists()}
     with ProcessPoolExecutor() as pool:
-        list(pool.map(_write, missing, missing.values()))
+        list(pool.map(_write_named, missing, missing.values()))
     os.sync()
     return paths
 
@@ -154,8 +154,12 @@ def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     writer.add_token_types([2, 3, 3] + [6] * 128 + [1] * (size - 131))
 
 
-def _write(name: str, path: Path) -> None:
-    design = DESIGNS[name]
+def _write_named(name: str, path: Path) -> None:
+    write(DESIGNS[name], path)
+
+
+def write(design: Design, path: Path, sparse: bool = False) -> None:
+    """A `sparse` file's tensors are all zeros, and take no room."""
     settings = {
         "block_count": design.layers,
         "embedding_length": design.width,
@@ -189,8 +193,10 @@ def _write(name: str, path: Path) -> None:
         writer.add_key_value(key, value, kind)
     _add_vocabulary(writer, design.vocabulary) if design.tokenizer else writer.add_tokenizer_model("no_vocab")
     for part, entry in quantized(Checkpoint(described, unread), design.dtype).tensors.items():
-        if entry.format is not F32:
-            raw = gguf.GGMLQuantizationType[entry.format.name.upper()]
+        raw = gguf.GGMLQuantizationType[entry.format.name.upper()]
+        if sparse:
+            writer.add_tensor_info(part, entry.shape, np.dtype(np.float32), entry.nbytes, raw)
+        elif entry.format is not F32:
             writer.add_tensor(part, blocks(entry.format, entry.shape), raw_dtype=raw)
         elif len(entry.shape) > 1:  # each layer's own router, so that the layers choose different experts
             writer.add_tensor(part, rng.normal(0, entry.shape[1] ** -0.5, entry.shape).astype(np.float32))
@@ -198,5 +204,8 @@ def _write(name: str, path: Path) -> None:
             writer.add_tensor(part, np.full(entry.shape, -0.1 if part.endswith("ssm_a") else 1, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    writer.write_ti_data_to_file() if sparse else writer.write_tensors_to_file()
     writer.close()
+    if sparse:
+        sizes = (writer.ggml_pad(tensor.nbytes, 32) for tensor in writer.tensors[0].values())
+        os.truncate(path, writer.ggml_pad(path.stat().st_size, 32) + sum(sizes))

@@ -18,7 +18,7 @@ from cera_wgpu.runtime.stream import TRANSFER_BYTES
 def gpu(name, **changes):
     """The profile of a family's GPU with every feature but matrix units."""
     family = family_of(name)._asdict()
-    del family["pattern"]
+    del family["pattern"], family["narrow"]
     features = {"f16": True, "int8_dot": True, "subgroups": True}
     limits = {"threads": 1024, "workgroup_bytes": family["shared_bytes"], "binding_bytes": 2**31 - 16}
     return replace(DeviceProfile(family.pop("name"), **family, **features, **limits), **changes)

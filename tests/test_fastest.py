@@ -36,10 +36,10 @@ def dawn():
 
 def test_fragments_have_f32_sums_and_f16_operands_where_they_can():
     metal = [config("f32", "f32"), config("f16", "f16")]
-    assert capabilities.matrix_units(FEATURES, metal) == MatrixUnits(8, 8, 8, 32, "f32")
+    assert capabilities.matrix_shapes(FEATURES, metal) == [MatrixUnits(8, 8, 8, 32, "f32")]
     both = [config("f32", "f32", 16), config("f16", "f32")]
-    assert capabilities.matrix_units(FEATURES, both) == MatrixUnits(8, 8, 8, 32, "f16")
-    assert capabilities.matrix_units(FEATURES, [config("f16", "f16"), config("i8", "i32")]) is None
+    assert capabilities.matrix_shapes(FEATURES, both)[0] == MatrixUnits(8, 8, 8, 32, "f16")
+    assert not capabilities.matrix_shapes(FEATURES, [config("f16", "f16"), config("i8", "i32")])
 
 
 def test_dawn_is_taken_only_for_its_matrix_units(dawn):

@@ -144,7 +144,7 @@ def choose(wanted: int | str | None, backend: str | None, dawn: bool) -> tuple[A
 def with_matrix_units(wanted: int | str | None, backend: str | None) -> tuple[Adapter, Any]:
     """Returns the adapter that `choose` gives, as Dawn offers it. Raises unless that has matrix units."""
     adapter, handle = choose(wanted, backend, dawn=True)
-    if not capabilities.matrix_units(handle.features, backends.load(True).matrix_configs(handle)):
+    if not capabilities.matrix_shapes(handle.features, backends.load(True).matrix_configs(handle)):
         raise DeviceError(f"it finds no matrix units in {adapter.name}")
     # Dawn leaves out drivers that it refuses, so its best may be a lesser one. Nothing outranks a discrete
     # GPU, which saves loading wgpu to ask.

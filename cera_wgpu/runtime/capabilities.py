@@ -14,6 +14,7 @@ _FEATURES = {
     "shader-f16": "f16",
     "subgroup": "subgroups",
     "subgroups": "subgroups",
+    "subgroup-size-control": "subgroups",
     "chromium-experimental-subgroup-matrix": "matrix",
     "timestamp-query": None,
     "spirv-shader-passthrough": None,
@@ -24,7 +25,7 @@ _FEATURES = {
 
 
 class MatrixUnits(NamedTuple):
-    """The shape of a matrix unit's matmul, the largest size of a subgroup, and the type of the operands."""
+    """The shape of a matrix unit's matmul, the size of its subgroup, and the type of the operands."""
 
     m: int
     n: int
@@ -46,6 +47,7 @@ class DeviceProfile:
     registers: int = UNKNOWN.registers  # of 32 bits, that a thread can use without spilling
     shared_bytes: int = UNKNOWN.shared_bytes  # of a core, for all the workgroups on it
     subgroup_sizes: tuple[int, int] = UNKNOWN.subgroup_sizes  # the smallest and the largest
+    subgroup_size: int | None = None  # that built-in kernels ask for, where they can and there is a choice
     f16: bool = False
     int8_dot: bool = False
     subgroups: bool = False  # and aligned groups of eight threads share one
@@ -122,14 +124,14 @@ def features_to_request(offered: Iterable[str], off: set[str]) -> list[str]:
     return [name for name in offered if name in _FEATURES and _FEATURES[name] not in off]
 
 
-def matrix_units(features: Collection[str], configs: Iterable[Mapping[str, Any]]) -> MatrixUnits | None:
-    """The largest fragment with f32 sums: of f16 operands if there is one, and otherwise of f32."""
+def matrix_shapes(features: Collection[str], configs: Iterable[Mapping[str, Any]]) -> list[MatrixUnits]:
+    """Returns the shapes with f32 sums that the kernels can use: f16 before f32, and the largest first."""
     if not {"shader-f16", "chromium-experimental-subgroup-matrix"} <= set(features):
-        return None
-    shapes = [
+        return []
+    shapes = {
         MatrixUnits(each["m"], each["n"], each["k"], each["max_subgroup_size"], each["component_type"])
         for each in configs
         if (each["component_type"], each["result_component_type"]) in (("f16", "f32"), ("f32", "f32"))
         and {each["m"], each["n"], each["k"]} <= {8, 16}
-    ]
-    return max(shapes, key=lambda units: (units.dtype == "f16", units), default=None)
+    }
+    return sorted(shapes, key=lambda units: (units.dtype == "f16", units), reverse=True)

@@ -15,7 +15,7 @@ from cera_wgpu.runtime import background, routes
 from cera_wgpu.runtime.adapters import BACKENDS
 from cera_wgpu.runtime.compilers.compiler import Compiler
 from cera_wgpu.runtime.routes import CHECKED, CLAMPED, PASSTHROUGH, ROUTES, UNCHECKED, Route
-from cera_wgpu.runtime.source import Shader, Source, render, with_exact_f16
+from cera_wgpu.runtime.source import Shader, Source, render, with_exact_f16, with_subgroup_size
 from cera_wgpu.runtime.stream import Stream
 
 CAPACITY = 1024
@@ -54,7 +54,8 @@ class Pipelines:
         self._evicted: list[Pipeline] = []  # until the executor has let go of them too
         self._lock = threading.Lock()  # guards the cache, and is never held while a compiler runs
         self._compiling: weakref.WeakValueDictionary[Key, threading.Lock] = weakref.WeakValueDictionary()
-        self.flushes_f16 = False
+        self.flushes_f16 = False  # these two are set as the device is probed
+        self.subgroup_size: int | None = None
         # OpenGL has one context, and wgpu aborts if a thread waits long for it.
         self._exclusive = BACKENDS[adapter.info["backend_type"]] == "opengl"
         # A CPU adapter's driver compiles at the first dispatch, and needs the cores itself.
@@ -126,8 +127,13 @@ class Pipelines:
             evicted, self._evicted = self._evicted, []
         return set(evicted)
 
+    def source_of(self, shader: Shader) -> Source:
+        """Returns the shader as this device compiles it."""
+        source = with_subgroup_size(shader.source(), self.subgroup_size)
+        return with_exact_f16(source) if self.flushes_f16 else source
+
     def _compile_or_pass_through(self, shader: Shader, route: Route) -> Pipeline | CompileError:
-        source = with_exact_f16(shader.source()) if self.flushes_f16 else shader.source()
+        source = self.source_of(shader)
         if isinstance(source.code, bytes) and route is UNCHECKED:
             route = CHECKED  # naga reads SPIR-V only with its checks
         try:

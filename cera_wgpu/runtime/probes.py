@@ -1,13 +1,14 @@
 """Finding out what an open device can do. Where adapters are silent or wrong, a shader gives the answer."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from cera_wgpu.errors import CompileError
 from cera_wgpu.runtime import capabilities, source, vulkan
 from cera_wgpu.runtime.adapters import Adapter
 from cera_wgpu.runtime.capabilities import DeviceProfile
-from cera_wgpu.runtime.families import family_of
+from cera_wgpu.runtime.families import Family, family_of
 from cera_wgpu.runtime.pipelines import Pipelines
 from cera_wgpu.runtime.stream import Stream
 
@@ -23,24 +24,40 @@ def probe(
     """Returns `plain` with the GPU's sizes, and with the optional features that work and are not `off`."""
     features, handle = set(stream.device.features), stream.device.adapter
     facts = vulkan.facts(handle.info) if adapter.backend == "vulkan" else {}
-    family = family_of(f"{handle.info['vendor']} {adapter.name}")
-    sizes = facts.get("smallest_subgroup", 0), facts.get("largest_subgroup", 0)
-    pipelines.flushes_f16 = not _passes("lib/probe_subnormals.wgsl", stream, pipelines)
+    profile = _sized(plain, family_of(f"{handle.info['vendor']} {adapter.name}"), facts, features)
+    pipelines.subgroup_size, passes = profile.subgroup_size, partial(_passes, stream, pipelines)
+    pipelines.flushes_f16 = not passes("subnormals")
     int8_dot = (
         "int8-dot" not in off and not pipelines.route.passthrough and _has_int8_dot(adapter, handle, facts)
     )
+    shapes = capabilities.matrix_shapes(features, stream.backend.matrix_configs(handle))
+    shapes = [units._replace(size=profile.subgroup_size or units.size) for units in shapes]
+    return replace(
+        profile,
+        f16="shader-f16" in features,
+        subgroups=bool(features & _SUBGROUPS) and passes("subgroups"),
+        int8_dot=int8_dot and passes("dot"),
+        matrix=next((units for units in shapes if passes("matrix", units=units)), None),
+        threads=min(profile.threads, METAL_THREADS) if adapter.backend == "metal" else profile.threads,
+    )
+
+
+def _sized(plain: DeviceProfile, family: Family, facts: dict[str, int], features: set[str]) -> DeviceProfile:
+    """What the driver tells comes first, and the family's values fill in the rest."""
+    smallest, largest = facts.get("smallest_subgroup", 0), facts.get("largest_subgroup", 0)
+    size, threads = None, plain.threads
+    if "subgroup-size-control" in features and smallest < largest:
+        size = max(smallest, 8) if family.narrow else largest
+        threads = min(threads, size * facts["most_subgroups"])
     return replace(
         plain,
         family=family.name,
         cores=sum(count for name, count in facts.items() if name.endswith("_cores")) or family.cores,
         registers=family.registers,
         shared_bytes=family.shared_bytes,
-        subgroup_sizes=sizes if all(sizes) else family.subgroup_sizes,
-        f16="shader-f16" in features,
-        subgroups=bool(features & _SUBGROUPS) and _passes("lib/probe_subgroups.wgsl", stream, pipelines),
-        int8_dot=int8_dot and _passes("lib/probe_dot.wgsl", stream, pipelines),
-        matrix=capabilities.matrix_units(features, stream.backend.matrix_configs(handle)),
-        threads=min(plain.threads, METAL_THREADS) if adapter.backend == "metal" else plain.threads,
+        subgroup_sizes=(smallest, largest) if largest else family.subgroup_sizes,
+        subgroup_size=size,
+        threads=threads,
     )
 
 
@@ -53,18 +70,23 @@ def _has_int8_dot(adapter: Adapter, handle: Any, facts: dict[str, int]) -> bool:
     return False  # the shading languages of Metal and OpenGL have no such operation
 
 
-def _passes(template: str, stream: Stream, pipelines: Pipelines) -> bool:
-    """Whether a probe compiles, and each of its 64 threads writes a 1."""
-    answers = memoryview(bytearray(256))
+def _passes(stream: Stream, pipelines: Pipelines, name: str, **context: object) -> bool:
+    """Whether a probe compiles, and each of its first 64 threads writes a 1."""
+    shader = source.with_subgroup_size(
+        source.render(f"lib/probe_{name}.wgsl", context), pipelines.subgroup_size
+    )
     with stream.lock, stream.checked():
         try:
-            handle, layout, pipeline = pipelines.compiler.compile(
-                source.render(template, {}), pipelines.route
-            )
+            compiled = pipelines.compiler.compile(shader, pipelines.route)
         except CompileError:
             return False
-        out = stream.buffer(len(answers))
-        group = stream.bind_group(layout, [out])
-        stream.pending.append((pipeline, stream.backend.argument(group), 1, 1, 1, (handle, group)))
-        stream.read(out, answers)
+        return _writes_ones(stream, *compiled)
+
+
+def _writes_ones(stream: Stream, handle: Any, layout: Any, pipeline: Any) -> bool:
+    answers = memoryview(bytearray(256))
+    out = stream.buffer(len(answers))
+    group = stream.bind_group(layout, [out])
+    stream.pending.append((pipeline, stream.backend.argument(group), 1, 1, 1, (handle, group)))
+    stream.read(out, answers)
     return set(answers.cast("I")) == {1}

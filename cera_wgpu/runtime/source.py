@@ -101,6 +101,17 @@ def with_exact_f16(source: Source) -> Source:
     return replace(source, code=_F16_CONVERSION.sub(r"cera_\g<0>", source.code) + functions)
 
 
+def with_subgroup_size(source: Source, size: int | None) -> Source:
+    """The same built-in shader, asking for subgroups of this size if its threads make up whole ones."""
+    if not size or source.own or isinstance(source.code, bytes):
+        return source
+
+    def sized(match: re.Match[str]) -> str:
+        return match[0] if int(match[1]) % size else f"{match[0]} @subgroup_size({size})"
+
+    return replace(source, code=re.sub(r"@workgroup_size\((\d+)\)", sized, source.code))
+
+
 def for_tint(wgsl: str, own: bool = False) -> str:
     """The same shader with the directives that Tint demands and naga rejects."""
     return templates().get_template("lib/directives.wgsl").render(code=_COMMENT.sub("", wgsl), own=own) + wgsl

@@ -22,6 +22,7 @@ _FACTS = {
     "int8_dot": (1000280001, 4),  # ShaderIntegerDotProductProperties: packed signed bytes are accelerated
     "smallest_subgroup": (1000225000, 0),  # SubgroupSizeControlProperties
     "largest_subgroup": (1000225000, 1),
+    "most_subgroups": (1000225000, 2),  # in a workgroup, when their size is set
     "nvidia_cores": (1000154001, 0),  # ShaderSMBuiltinsPropertiesNV
     "amd_cores": (1000227000, 1),  # ShaderCoreProperties2AMD
     "arm_cores": (1000497001, 2),  # ShaderCoreBuiltinsPropertiesARM

@@ -7,6 +7,9 @@ enable chromium_disable_uniformity_analysis;
 enable subgroups;
 diagnostic(off, subgroup_uniformity);
 {% endif %}
+{% if "@subgroup_size" in code and "enable subgroup_size_control" not in code %}
+enable subgroup_size_control;
+{% endif %}
 {% if "subgroup_matrix_" in code and "enable chromium" not in code %}
 {% if "enable f16" not in code %}
 enable f16;

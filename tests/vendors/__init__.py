@@ -1,0 +1,1 @@
+"""Compiles kernels with other vendors' compilers. scripts/test-vendors runs it on each stand-in GPU."""
