@@ -17,11 +17,10 @@ from cera_wgpu.runtime.stream import TRANSFER_BYTES
 
 def gpu(name, **changes):
     """The profile of a family's GPU with every feature but matrix units."""
-    family = family_of(name)._asdict()
-    del family["pattern"], family["narrow"]
+    family = family_of(name)
     features = {"f16": True, "int8_dot": True, "subgroups": True}
-    limits = {"threads": 1024, "workgroup_bytes": family["shared_bytes"], "binding_bytes": 2**31 - 16}
-    return replace(DeviceProfile(family.pop("name"), **family, **features, **limits), **changes)
+    limits = {"threads": 1024, "workgroup_bytes": family.shared_bytes, "binding_bytes": 2**31 - 16}
+    return DeviceProfile(**vars(family) | features | limits | changes)
 
 
 H100 = gpu("NVIDIA", cores=132, storage_buffers=16, matrix=MatrixUnits(16, 16, 16, 32))
@@ -30,7 +29,7 @@ GPUS = {
     "H100": H100,
     "H100 on wgpu": replace(H100, matrix=None),
     "Radeon": gpu("AMD", matrix=MatrixUnits(16, 16, 16, 64)),
-    "Arc": gpu("Intel", matrix=MatrixUnits(8, 8, 16, 16)),
+    "Arc": gpu("Intel", matrix=MatrixUnits(8, 8, 16, 8), subgroup_size=8),
     "Mac": gpu("Apple", threads=256, int8_dot=False, matrix=MatrixUnits(8, 8, 8, 32, "f32")),
 }
 

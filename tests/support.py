@@ -22,7 +22,7 @@ LAYER = Path(__file__).parents[1] / "examples/data/smollm2_layer.gguf"
 DTYPES = [name for name in FORMATS if name != "i32"]
 QUANTIZED = [name for name in DTYPES if FORMATS[name].quantized]
 PRECISIONS = ("exact", "fast")
-LARGE_GPU = {"cpu": False, "cores": 132, "registers": 255, "shared_bytes": 48 << 10}  # fields of a profile
+LARGE_GPU = {"cpu": False, "cores": 132, "registers": None, "shared_bytes": 48 << 10}  # fields of a profile
 
 
 def normal(*shape, seed=0):

@@ -60,7 +60,7 @@ def describe(device: Device) -> str:
         "Route": f"{device.route}: {_ROUTES[device.route]}\nchosen because {reason}; "
         f"usable here: {', '.join(device.usable_routes)}",
         "Profile": f"{able.family} family, {able.cores} cores with {able.shared_bytes} shared bytes each\n"
-        f"{able.registers} registers a thread, subgroups of {sizes}",
+        f"subgroups of {sizes}" + f", a budget of {able.registers} registers a thread" * bool(able.registers),
         "Features": ", ".join(features) or "none of the optional ones",
         "Limits": f"{able.threads} threads and {able.workgroup_bytes} bytes a workgroup, "
         f"{able.grid} workgroups an axis\n"

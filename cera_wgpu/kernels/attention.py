@@ -42,6 +42,7 @@ class Decode(Attention):
     width: int
     unroll: int
     preparation: Preparation | None = None
+    ahead: bool = True
 
     template = "attention/decode.wgsl"
 
@@ -77,6 +78,13 @@ class Decode(Attention):
             queries = self.preparation.workgroup_bytes(heads, self.rows) + 16 * self.rows
         return queries + self.rows * (16 * self.keys + 32 * self.width + 16 * ceil_div(self.groups, 2))
 
+    @property
+    def registers(self) -> int:
+        heads = self.form.heads
+        keys, values = self.unroll * heads.blocks, self.keys // self.groups  # octets
+        loaded = heads.registers * (keys + values if self.ahead else max(keys, values))
+        return 32 + loaded + self.rows * (14 + self.unroll) + 2 * values
+
     def fits(self, device: DeviceProfile) -> bool:
         return self.width >= max(self.lanes, 4 * self.rows) and super().fits(device)
 
@@ -86,6 +94,7 @@ class TiledAttention(Attention):
     rows: int  # a power of two, from 4
     keys: int  # a multiple of 32
     unroll: int
+    ahead: bool = True
 
     template = "attention/tiled.wgsl"
 
@@ -117,6 +126,12 @@ class TiledAttention(Attention):
         heads = self.form.heads
         staged = self.keys * (heads.octets + 1) * (32 if heads.dtype == "f32" else 16)
         return staged + 4 * self.rows * (8 * heads.octets + self.keys + 8) + 4 * self.threads
+
+    @property
+    def registers(self) -> int:
+        heads = self.form.heads
+        loaded = ceil_div(self.keys * heads.octets, self.threads) * (2 * heads.registers + 2) * self.ahead
+        return 56 + loaded + 9 * self.rows_summed + self.rows_scored * self.keys // 32 + 8 * self.unroll
 
 
 @dataclass(frozen=True)
@@ -159,6 +174,16 @@ class MatrixAttention(Attention):
     def workgroup_bytes(self) -> int:
         row = self.padded * (2 if self.units.dtype == "f16" else 4) + 16
         return 2 * self.keys * row + self.rows * (4 * self.keys + 16) + 16
+
+    @property
+    def registers(self) -> int:
+        sums = self.down * self.units.m * (self.padded + self.keys) // self.units.size
+        loaded = ceil_div(self.keys * self.padded // 8, self.threads) * (2 * self.form.heads.registers + 3)
+        return 24 + sums + loaded + self.keys // self.lanes
+
+    @property
+    def fragments(self) -> int:
+        return self.down * self.padded // self.units.k + 2
 
     def fits(self, device: DeviceProfile) -> bool:
         return (

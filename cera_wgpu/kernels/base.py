@@ -37,6 +37,16 @@ class BuiltIn:
     def workgroup_bytes(self) -> int:
         return 0
 
+    @property
+    def registers(self) -> int:
+        """An estimate of the 32-bit values that a thread holds at once, for kernels that can hold many."""
+        return 0
+
+    @property
+    def fragments(self) -> int:
+        """The operands of matrix units that it holds at once. Their registers depend on the GPU."""
+        return 0
+
     def fits(self, device: DeviceProfile) -> bool:
         if any(self._is_same_choice(failed) for failed in device.failed):
             return False

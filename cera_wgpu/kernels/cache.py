@@ -34,6 +34,11 @@ class Heads:
         return 4 * self.blocks if self.dtype == "q8_0" else ceil_div(self.size, 8)
 
     @property
+    def registers(self) -> int:
+        """What an octet takes as it is stored."""
+        return {"f32": 8, "f16": 4, "q8_0": 3}[self.dtype]
+
+    @property
     def row_elements(self) -> int:
         if self.dtype == "q8_0":
             return self.octets + ceil_div(self.blocks, 4)

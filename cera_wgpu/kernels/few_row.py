@@ -95,6 +95,15 @@ class FewRow(Matmul):
     def workgroup_bytes(self) -> int:
         return super().workgroup_bytes + 4 * (self.sum_slots + self.rows * self.slices * self.form.norm)
 
+    @property
+    def registers(self) -> int:
+        """Sums, weights in flight, unpacked weights, and x."""
+        waiting = self.unroll * (1 + 2 * self.ahead) - 1  # fetches, beside the one that is unpacked
+        unpacked = 12 if self.form.quantized else 6
+        column = sum(self.rows + unpacked + waiting * weight.registers for weight in self.form.weights)
+        row = 4 * self.unroll if self.rounding == "inline" else 2 * self.unroll - 1
+        return 36 + self.columns * column + self.rows * row
+
     def fits(self, device: DeviceProfile) -> bool:
         if self.rounding == "inline" and not (device.subgroups and self.lanes == 8):
             return False

@@ -34,6 +34,13 @@ class Operand:
         return self.kind not in ("blocks", "columns", "patches")
 
     @property
+    def registers(self) -> int:
+        """What one fetch takes: 32 quantized or int8 values, or else a vector."""
+        if self.kind == "blocks":
+            return sum(max(plane.unit // 4, 1) for plane in self.format.planes)
+        return 10 if self.kind == "int8" else 4
+
+    @property
     def workgroup_bytes(self) -> int:
         return len(header(self.format))
 

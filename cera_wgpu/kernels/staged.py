@@ -37,6 +37,10 @@ class Stage:
         return self.chunk == 8 and not self.operand.prepared
 
     @property
+    def registers(self) -> int:
+        return self.operand.registers * (1 + self._two_fetches)
+
+    @property
     def fetch(self) -> str:
         return self.name + ("_fetch_octet" if self._two_fetches else "_fetch")
 
@@ -72,6 +76,10 @@ class Staged(Matmul):
     @property
     def turns(self) -> list[tuple[Stage, int]]:
         return [(stage, i) for stage in self.stages for i in range(stage.turns)]
+
+    def staging_registers(self, tiles: int = 1) -> int:
+        """What a thread holds of the tiles that it loads ahead, with their addresses."""
+        return sum(stage.turns * (tiles * stage.registers + 4) for stage in self.stages)
 
     def fits(self, device: DeviceProfile) -> bool:
         return all(self.tile_k % stage.chunk == 0 for stage in self.stages) and super().fits(device)
@@ -156,6 +164,13 @@ class Tiled(Staged):
         if self.int8:
             total += sum(4 * len(self.factors(stage)) * stage.size for stage in self.stages)
         return super().workgroup_bytes + self.buffers * total
+
+    @property
+    def registers(self) -> int:
+        columns = self.thread_n * len(self.form.weights)
+        run = 11 + self.form.weights[0].format.two_scales  # 32 bytes, and their scales
+        operands = run * (columns + 1) if self.int8 else columns + self.thread_m
+        return 20 + self.thread_m * columns + operands + self.staging_registers()
 
     def fits(self, device: DeviceProfile) -> bool:
         return self.thread_m <= self.tile_m and self.thread_n <= self.tile_n and super().fits(device)
@@ -244,6 +259,16 @@ class Matrix(Staged):
     @property
     def workgroup_bytes(self) -> int:
         return super().workgroup_bytes + 16 * self.vectors
+
+    @property
+    def registers(self) -> int:
+        sums = self.down * len(self.columns) * self.units.m * self.units.n // self.units.size
+        unpacked = 10 * (self.stages[-1].chunk == 32) + 24 * (self.prefetch - 1)
+        return 32 + sums + unpacked + self.staging_registers(2 * self.prefetch - 1)
+
+    @property
+    def fragments(self) -> int:
+        return (len(self.columns) + self.down) * min(len(self.steps_along_k), 2)
 
     @property
     def bindings(self) -> int:

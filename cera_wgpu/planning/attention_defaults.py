@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from cera_wgpu.kernels.attention import AttentionForm, Decode, MatrixAttention, TiledAttention
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import Preparation
 from cera_wgpu.planning.problem import Choice
+from cera_wgpu.planning.registers import fitted
 from cera_wgpu.runtime.capabilities import DeviceProfile
 
 AttentionKernel = Decode | TiledAttention | MatrixAttention
@@ -52,9 +54,9 @@ class AttentionProblem:
 
 def choices(problem: AttentionProblem, device: DeviceProfile) -> Iterator[AttentionChoice]:
     """The kernels that the device can run, the preferred one first."""
-    for kernel in (*_chunked(problem, device), *_single(problem, device)):
-        if problem.suits(kernel, device):
-            yield Choice(kernel, _splits(problem, kernel, device))
+    preferred = *_chunked(problem, device), *_single(problem, device)
+    for kernel in fitted(preferred, partial(problem.suits, device=device), device):
+        yield Choice(kernel, _splits(problem, kernel, device))
 
 
 def _chunked(problem: AttentionProblem, device: DeviceProfile) -> Iterator[AttentionKernel]:
@@ -72,7 +74,10 @@ def _chunked(problem: AttentionProblem, device: DeviceProfile) -> Iterator[Atten
                 )
     if not device.cpu:
         for tile_rows, keys in (32, 64), (32, 32), (16, 32), (8, 32):
-            yield TiledAttention(form, False, rows=tile_rows, keys=keys, unroll=4)
+            tiled = TiledAttention(form, False, rows=tile_rows, keys=keys, unroll=4)
+            # The widest is for a core that has room for a second workgroup, or for where it was timed.
+            if keys == 32 or 2 * tiled.workgroup_bytes <= device.shared_bytes or not device.registers:
+                yield tiled
 
 
 def _single(problem: AttentionProblem, device: DeviceProfile) -> Iterator[AttentionKernel]:

@@ -11,6 +11,7 @@ from cera_wgpu.kernels.matmul import Direct, Matmul, Tiny
 from cera_wgpu.kernels.operands import Form
 from cera_wgpu.kernels.staged import Matrix, Tiled
 from cera_wgpu.planning.problem import Choice, Problem
+from cera_wgpu.planning.registers import fitted
 from cera_wgpu.runtime.capabilities import DeviceProfile
 
 FEW_ROWS = 16
@@ -27,9 +28,8 @@ def choose(problem: Problem, device: DeviceProfile) -> Choice[Matmul] | None:
 
 
 def choices(problem: Problem, device: DeviceProfile) -> Iterator[Choice[Matmul]]:
-    for kernel in _preferred(problem, device):
-        if problem.suits(kernel, device):
-            yield Choice(kernel, _splits(problem, kernel, device))
+    for kernel in fitted(_preferred(problem, device), partial(problem.suits, device=device), device):
+        yield Choice(kernel, _splits(problem, kernel, device))
 
 
 def rows_an_expert(pairs: int, experts: int) -> int:
@@ -48,7 +48,7 @@ def _preferred(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     form, m, n, k = problem.form, problem.m, problem.n, problem.k
     if form.quantized and not device.cpu and _is_brief(problem, device):
         yield _few_quantized_rows(problem, device, 4, "inline")
-    if form.quantized and m > FEW_ROWS // 2 and _has_large_fragments(device):
+    if form.quantized and m > FEW_ROWS // 2 and _has_fast_units(device):
         yield from _matrix(problem, device)
     if form.weights[0].kind == "patches":
         if m < 8 or k < 16:
@@ -74,7 +74,7 @@ def _is_brief(problem: Problem, device: DeviceProfile) -> bool:
     if problem.m == 5 and problem.batch * problem.n > 8 * device.cores and not problem.form.experts:
         return False  # a second pass for the fifth row would find no idle cores
     work = problem.batch * problem.m * problem.n * problem.k * len(problem.form.weights)
-    unrivalled = FEW_ROWS // 2 if _has_large_fragments(device) else FEW_ROWS
+    unrivalled = FEW_ROWS // 2 if _has_fast_units(device) else FEW_ROWS
     return 2 < problem.m <= 4 * FEW_ROWS and work <= BRIEF * device.full_grid * (
         2 if problem.m <= unrivalled else 1
     )
@@ -158,7 +158,7 @@ def _matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
             prefetch=prefetch if form.quantized else 1,
         )
 
-    if _has_large_fragments(device):
+    if _has_fast_units(device):
         if m <= 16:
             for n, k in _short_tile(problem, device), (32, 128):
                 yield matrix((16, n, k), (1, n // 32, 128 // n), 2)
@@ -202,9 +202,9 @@ def _needs_no_split(problem: Problem) -> bool:
     return problem.form.quantized and problem.m <= 16 and problem.k <= 5120
 
 
-def _has_large_fragments(device: DeviceProfile) -> bool:
+def _has_fast_units(device: DeviceProfile) -> bool:
     units = device.matrix
-    return bool(units and units.dtype == "f16" and units.m == 16 and not device.cpu)
+    return bool(units and units.dtype == "f16" and not device.cpu)
 
 
 def _tiled(form: Form, m: int, n: int, k: int, thread_m: int, thread_n: int, int8: bool) -> Tiled:
@@ -240,7 +240,7 @@ def _tiles(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
 
 def _matrix_splits(problem: Problem, kernel: Matrix, device: DeviceProfile) -> int:
     """As many as run in one wave, if that repays the launch that adds them up."""
-    if _has_large_fragments(device) and _needs_no_split(problem):
+    if _has_fast_units(device) and _needs_no_split(problem):
         return 1
     resident = min(device.shared_bytes // kernel.workgroup_bytes, 4)
     if kernel.tile_m >= 64 and problem.form.epilogue.gated:

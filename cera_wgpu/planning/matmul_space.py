@@ -38,8 +38,8 @@ SETTINGS: Settings = {
     Matrix: {
         **_TILES,
         "tile_k": _powers(32, 256),
-        "groups_m": _powers(1, 8),
-        "groups_n": _powers(1, 8),
+        "groups_m": _powers(1, 16),
+        "groups_n": _powers(1, 16),
         "groups_k": _powers(1, 8),
         "prefetch": _powers(1, 4),
     },

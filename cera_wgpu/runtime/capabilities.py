@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from cera_wgpu.errors import DeviceError
-from cera_wgpu.runtime.families import UNKNOWN
+from cera_wgpu.runtime.families import Sizes
 
 OPTIONAL = ("f16", "subgroups", "int8-dot", "matrix")
 
@@ -35,18 +35,13 @@ class MatrixUnits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DeviceProfile:
+class DeviceProfile(Sizes):
     """Everything that planning knows of a device, so a plan can be made for a GPU that is not present.
 
     The defaults are those of an unknown GPU with WebGPU's default limits and no optional feature.
     """
 
-    family: str = UNKNOWN.name
     cpu: bool = False
-    cores: int = UNKNOWN.cores
-    registers: int = UNKNOWN.registers  # of 32 bits, that a thread can use without spilling
-    shared_bytes: int = UNKNOWN.shared_bytes  # of a core, for all the workgroups on it
-    subgroup_sizes: tuple[int, int] = UNKNOWN.subgroup_sizes  # the smallest and the largest
     subgroup_size: int | None = None  # that built-in kernels ask for, where they can and there is a choice
     f16: bool = False
     int8_dot: bool = False

@@ -8,7 +8,7 @@ from cera_wgpu.errors import CompileError
 from cera_wgpu.runtime import capabilities, source, vulkan
 from cera_wgpu.runtime.adapters import Adapter
 from cera_wgpu.runtime.capabilities import DeviceProfile
-from cera_wgpu.runtime.families import Family, family_of
+from cera_wgpu.runtime.families import family_of
 from cera_wgpu.runtime.pipelines import Pipelines
 from cera_wgpu.runtime.stream import Stream
 
@@ -24,7 +24,7 @@ def probe(
     """Returns `plain` with the GPU's sizes, and with the optional features that work and are not `off`."""
     features, handle = set(stream.device.features), stream.device.adapter
     facts = vulkan.facts(handle.info) if adapter.backend == "vulkan" else {}
-    profile = _sized(plain, family_of(f"{handle.info['vendor']} {adapter.name}"), facts, features)
+    profile = _sized(plain, f"{handle.info['vendor']} {adapter.name}", facts, features)
     pipelines.subgroup_size, passes = profile.subgroup_size, partial(_passes, stream, pipelines)
     pipelines.flushes_f16 = not passes("subnormals")
     int8_dot = (
@@ -42,21 +42,18 @@ def probe(
     )
 
 
-def _sized(plain: DeviceProfile, family: Family, facts: dict[str, int], features: set[str]) -> DeviceProfile:
+def _sized(plain: DeviceProfile, name: str, facts: dict[str, int], features: set[str]) -> DeviceProfile:
     """What the driver tells comes first, and the family's values fill in the rest."""
     smallest, largest = facts.get("smallest_subgroup", 0), facts.get("largest_subgroup", 0)
-    size, threads = None, plain.threads
-    if "subgroup-size-control" in features and smallest < largest:
+    family, size, threads = family_of(name, smallest), None, plain.threads
+    if smallest < largest:
         size = max(smallest, 8) if family.narrow else largest
         threads = min(threads, size * facts["most_subgroups"])
     return replace(
-        plain,
-        family=family.name,
-        cores=sum(count for name, count in facts.items() if name.endswith("_cores")) or family.cores,
-        registers=family.registers,
-        shared_bytes=family.shared_bytes,
+        replace(plain, **vars(family)),
+        cores=sum(count for fact, count in facts.items() if fact.endswith("_cores")) or family.cores,
         subgroup_sizes=(smallest, largest) if largest else family.subgroup_sizes,
-        subgroup_size=size,
+        subgroup_size=size if "subgroup-size-control" in features else None,
         threads=threads,
     )
 

@@ -7,24 +7,25 @@
    With `preparation`, it also does the work of append.wgsl. The token then meets its own key in shared memory,
    so that no workgroup reads what another writes.
 
-   Parameters: form, split, rows, width (the threads), unroll, preparation. #}
+   Parameters: form, split, rows, width (the threads), unroll, preparation, ahead (load a tile early, which takes
+   twice the registers). #}
 {% extends "lib/kernel.wgsl" %}
 {% set heads, layout, access = form.heads, form.layout, "read_write" if preparation else "read" %}
 {% set keys, lanes, groups = kernel.keys, kernel.lanes, kernel.groups %}
 {% set turns, each = heads.pitch // 32, keys // groups %}
 
-{% macro load_keys(declare) %}
+{% macro load_keys(declare, first) %}
 {% for u in range(unroll) %}
-    let key_start{{ u }} = key_row(slot_of(token.table, min(ahead + thread / 4u + {{ u * width // 4 }}u, last)), kv_head);
+    let key_start{{ u }} = key_row(slot_of(token.table, min({{ first }} + thread / 4u + {{ u * width // 4 }}u, last)), kv_head);
     {% for j in range(turns) %}
     {{ declare }}key{{ u }}_{{ j }} = fetch(key_start{{ u }}, min(thread % 4u + {{ 4 * j }}u, OCTETS - 1u));
     {% endfor %}
 {% endfor %}
 {% endmacro %}
 
-{% macro load_values(declare) %}
+{% macro load_values(declare, first) %}
 {% for i in range(each) %}
-    {{ declare }}value{{ i }} = fetch(key_row(slot_of(token.table, min(ahead + own + {{ i * groups }}u, last)), kv_head) + ROW, octet);
+    {{ declare }}value{{ i }} = fetch(key_row(slot_of(token.table, min({{ first }} + own + {{ i * groups }}u, last)), kv_head) + ROW, octet);
 {% endfor %}
 {% endmacro %}
 
@@ -98,9 +99,11 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
     span = vec2(min(span.x, row{{ r }}_rule.first), max(span.y, row{{ r }}_rule.end));
 {% endfor %}
     let last = max(span.y, span.x + 1u) - 1u;
-    var ahead = span.x + part * {{ keys }}u;
-{{ load_keys("var ") }}
-{{ load_values("var ") }}
+    var next = span.x + part * {{ keys }}u;
+{% if ahead %}
+{{ load_keys("var ", "next") }}
+{{ load_values("var ", "next") }}
+{% endif %}
 {% if preparation %}
     ready_token(thread, token, kv_head, row0);
     if part == 0u && row0 == 0u { store_token(thread, key_row(slot_of(token.table, token.position), kv_head)); }
@@ -121,10 +124,13 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
     var stats{{ r }} = vec2(MASKED, 0.0);
     var sums{{ r }} = Octet();
 {% endfor %}
-    while ahead < span.y {
-        let key0 = ahead;
-        ahead += p.splits * {{ keys }}u;
+    while next < span.y {
+        let key0 = next;
+        next += p.splits * {{ keys }}u;
         workgroupBarrier();
+{% if not ahead %}
+{{ load_keys("let ", "key0") | indent(4, true) }}
+{% endif %}
 {% for r in range(rows) %}
     {% for u in range(unroll) %}
         var quarter{{ r }}_{{ u }} = 0.0;
@@ -143,10 +149,15 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
         quarters[{{ 4 * r * keys + u * width }}u + thread] = quarter{{ r }}_{{ u }};
     {% endfor %}
 {% endfor %}
-        if ahead < span.y {
-{{ load_keys("") | indent(8, true) }}
+{% if ahead %}
+        if next < span.y {
+{{ load_keys("", "next") | indent(8, true) }}
         }
+{% endif %}
         workgroupBarrier();
+{% if not ahead %}
+{{ load_values("let ", "key0") | indent(4, true) }}
+{% endif %}
 {% for r in range(rows) %}
         {
             var largest = stats{{ r }}.x;
@@ -164,9 +175,11 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
     {% endfor %}
         }
 {% endfor %}
-        if ahead < span.y {
-{{ load_values("") | indent(8, true) }}
+{% if ahead %}
+        if next < span.y {
+{{ load_values("", "next") | indent(8, true) }}
         }
+{% endif %}
     }
 
 {% for r in range(rows) %}

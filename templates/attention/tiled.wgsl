@@ -1,10 +1,25 @@
 {# Attention of many tokens in f32, with an online softmax. The keys and then the values of a tile pass through
-   shared memory, loaded a tile ahead. A thread first scores some keys for some rows, then exponentiates part of
-   a row, and then adds up one octet of the values for some rows. Parameters: rows, keys, unroll. #}
+   shared memory. A thread first scores some keys for some rows, then exponentiates part of a row, and then adds
+   up one octet of the values for some rows. Parameters: rows, keys, unroll, ahead (load a tile early). #}
 {% extends "attention/chunked.wgsl" %}
 {% set loads = range(0, keys * form.heads.octets, kernel.threads) %}
 {% set scored, summed, sharers = kernel.rows_scored, kernel.rows_summed, kernel.threads // kernel.rows %}
 {% set columns, pitch = range(0, keys, 32), keys + 4 %}
+
+{% macro stage_tile(name, offset) %}
+{% if ahead %}
+    {% for i in loads %}
+        stage(thread + {{ i }}u, next_{{ name }}{{ i }});
+    {% endfor %}
+        if key0 + stride < span.y {
+    {% for i in loads %}
+            next_{{ name }}{{ i }} = load(tile, key0 + stride, last, {{ offset }}, thread + {{ i }}u);
+    {% endfor %}
+        }
+{% else %}
+        for (var i = thread; i < {{ keys }}u * OCTETS; i += {{ kernel.threads }}u) { stage(i, load(tile, key0, last, {{ offset }}, i)); }
+{% endif %}
+{% endmacro %}
 
 {% block helpers %}
 var<workgroup> query_tile: array<vec4<f32>, {{ rows * 2 * form.heads.octets }}>;
@@ -25,7 +40,7 @@ fn stage(i: u32, octet: Stored) {
 {% endblock %}
 
 {% block walk %}
-{% for i in loads %}
+{% for i in loads if ahead %}
     var next_key{{ i }} = load(tile, key0, last, 0u, thread + {{ i }}u);
     var next_value{{ i }} = load(tile, key0, last, ROW, thread + {{ i }}u);
 {% endfor %}
@@ -45,14 +60,7 @@ fn stage(i: u32, octet: Stored) {
 
     for (; key0 < span.y; key0 += stride) {
         workgroupBarrier();
-{% for i in loads %}
-        stage(thread + {{ i }}u, next_key{{ i }});
-{% endfor %}
-        if key0 + stride < span.y {
-{% for i in loads %}
-            next_key{{ i }} = load(tile, key0 + stride, last, 0u, thread + {{ i }}u);
-{% endfor %}
-        }
+{{ stage_tile("key", "0u") }}
         workgroupBarrier();
 {% for r in range(scored) %}
     {% for c in columns %}
@@ -80,14 +88,7 @@ fn stage(i: u32, octet: Stored) {
     {% endfor %}
 {% endfor %}
         workgroupBarrier();
-{% for i in loads %}
-        stage(thread + {{ i }}u, next_value{{ i }});
-{% endfor %}
-        if key0 + stride < span.y {
-{% for i in loads %}
-            next_value{{ i }} = load(tile, key0 + stride, last, ROW, thread + {{ i }}u);
-{% endfor %}
-        }
+{{ stage_tile("value", "ROW") }}
         let start = softening * {{ pitch }}u + thread % {{ sharers }}u;
         var largest = stats.x;
         for (var i = 0u; i < {{ keys }}u; i += {{ sharers }}u) { largest = max(largest, scores[start + i]); }

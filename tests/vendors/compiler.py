@@ -20,6 +20,7 @@ NAMES = {
     "subgroup": "Subgroup size",
 }
 LABEL = re.compile(r"^\s*(?:block )?(BB\d+|LABEL\d+|L\d+|l\d+)\b.*[:{]")
+PACKED, FMA = re.compile(r"wmma|dpas|hmma|dot4|dp4a|idp4"), re.compile(r"fma|\bmad\b")
 
 
 def open_device(route):
@@ -29,7 +30,7 @@ def open_device(route):
 
 
 def statistics(device, kernel):
-    """Returns the figures of NAMES and `loop`, or else `error`. They are kept on disk by the shader's text."""
+    """Returns the figures of NAMES and `loop`, or else `error`. They are cached by the shader's text."""
     source, output = device.pipelines.source_of(kernel), os.environ["STATISTICS"]
     key = repr((source.code, device.adapter, device.stream.backend.package.__version__))
     path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
@@ -39,22 +40,21 @@ def statistics(device, kernel):
             device.pipelines.compiler.compile(source, device.pipelines.route)
         except CompileError as error:
             return {"error": str(error)}
-        figures = {"loop": _longest_loop(Path(f"{output}.asm").read_text(errors="replace"))}
+        figures = {"loop": _main_loop(Path(f"{output}.asm").read_text(errors="replace"))}
         for name, value in (line.split("\t") for line in Path(f"{output}.tsv").read_text().splitlines()):
             figures |= {ours: int(value) for ours, names in NAMES.items() if re.fullmatch(names, name, re.I)}
         write_atomically(path, json.dumps(figures).encode())
     return json.loads(path.read_bytes())
 
 
-def _longest_loop(assembly):
-    """The most instructions between a label and a later jump to it, or 0 if the assembly shows no loop."""
-    labels, count, longest = {}, 0, 0
+def _main_loop(assembly):
+    """Counts the instructions of the loop that multiplies most, from its label to the jump back."""
+    labels, products, loops = {}, [0], [(0, 0)]
     for line in assembly.splitlines():
         if label := LABEL.match(line):
-            labels[label[1]] = count
+            labels[label[1]] = len(products) - 1
         elif re.match(r"\s*(?!START|END|\}|\[)[\w(@]", line):
-            count += 1
-            longest = max(
-                [longest, *(count - labels[word] for word in re.findall(r"\w+", line) if word in labels)]
-            )
-    return longest
+            products.append(products[-1] + 1000 * bool(PACKED.search(line)) + bool(FMA.search(line)))
+            starts = (labels[word] for word in re.findall(r"\w+", line) if word in labels)
+            loops += [(products[-1] - products[start], len(products) - 1 - start) for start in starts]
+    return max(loops)[1]
