@@ -26,6 +26,7 @@ def gpu(name, **changes):
 H100 = gpu("NVIDIA", cores=132, storage_buffers=16, matrix=MatrixUnits(16, 16, 16, 32))
 GPUS = {
     "no features": DeviceProfile(),
+    "small limits": DeviceProfile(threads=128, int8_dot=True),
     "H100": H100,
     "H100 on wgpu": replace(H100, matrix=None),
     "Radeon": gpu("AMD", matrix=MatrixUnits(16, 16, 16, 64)),

@@ -22,6 +22,7 @@ WEBGPU_DEFAULTS = {
     "max-storage-buffer-binding-size": 128 << 20,
     "max-compute-workgroups-per-dimension": 65535,
 }
+SMALL = WEBGPU_DEFAULTS | {"max-compute-invocations-per-workgroup": 128}  # as PowerVR has
 LARGEST_POISONED = 4 << 20
 
 
@@ -29,6 +30,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--baseline", action="store_true", help="no optional features, and WebGPU's default limits"
     )
+    parser.addoption("--small", action="store_true", help="128 threads and 16 KiB to a workgroup")
     parser.addoption("--every-kernel", action="store_true", help="validate all kernels, and not a sample")
 
 
@@ -50,11 +52,12 @@ def poisoned(device):
 @pytest.fixture(scope="session")
 def open_device(request):
     """Gives a shared Device for a route, with limits such as max_storage_buffer_binding_size=4096."""
-    baseline = request.config.getoption("--baseline")
+    baseline, small = map(request.config.getoption, ("--baseline", "--small"))
+    lowered = SMALL if small else WEBGPU_DEFAULTS if baseline else {}
 
     @cache
     def opened(route=None, **limits):
-        limits = (WEBGPU_DEFAULTS if baseline else {}) | {k.replace("_", "-"): v for k, v in limits.items()}
+        limits = lowered | {k.replace("_", "-"): v for k, v in limits.items()}
         disable = ("f16", "subgroups", "int8-dot", "matrix") if baseline else ()
         return poisoned(cw.Device(route=route, limits=limits, disable=disable))
 

@@ -131,7 +131,7 @@ class TiledAttention(Attention):
     def registers(self) -> int:
         heads = self.form.heads
         loaded = ceil_div(self.keys * heads.octets, self.threads) * (2 * heads.registers + 2) * self.ahead
-        return 56 + loaded + 9 * self.rows_summed + self.rows_scored * self.keys // 32 + 8 * self.unroll
+        return 56 + loaded + 9 * self.rows_summed + self.rows_scored * self.keys // 16 + 8 * self.unroll
 
 
 @dataclass(frozen=True)

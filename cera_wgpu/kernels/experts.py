@@ -25,12 +25,13 @@ class Route(BuiltIn):
 @dataclass(frozen=True)
 class GroupPairs(BuiltIn):
     capacity: int
+    width: int
 
     template = "matmul/group_pairs.wgsl"
 
     @property
     def threads(self) -> int:
-        return 256
+        return self.width
 
     @property
     def workgroup_bytes(self) -> int:

@@ -102,7 +102,8 @@ class FewRow(Matmul):
         unpacked = 12 if self.form.quantized else 6
         column = sum(self.rows + unpacked + waiting * weight.registers for weight in self.form.weights)
         row = 4 * self.unroll if self.rounding == "inline" else 2 * self.unroll - 1
-        return 36 + self.columns * column + self.rows * row
+        floats = 16 * (self.rounding == "none" and self.rows > 8)
+        return 36 + self.columns * column + self.rows * row + floats
 
     def fits(self, device: DeviceProfile) -> bool:
         if self.rounding == "inline" and not (device.subgroups and self.lanes == 8):

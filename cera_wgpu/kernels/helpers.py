@@ -10,13 +10,14 @@ from cera_wgpu.kernels.operands import Epilogue, Operand
 class RoundInt8(BuiltIn):
     x: Operand
     batch_axes: int
+    width: int
     norm: bool = False
 
     template = "matmul/round_int8.wgsl"
 
     @property
     def threads(self) -> int:
-        return 256 if self.norm else 64
+        return self.width
 
     @property
     def workgroup_bytes(self) -> int:

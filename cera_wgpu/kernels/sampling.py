@@ -1,6 +1,6 @@
 """The kernels that choose tokens, and that carry them and their states from one step to the next."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cera_wgpu.kernels.base import BuiltIn
 
@@ -8,14 +8,15 @@ from cera_wgpu.kernels.base import BuiltIn
 @dataclass(frozen=True)
 class SamplingKernel(BuiltIn):
     unroll: int
+    width: int = field(default=256, kw_only=True)  # a power of two, from 64 to 256
 
     @property
     def threads(self) -> int:
-        return 256  # one for each value of a byte
+        return self.width
 
     @property
     def workgroup_bytes(self) -> int:
-        return 17 * self.threads + 256
+        return 8 * self.threads + 2560  # with two histograms of a byte's values
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Scan(SamplingKernel):
 
     @property
     def threads(self) -> int:
-        return 256 if self.unroll > 1 else 64
+        return self.width if self.unroll > 1 else 64
 
 
 @dataclass(frozen=True)

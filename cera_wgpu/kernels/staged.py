@@ -170,7 +170,7 @@ class Tiled(Staged):
         columns = self.thread_n * len(self.form.weights)
         run = 11 + self.form.weights[0].format.two_scales  # 32 bytes, and their scales
         operands = run * (columns + 1) if self.int8 else columns + self.thread_m
-        return 20 + self.thread_m * columns + operands + self.staging_registers()
+        return 18 + 2 * len(self.form.weights) + self.thread_m * columns + operands + self.staging_registers()
 
     def fits(self, device: DeviceProfile) -> bool:
         return self.thread_m <= self.tile_m and self.thread_n <= self.tile_n and super().fits(device)
@@ -263,7 +263,8 @@ class Matrix(Staged):
     @property
     def registers(self) -> int:
         sums = self.down * len(self.columns) * self.units.m * self.units.n // self.units.size
-        unpacked = 10 * (self.stages[-1].chunk == 32) + 24 * (self.prefetch - 1)
+        # Where every thread unpacks weights, compilers interleave that with the multiplying.
+        unpacked = 10 * (self.stages[-1].size >= self.threads) + 24 * (self.prefetch - 1)
         return 32 + sums + unpacked + self.staging_registers(2 * self.prefetch - 1)
 
     @property

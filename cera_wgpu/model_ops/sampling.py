@@ -124,7 +124,8 @@ def sample(
 
 def _plan(plan: Builder, raw: View, settings: View, chosen: View, biases: View, stages: Stages) -> None:
     rows, vocabulary = raw.shape
-    parts, unroll = min(ceil_div(vocabulary, 2048), MOST_PARTS), 1 if plan.device.cpu else 5
+    parts = min(ceil_div(vocabulary, 2048), MOST_PARTS)
+    shape = {"unroll": 1 if plan.device.cpu else 5, "width": 256 if plan.device.threads >= 256 else 128}
     groups, sizes = rows * parts, {"vocabulary": vocabulary, "parts": parts}
     raw = in_one_binding(as_f32(plan, raw))
     bound: dict[str, View | int] = {"settings": settings, "logits": raw}
@@ -132,14 +133,14 @@ def _plan(plan: Builder, raw: View, settings: View, chosen: View, biases: View, 
     def scanned(at_one: bool, totals: bool) -> int:
         scans = plan.scratch(16 * groups)
         plan.launch(
-            Scan(unroll=unroll), groups, bound | {"scans": scans}, sizes | {"raw": at_one, "totals": totals}
+            Scan(**shape), groups, bound | {"scans": scans}, sizes | {"raw": at_one, "totals": totals}
         )
         return scans
 
     raw_scans = scanned(True, True) if stages.logprobs else None
     if stages.adjusts:
         adjusted = plan.scratch(4 * raw.size)
-        plan.launch(Adjust(unroll=unroll), groups, bound | {"out": adjusted, "biases": biases}, sizes)
+        plan.launch(Adjust(**shape), groups, bound | {"out": adjusted, "biases": biases}, sizes)
         bound["logits"] = adjusted
     reuses = raw_scans and not stages.adjusts and not stages.top_p
     candidates = raw_scans if raw_scans and reuses else scanned(False, stages.top_p)
@@ -150,12 +151,10 @@ def _plan(plan: Builder, raw: View, settings: View, chosen: View, biases: View, 
             made = {"histograms": plan.scratch(1024 * groups), "searches": plan.scratch(16 * rows)}
             written = {f"next_{name}": slot for name, slot in made.items()}
             plan.launch(
-                Histogram(unroll=unroll), groups, bound | written, sizes | {"round": round, "before": before}
+                Histogram(**shape), groups, bound | written, sizes | {"round": round, "before": before}
             )
             bound, before = bound | made, round
         candidates = plan.scratch(16 * groups)
-        plan.launch(
-            Draw(unroll=unroll), groups, bound | {"candidates": candidates}, sizes | {"before": before}
-        )
+        plan.launch(Draw(**shape), groups, bound | {"candidates": candidates}, sizes | {"before": before})
     bound |= {"logits": raw, "scans": raw_scans or candidates, "candidates": candidates, "chosen": chosen}
     plan.launch(Pick(unroll=1, logprobs=stages.logprobs), rows, bound, sizes)

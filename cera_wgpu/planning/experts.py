@@ -47,9 +47,9 @@ class Routing:
         """The number of ids that are in range."""
         return self.experts + max((copy.shape[0] for copy in self.cached.values()), default=0)
 
-    @property
-    def sorter(self) -> GroupPairs:
-        return GroupPairs(capacity=ceil_div(self.places + 1, 256) * 256)
+    def sorter(self, plan: Builder) -> GroupPairs:
+        width = 256 if plan.device.threads >= 256 else 128
+        return GroupPairs(capacity=ceil_div(self.places + 1, 256) * 256, width=width)
 
     def tiles(self, tile_m: int) -> int:
         """The most that any ids can need."""
@@ -63,7 +63,7 @@ class Routing:
             routes = self.sorted[tile_m] = plan.scratch(4 * (3 * tiles + pairs))
             sizes = {"pairs": pairs, "experts": self.places, "tile_m": tile_m, "tiles_m": tiles}
             plan.launch(
-                self.sorter, 1, {"ids": self.ids, "routes": routes}, sizes | {"ids_base": self.ids.base}
+                self.sorter(plan), 1, {"ids": self.ids, "routes": routes}, sizes | {"ids_base": self.ids.base}
             )
         return self.sorted[tile_m]
 
@@ -149,7 +149,7 @@ def _launch(plan: Builder, views: Views, x: View, first: int, routing: Routing, 
     form = replace(form_of(views, options), x=x.operand, experts=True)
     if k > FewRow.longest_sum:
         raise LimitError(f"an expert's rows can have at most {FewRow.longest_sum} weights, got {k}")
-    rows = defaults.rows_an_expert(pairs, routing.experts) if routing.sorter.fits(plan.device) else 1
+    rows = defaults.rows_an_expert(pairs, routing.experts) if routing.sorter(plan).fits(plan.device) else 1
     if k > Matmul.longest_sum:  # which only the kernel for few rows sums whole
         rows = min(rows, defaults.FEW_ROWS // 2)
     choice = required_choice(plan, Problem(form, rows, n, k, min(pairs, routing.experts), options.fast))

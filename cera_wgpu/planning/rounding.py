@@ -6,7 +6,7 @@ from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.helpers import RoundF16, RoundInt8
 from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.elementwise import power_of_two
+from cera_wgpu.planning.elementwise import power_of_two, workgroup_size
 from cera_wgpu.planning.views import View, addressing
 
 
@@ -46,7 +46,8 @@ def rounded(plan: Builder, kernel: Matmul, x: View, norm: Norm | None) -> dict[s
     inputs = {"x": x, "norm": norm.weight} if norm else {"x": x}
     if kernel.x.kind == "int8":
         values, scales = plan.scratch(x.size), plan.scratch(x.size // 4)
-        rounder = RoundInt8(x=x.operand, batch_axes=axes, norm=norm is not None)
+        width = workgroup_size(plan, 256) if norm else 64
+        rounder = RoundInt8(x=x.operand, batch_axes=axes, width=width, norm=norm is not None)
         groups = rows if norm else ceil_div(x.size // 32, rounder.threads)
         parameters["count"] = x.size // 32
         plan.launch(rounder, groups, {**inputs, "bytes": values, "scales": scales}, parameters)
@@ -54,9 +55,9 @@ def rounded(plan: Builder, kernel: Matmul, x: View, norm: Norm | None) -> dict[s
     padded = parameters["padded_k"] = padded_k(kernel, k)
     values, shifts = plan.scratch(ceil_div(rows, 8) * 16 * padded), plan.scratch(4 * rows)
     if rows > 1024:  # a thread keeps 16 values, and none should idle
-        width = _width(plan, min(max(power_of_two(ceil_div(k, 16)), 32), 256))
+        width = workgroup_size(plan, min(max(power_of_two(ceil_div(k, 16)), 32), 256))
     else:  # with few rows, only wide workgroups keep enough loads in flight
-        width = _width(plan, 1024 if rows <= 128 and k > 4096 and not norm else 256)
+        width = workgroup_size(plan, 1024 if rows <= 128 and k > 4096 and not norm else 256)
     converter = RoundF16(x=x.operand, batch_axes=axes, convert=True, width=width, norm=norm is not None)
     plan.launch(converter, rows, {**inputs, "shifts": shifts, "out": values}, parameters)
     return {"x": values, "x_shifts": shifts}
@@ -66,11 +67,8 @@ def weight_shifts(plan: Builder, w: View, constant: bool) -> int:
     """The buffer of the power of two for each row of w. That of a constant input is worked out only once."""
     rows = w.size // w.shape[-1]
     shifts = plan.scratch(4 * rows)
-    kernel = RoundF16(x=w.operand, batch_axes=len(w.shape) - 2, convert=False, width=_width(plan, 128))
+    width = workgroup_size(plan, 128)
+    kernel = RoundF16(x=w.operand, batch_axes=len(w.shape) - 2, convert=False, width=width)
     memo = (w.slot, shifts) if constant and plan.is_input(w) else None
     plan.launch(kernel, rows, {"x": w, "shifts": shifts}, _parameters(w, None), memo=memo)
     return shifts
-
-
-def _width(plan: Builder, wanted: int) -> int:
-    return min(plan.device.threads, 64 if plan.device.cpu else wanted)

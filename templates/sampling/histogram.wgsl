@@ -11,7 +11,10 @@ var<workgroup> counts: array<atomic<u32>, 256>;
 {% endblock %}
 
 {% block part %}
-    atomicStore(&counts[thread], 0u);
+{% set bins = range(0, 256, kernel.threads) %}
+{% for b in bins %}
+    atomicStore(&counts[thread + {{ b }}u], 0u);
+{% endfor %}
     let search = search_so_far(thread, row);
     let largest = value_of(largest_rank(thread, row));
     let coldness = filters_of(row).coldness;
@@ -26,8 +29,10 @@ var<workgroup> counts: array<atomic<u32>, 256>;
         }
 {% endcall %}
     workgroupBarrier();
-    let count = atomicLoad(&counts[thread]);
     let unit = select(1.0, step * exp((own_largest - largest) * coldness), p.round >= 4u);
-    next_histograms[group * 256u + thread] = select(0.0, f32(count) * unit, count != 0u);
+{% for b in bins %}
+    let count{{ b }} = atomicLoad(&counts[thread + {{ b }}u]);
+    next_histograms[group * 256u + thread + {{ b }}u] = select(0.0, f32(count{{ b }}) * unit, count{{ b }} != 0u);
+{% endfor %}
     if thread == 0u && group % p.parts == 0u { next_searches[row] = vec4(search.floor, search.prefix, bitcast<u32>(search.wanted), 0u); }
 {% endblock %}

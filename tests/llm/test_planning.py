@@ -7,7 +7,7 @@ from tiny import Tiny
 import cera_wgpu as cw
 
 
-@pytest.mark.parametrize("name", ["no features", "H100", "Mac"])
+@pytest.mark.parametrize("name", ["small limits", "H100", "Mac"])
 def test_a_model_is_planned_from_a_profile(name, tmp_path):
     gpu = GPUS[name]
     device = absent(gpu)
