@@ -1,6 +1,7 @@
 """`cera-wgpu selftest`: what it reaches, and what it reports."""
 
 import random
+import re
 from dataclasses import dataclass, replace
 
 import pytest
@@ -13,7 +14,9 @@ from cera_wgpu.formats.table import lookup
 from cera_wgpu.kernels.staged import Tiled
 from cera_wgpu.model_ops.sampling import encoded
 from cera_wgpu.ops.launch import forcing
+from cera_wgpu.planning import stored
 from cera_wgpu.planning.problem import Choice
+from cera_wgpu.selftest import speeds
 from cera_wgpu.selftest.cases import _matmul, cases
 from cera_wgpu.selftest.layers import LAYERS
 from cera_wgpu.selftest.survey import RMS
@@ -97,3 +100,27 @@ def test_it_reports_a_kernel_that_fell_back(capsys, caplog):
         assert main(["selftest", "bf16"]) == 0
     assert "Warning: falling back toward the baseline kernel" in capsys.readouterr().out
     caplog.clear()
+
+
+def test_a_report_has_the_profile_and_speeds_and_no_path(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("CERA_WGPU_CACHE", str(tmp_path))
+    damaged = stored.table(cw.Device()).path  # whose warning names it
+    damaged.parent.mkdir()
+    damaged.write_text("{")
+    monkeypatch.setattr(speeds, "SECONDS", 0)
+    assert main(["selftest", "argmax", "--report", str(tmp_path / "report.md")]) == 0
+    text = (tmp_path / "report.md").read_text()
+    assert "core_registers=" in text and "checks passed" in text and str(tmp_path) not in text
+    bandwidth = float(re.search(r"bandwidth: ([\d.]+) GB/s", text)[1])
+    name, *_ = cells = [cell.strip() for cell in text.splitlines()[-1].split("|")[1:-1]]
+    n, k = map(int, re.fullmatch(r"q4_k M=1 N=(\d+) K=(\d+)", name).groups())
+    microseconds, rate, share = (float(cell.rstrip("%")) for cell in cells[1:4])
+    assert rate == pytest.approx(n * k * 4.5 / 8 / microseconds / 1e3, rel=0.05, abs=0.01)
+    assert share * bandwidth / 100 == pytest.approx(rate, rel=0.05, abs=0.01 * bandwidth + 0.02)
+    caplog.clear()
+
+
+def test_a_report_that_cannot_be_written_fails_before_the_checks(tmp_path, capsys):
+    assert main(["selftest", "argmax", "--report", str(tmp_path / "missing" / "report.md")]) == 1
+    out, err = capsys.readouterr()
+    assert not out and "No such file or directory" in err and "report.md" in err

@@ -48,7 +48,7 @@ def _sized(plain: DeviceProfile, name: str, facts: dict[str, int], features: set
     family, size, threads = family_of(name, smallest), None, plain.threads
     if smallest < largest:
         size = max(smallest, 8) if family.narrow else largest
-        threads = min(threads, size * facts["most_subgroups"])
+        threads = min(threads, size * facts.get("most_subgroups", 0) or threads)
     return replace(
         replace(plain, **vars(family)),
         cores=sum(count for fact, count in facts.items() if fact.endswith("_cores")) or family.cores,

@@ -22,7 +22,7 @@ _TOKENS, _KV_HEADS, _DEPTHS = (1, 3, 24, 96, 512), (2, 8, 32), (300, 3000, 40000
 def attention_cases(device: Device, row: str, full: bool) -> list[Case]:
     case = partial(_case, device)
     first = [
-        case(_paged(dtype, 64, 2, tokens, 2, 300, dtype != "f32"), row)
+        case(paged(dtype, 64, 2, tokens, 2, 300, dtype != "f32"), row)
         for dtype, tokens in product(CACHE_DTYPES, (1, 96))
     ]
     plain, packed = Heads(64, "f32"), Heads(64, "f16" if device.profile.matrix else "f32")
@@ -35,11 +35,11 @@ def attention_cases(device: Device, row: str, full: bool) -> list[Case]:
     # A CPU adapter can take minutes to compile the matrix kernel of a large head.
     sizes = [size for size in _SIZES if size <= 128 or full or not device.profile.cpu]
     grid = product(CACHE_DTYPES, sizes, _RATIOS, _TOKENS, _KV_HEADS, _DEPTHS, (False, True))
-    problems = sorted((_paged(*size) for size in grid), key=_work)
+    problems = sorted((paged(*size) for size in grid), key=_work)
     return cover(device, [row], first, (partial(case, problem) for problem in problems), full)
 
 
-def _paged(
+def paged(
     dtype: str, size: int, ratio: int, tokens: int, kv_heads: int, depth: int, fast: bool
 ) -> AttentionProblem:
     """One token writes its own key, a few are apart from that, and more are a chunk."""

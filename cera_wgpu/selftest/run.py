@@ -59,7 +59,11 @@ def table(outcomes: list[Outcome]) -> str:
         return f"{max(outcome.error for outcome in found):.0e}".replace("0e+00", "0") if found else ""
 
     rows = dict.fromkeys(outcome.case.row for outcome in outcomes)
-    lines = [["", *COLUMNS], *([row, *(cell(row, column) for column in COLUMNS)] for row in rows)]
+    return markdown([["", *COLUMNS], *([row, *(cell(row, column) for column in COLUMNS)] for row in rows)])
+
+
+def markdown(lines: list[list[str]]) -> str:
+    """Returns a table whose first line is its head."""
     widths = [max(map(len, column)) for column in zip(*lines)]
-    lines.insert(1, ["-" * width for width in widths])
+    lines = [lines[0], ["-" * width for width in widths], *lines[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

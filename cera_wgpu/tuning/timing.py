@@ -1,6 +1,7 @@
 """Timing a choice of kernel by the GPU's own clock."""
 
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from statistics import median
@@ -10,6 +11,7 @@ from cera_wgpu.errors import CompileError
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning.space import AnyChoice
 from cera_wgpu.runtime.capabilities import DeviceProfile
+from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.timestamps import timed
 from cera_wgpu.tuning.workload import Workload
 
@@ -17,6 +19,22 @@ SAMPLE = 0.002  # seconds
 MOST_LAUNCHES = 128
 MARGIN = 0.02
 STEADY = 0.5  # seconds under load without getting faster
+
+
+def seconds_a_call(device: Device, call: Callable[[], object], launches: int) -> float:
+    """By the host's clock, where the device has no timestamps or leaves them at zero."""
+    stream = device.stream
+    stream.synchronize()
+    with ExitStack() as stack:
+        stamps = "timestamp-query" in stream.device.features
+        spans = stack.enter_context(timed(stream, each=False)) if stamps else []
+        start = time.perf_counter()
+        for _ in range(launches):
+            call()
+        stream.synchronize()
+        elapsed = time.perf_counter() - start
+    stamped = [seconds for _, seconds in spans]
+    return (sum(stamped) if stamped and all(stamped) else elapsed) / launches
 
 
 class Contender:
@@ -52,18 +70,8 @@ class Contender:
         return median(self.sample() for _ in range(3))
 
     def _time(self, launches: int) -> float:
-        """By the host's clock, where the device has no timestamps or leaves them at zero."""
-        stream = self.workload.device.stream
-        stream.synchronize()
-        with self._forced(), ExitStack() as stack:
-            stamps = "timestamp-query" in stream.device.features
-            spans = stack.enter_context(timed(stream, each=False)) if stamps else []
-            start = time.perf_counter()
-            self.workload.launch(launches)
-            stream.synchronize()
-            elapsed = time.perf_counter() - start
-        stamped = [seconds for _, seconds in spans]
-        return (sum(stamped) if stamped and all(stamped) else elapsed) / launches
+        with self._forced():
+            return seconds_a_call(self.workload.device, self.workload.call, launches)
 
     def settle(self, deadline: float) -> None:
         """Keeps the GPU busy until it stops getting faster. An idle one runs at a fraction of its clock."""

@@ -77,10 +77,6 @@ class Workload(ABC):
     @abstractmethod
     def _excess(self, result: NDArray[Any]) -> float: ...
 
-    def launch(self, count: int) -> None:
-        for _ in range(count):
-            self.call()
-
     def excess(self) -> float:
         """The error of one call, as a multiple of what the precision promises."""
         self._spoil()
