@@ -39,6 +39,8 @@ KERNELS = {
     "decode": lambda problem, device: Decode(problem.form, False, 2, 64, 2, problem.preparation),
     "tiled": lambda problem, device: TiledAttention(problem.form, False, rows=8, keys=32, unroll=2),
     "matrix": _matrix,
+    "lean decode": lambda problem, device: Decode(problem.form, False, 1, 64, 1, problem.preparation, False),
+    "lean tiled": lambda problem, device: TiledAttention(problem.form, False, 8, 32, unroll=1, ahead=False),
 }
 
 
@@ -70,5 +72,5 @@ def attention_on(name, splits=1):
     assert used
 
 
-def attention_as_on_a_gpu():
-    return _choosing(lambda problem, device: choices(problem, replace(device, **LARGE_GPU)))
+def attention_as_on_a_gpu(**sizes):
+    return _choosing(lambda problem, device: choices(problem, replace(device, **LARGE_GPU | sizes)))

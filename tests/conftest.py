@@ -10,6 +10,7 @@ import hypothesis
 import pytest
 
 import cera_wgpu as cw
+from cera_wgpu.runtime import capabilities
 from cera_wgpu.runtime import device as devices
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -31,6 +32,9 @@ def pytest_addoption(parser):
         "--baseline", action="store_true", help="no optional features, and WebGPU's default limits"
     )
     parser.addoption("--small", action="store_true", help="128 threads and 16 KiB to a workgroup")
+    parser.addoption(
+        "--matrix", metavar="MxNxK", help="matrix units of this shape, which the device must list"
+    )
     parser.addoption("--every-kernel", action="store_true", help="validate all kernels, and not a sample")
 
 
@@ -65,8 +69,13 @@ def open_device(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def device(open_device, own_cache_folder):
-    devices._default[:] = [open_device()]
+def device(open_device, own_cache_folder, request):
+    with pytest.MonkeyPatch.context() as patch:
+        if wanted := request.config.getoption("--matrix"):
+            shape, listed = tuple(map(int, wanted.split("x"))), capabilities.matrix_shapes
+            patch.setattr(capabilities, "matrix_shapes", lambda *a: [u for u in listed(*a) if u[:3] == shape])
+        devices._default[:] = [open_device()]
+        assert not wanted or cw.default_device().profile.matrix, f"it has no matrix units of {wanted}"
     return cw.default_device()
 
 

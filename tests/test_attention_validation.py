@@ -29,10 +29,13 @@ def test_attention(gpu):
         problem = AttentionProblem(form, tokens, int(tokens == 512), 32, 8, depth, True)
         if tokens < 512 and form.layout != "dense":
             problem = replace(problem, preparation=Preparation(True, "halves", 64))
-        choice = next(choices(problem, gpu))
+        unfitted = next(choices(problem, replace(gpu, registers=None)))
         if gpu.matrix and tokens == 512 and form.heads.size <= (256 if gpu.matrix.dtype == "f16" else 128):
-            assert isinstance(choice.kernel, MatrixAttention)
+            assert isinstance(unfitted.kernel, MatrixAttention)
+        choice = next(choices(problem, gpu))
         validate(replace(choice.kernel, split=choice.splits > 1), gpu)
+        if form is FORMS[0]:  # which the tuner can still reach
+            validate(unfitted.kernel, gpu)
 
 
 def test_sampling():

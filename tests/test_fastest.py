@@ -12,6 +12,7 @@ import cera_wgpu as cw
 from cera_wgpu.cli import info, main
 from cera_wgpu.runtime import adapters, backend, capabilities
 from cera_wgpu.runtime.capabilities import MatrixUnits
+from cera_wgpu.runtime.compilers.compiler import Compiler
 
 FEATURES = {"shader-f16", "chromium-experimental-subgroup-matrix"}
 
@@ -106,3 +107,16 @@ def test_the_hint_is_for_a_gpu_with_matrix_units_and_no_dawn(monkeypatch):
     assert "cera-wgpu[dawn]" in info.dawn_hint(device)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: object())
     assert info.dawn_hint(device) is None
+
+
+def test_matrix_units_that_multiply_wrongly_are_not_used(dawn, monkeypatch, caplog):
+    build = Compiler.build
+
+    def transposing(compiler, source, route):
+        return build(compiler, replace(source, code=source.code.replace("col_major", "row_major")), route)
+
+    monkeypatch.setattr(Compiler, "build", transposing)
+    device = cw.Device()
+    assert device.route != "dawn" and not device.profile.matrix
+    assert caplog.messages == ["using wgpu in place of Dawn: its matrix units failed their check"]
+    caplog.clear()

@@ -123,11 +123,11 @@ def test_a_profile_has_what_vulkan_tells_and_otherwise_its_familys_values(
     device, monkeypatch, tmp_path, facts, cores, sizes, int8
 ):
     monkeypatch.setenv("CERA_WGPU_CACHE", str(tmp_path))
-    info = device.stream.device.adapter.info
+    info, family = device.stream.device.adapter.info, "AMD GCN" if sizes == (64, 64) else "AMD RDNA"
     for ask in {(info["vendor_id"], info["device_id"]): facts}.copy, pytest.fail:  # then it is on disk
         monkeypatch.setattr(vulkan, "facts_by_device", ask)
         profile = posing(monkeypatch, name="AMD Radeon", backend="vulkan", kind="discrete").profile
-        assert (profile.family, profile.cores, profile.subgroup_sizes) == ("AMD", cores, sizes)
+        assert (profile.family, profile.cores, profile.subgroup_sizes) == (family, cores, sizes)
         assert profile.int8_dot == (int8 and device.profile.int8_dot)
 
 

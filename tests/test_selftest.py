@@ -61,7 +61,7 @@ def test_it_passes(capsys):
 
 def test_the_layers_of_models_pass(capsys):
     assert main(["selftest", *LAYERS]) == 0
-    assert "10 of 10 checks passed" in capsys.readouterr().out
+    assert f"{len(LAYERS) + 5} of {len(LAYERS) + 5} checks passed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("draws", [False, True], ids=["always the argmax", "no filters"])

@@ -79,11 +79,18 @@ class Decode(Attention):
         return queries + self.rows * (16 * self.keys + 32 * self.width + 16 * ceil_div(self.groups, 2))
 
     @property
+    def batch(self) -> int:
+        """The most octets of a key, or of values, that a thread loads at once."""
+        every = self.keys // self.groups
+        return every if self.ahead or self.rows > 1 else min(every, 32 // self.form.heads.registers)
+
+    @property
     def registers(self) -> int:
+        """Of the loop over the keys, or else of merging the groups, which compilers unroll."""
         heads = self.form.heads
-        keys, values = self.unroll * heads.blocks, self.keys // self.groups  # octets
-        loaded = heads.registers * (keys + values if self.ahead else max(keys, values))
-        return 32 + loaded + self.rows * (14 + self.unroll) + 2 * values
+        loaded = heads.registers * (self.batch + self.unroll * heads.blocks * self.ahead)
+        looping = 32 + loaded + self.rows * (14 + self.unroll) + 2 * self.keys // self.groups
+        return max(looping, 24 + 2 * self.groups)
 
     def fits(self, device: DeviceProfile) -> bool:
         return self.width >= max(self.lanes, 4 * self.rows) and super().fits(device)

@@ -168,7 +168,8 @@ class Tiled(Staged):
     @property
     def registers(self) -> int:
         columns = self.thread_n * len(self.form.weights)
-        run = 11 + self.form.weights[0].format.two_scales  # 32 bytes, and their scales
+        format = self.form.weights[0].format
+        run = 11 + format.two_scales * (1 + format.offsets)  # 32 bytes, and their scales
         operands = run * (columns + 1) if self.int8 else columns + self.thread_m
         return 18 + 2 * len(self.form.weights) + self.thread_m * columns + operands + self.staging_registers()
 

@@ -94,7 +94,8 @@ def _(kernel: Matrix) -> Iterator[Matrix]:
 @variants.register
 def _(kernel: Decode) -> Iterator[Decode]:
     loads = dict.fromkeys([(kernel.unroll, True), (1, True), (1, False)])
-    widths = kernel.width, min(2 * kernel.width, 256)  # more threads share the queries' memory
+    # More threads share the queries' memory, and fewer have less to merge.
+    widths = kernel.width, min(2 * kernel.width, 256), min(kernel.width, 128)
     for rows, width, (unroll, ahead) in product(_halvings(kernel.rows), widths, loads):
         yield replace(kernel, rows=rows, width=width, unroll=unroll, ahead=ahead)
 

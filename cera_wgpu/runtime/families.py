@@ -38,7 +38,7 @@ FAMILIES = (
     ("apple", Sizes("Apple", (32, 32), cores=16, shared_bytes=32 << 10,
                     registers=124, core_registers=48 << 10, fragment_registers=2)),
     ("adreno|qualcomm", Sizes("Adreno", (64, 128), cores=6, shared_bytes=32 << 10,
-                              registers=124, core_registers=40 << 10, narrow=True)),
+                              registers=124, core_registers=39 << 10, narrow=True)),
 )
 # fmt: on
 

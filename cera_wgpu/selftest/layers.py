@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.model_ops.batch import Batch, Span
 from cera_wgpu.model_ops.buffers import mutable
+from cera_wgpu.model_ops.expert_cache import ExpertCache
 from cera_wgpu.model_ops.experts import expert_mlp, route
 from cera_wgpu.model_ops.joins import add_normed
 from cera_wgpu.model_ops.recurrent import gated_delta_rule, short_conv
 from cera_wgpu.model_ops.sampling import CHOSEN, RowSettings, encoded, sample
+from cera_wgpu.ops.copies import concat
+from cera_wgpu.ops.take import take
 from cera_wgpu.selftest.survey import RMS, Case, Check, Inputs, against
 from cera_wgpu.tensor import Tensor, array
 from cera_wgpu.tuning.reference import BOUNDS, normed, row_error, silu, softmax
@@ -74,6 +77,26 @@ def _mixture(tokens: int, precision: str, inputs: Inputs) -> Check:
     return against(call, expected)
 
 
+def _expert_cache(inputs: Inputs) -> Check:
+    """Steps whose experts drift, so that some stay in the cache and others take the places of old ones.
+
+    Each step reads its experts where the cache says they are. The last one's must all have been let in.
+    """
+    stack, values = inputs.normal(150, 1028)
+    steps = [np.arange(first, first + 8).reshape(1, 8) * 7 % 150 for first in (0, 4, 8, 12, 16, 16, 16)]
+
+    def call() -> Tensor:
+        cache, read = ExpertCache([stack], slots=12), []
+        copies = cache.copies[0]
+        assert copies is not None
+        for ids in steps:
+            places = cache.admit(array(ids, device=inputs.device))[0]
+            read.append(take(concat([stack, copies]), places))
+        return concat([*read, take(copies, places - len(stack))])
+
+    return against(call, lambda: values[np.concatenate([*steps, steps[-1]], axis=None)])
+
+
 def _prompt(inputs: Inputs) -> Batch:
     batch = Batch(inputs.device, TOKENS, 1, 2, recurrent=True)
     batch.describe([Span([0] * TOKENS, 0, [0, 1])])
@@ -114,6 +137,7 @@ def _add_normed(inputs: Inputs) -> Check:
 
 _PLAIN: dict[str, Callable[[Inputs], Check]] = {
     "add_normed": _add_normed,
+    "expert_cache": _expert_cache,
     "short_conv": _short_conv,
     "delta_rule": _delta_rule,
     "sampling": _sampling,

@@ -12,19 +12,21 @@
 {% extends "lib/kernel.wgsl" %}
 {% set heads, layout, access = form.heads, form.layout, "read_write" if preparation else "read" %}
 {% set keys, lanes, groups = kernel.keys, kernel.lanes, kernel.groups %}
-{% set turns, each = heads.pitch // 32, keys // groups %}
+{% set turns, each, batch = heads.pitch // 32, keys // groups, kernel.batch %}
 
-{% macro load_keys(declare, first) %}
+{% macro load_keys(declare, first, start=0) %}
 {% for u in range(unroll) %}
+    {% if not start %}
     let key_start{{ u }} = key_row(slot_of(token.table, min({{ first }} + thread / 4u + {{ u * width // 4 }}u, last)), kv_head);
-    {% for j in range(turns) %}
+    {% endif %}
+    {% for j in range(turns)[start:start + batch] %}
     {{ declare }}key{{ u }}_{{ j }} = fetch(key_start{{ u }}, min(thread % 4u + {{ 4 * j }}u, OCTETS - 1u));
     {% endfor %}
 {% endfor %}
 {% endmacro %}
 
-{% macro load_values(declare, first) %}
-{% for i in range(each) %}
+{% macro load_values(declare, first, start=0) %}
+{% for i in range(each)[start:start + batch] %}
     {{ declare }}value{{ i }} = fetch(key_row(slot_of(token.table, min({{ first }} + own + {{ i * groups }}u, last)), kv_head) + ROW, octet);
 {% endfor %}
 {% endmacro %}
@@ -137,6 +139,9 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
     {% endfor %}
 {% endfor %}
 {% for j in range(turns) %}
+    {% if j and j % batch == 0 %}
+{{ load_keys("let ", "key0", j) | indent(4, true) }}
+    {% endif %}
     {% for r in range(rows) %}
         let query{{ r }}_{{ j }} = head_octet({{ r }}u, thread % 4u + {{ 4 * j }}u);
         {% for u in range(unroll) %}
@@ -169,6 +174,9 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
             stats{{ r }} = vec2(largest, stats{{ r }}.y * fade);
             sums{{ r }} = scaled(sums{{ r }}, fade);
     {% for i in range(each) %}
+        {% if i and i % batch == 0 %}
+{{ load_values("let ", "key0", i) | indent(8, true) }}
+        {% endif %}
             let weight{{ i }} = weight_of(score{{ i }}, largest);
             stats{{ r }}.y += weight{{ i }};
             sums{{ r }} = plus_scaled(sums{{ r }}, floats(value{{ i }}), weight{{ i }});

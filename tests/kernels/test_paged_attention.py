@@ -58,6 +58,7 @@ def check(dtype, heads, kv_heads, size, *, window=None, sinks=None, rotary=0, st
         ("decode", "f32", 1),
         ("decode", "q8_0", 2),
         ("tiled", "f16", 3),
+        ("lean tiled", "q8_0", 2),
         ("matrix", "f16", 1),
         ("matrix", "q8_0", 2),
     ],
@@ -65,6 +66,11 @@ def check(dtype, heads, kv_heads, size, *, window=None, sinks=None, rotary=0, st
 def test_prompts_and_single_tokens_mixed(kernel, dtype, splits):
     with attention_on(kernel, splits):
         check(dtype, 6, 2, 40)
+
+
+def test_a_large_head_that_is_loaded_in_batches():
+    with attention_on("lean decode", 2):
+        check("f32", 2, 1, 160, steps=[(40, 3, 1)])
 
 
 @pytest.mark.parametrize(("dtype", "splits"), [("f16", 1), ("q8_0", 2)])

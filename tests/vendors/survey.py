@@ -1,4 +1,4 @@
-"""Compiles the benchmark models' kernels for one stand-in GPU, on wgpu and on Dawn, and prints one line.
+"""Compiles the benchmarks' kernels for one stand-in GPU, on wgpu and on Dawn, and prints one line.
 
 It fails if a kernel spills or does not compile, or if one that decodes has fewer than 4 waves on AMD.
 """
@@ -24,13 +24,12 @@ def describe(kernel):
     return " ".join([kernel.variant, *weights, "x".join(map(str, kernel.tile)), *settings])
 
 
-def fault(kernel, uses, figures):
+def fault(kernel, figures):
     if "error" in figures:
         return f"does not compile: {figures['error']}"
     if figures["spills"] or figures.get("scratch"):
         return f"spills {figures['spills']} registers, to {figures.get('scratch', 'some')} bytes"
-    decodes = isinstance(kernel, FewRow | Decode) and any(step in models.DECODING for *_, step in uses)
-    if decodes and figures.get("waves", LEAST_WAVES) < LEAST_WAVES:
+    if isinstance(kernel, FewRow | Decode) and figures.get("waves", LEAST_WAVES) < LEAST_WAVES:
         return f"has {figures['waves']} waves"
     return None
 
@@ -52,13 +51,13 @@ def main():
     summaries, faults = [], []
     for route in ["fastest"] if args.quick else ["unchecked", "dawn"]:
         device, before = open_device(route), len(faults)
-        kernels = models.planned(device.profile, models.QUICK_MODELS if args.quick else models.MODELS)
-        for kernel, uses in kernels.items():
+        kernels = models.planned(device.profile, args.quick)
+        for kernel, use in kernels.items():
             figures, name = statistics(device, kernel), f"{device.route}: {describe(kernel)}"
             if args.verbose:
-                print(f"  {name} {figures} {instructions_a_multiply_add(kernel, figures)} {uses[0]}")
-            if reason := fault(kernel, uses, figures):
-                faults.append(f"  {name}, of {uses[0]}, {reason}")
+                print(f"  {name} {figures} {instructions_a_multiply_add(kernel, figures)} {use}")
+            if reason := fault(kernel, figures):
+                faults.append(f"  {name}, of {use}, {reason}")
         units = device.profile.matrix
         matrix = f" (matrix units {units.m}x{units.n}x{units.k})" if units else ""
         summaries.append(f"{device.route}{matrix}: {len(faults) - before} of {len(kernels)} kernels fail")
