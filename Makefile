@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 # Tests and examples start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint examples test-install test-matrix test-dx12 test-models bench
+.PHONY: demo test lint examples test-install test-matrix test-vendors test-dx12 test-models bench
 
 demo:
 	@scripts/setup
@@ -31,6 +31,10 @@ test-install:
 
 test-matrix:
 	scripts/test-matrix $(ROWS)
+
+test-vendors:
+	@scripts/setup dev
+	scripts/test-vendors $(GPUS)
 
 test-dx12:
 	scripts/test-dx12
