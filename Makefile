@@ -33,7 +33,7 @@ test-matrix:
 	scripts/test-matrix $(ROWS)
 
 test-vendors:
-	@scripts/setup dev
+	@scripts/setup dev,server
 	scripts/test-vendors $(GPUS)
 
 test-dx12:

@@ -35,8 +35,8 @@ class Heads:
 
     @property
     def registers(self) -> int:
-        """What an octet takes as it is stored."""
-        return {"f32": 8, "f16": 4, "q8_0": 3}[self.dtype]
+        """What an octet takes as it is stored. Q8_0's three words are allotted as four."""
+        return 8 if self.dtype == "f32" else 4
 
     @property
     def row_elements(self) -> int:

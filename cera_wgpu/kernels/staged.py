@@ -170,7 +170,7 @@ class Tiled(Staged):
         columns = self.thread_n * len(self.form.weights)
         format = self.form.weights[0].format
         run = 11 + format.two_scales * (1 + format.offsets)  # 32 bytes, and their scales
-        operands = run * (columns + 1) if self.int8 else columns + self.thread_m
+        operands = run * (columns + 1) if self.int8 else columns + self.thread_m + 4 * format.quantized
         return 18 + 2 * len(self.form.weights) + self.thread_m * columns + operands + self.staging_registers()
 
     def fits(self, device: DeviceProfile) -> bool:

@@ -11,6 +11,8 @@ import cera_wgpu as cw
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning import defaults
 from cera_wgpu.runtime.families import FAMILIES, Sizes
+from cera_wgpu.selftest.layers import layer_cases
+from cera_wgpu.selftest.run import run
 from cera_wgpu.tuning.reference import BOUNDS, row_error
 
 BUDGETS = [sizes for _, sizes in FAMILIES if sizes.registers] + [Sizes()]
@@ -45,3 +47,10 @@ def test_matmuls(device, sizes, m):
 def test_attention(sizes, dtype, size):
     with attention_as_on_a_gpu(**sizes):
         check(dtype, 8, 2, size, rotary=size, steps=[(600, 0, 9), (1, 1, 1), (1, 0, 0)])
+
+
+def test_the_delta_rule(device, sizes):
+    gpu = cw.Device()
+    gpu.executor.profile = replace(device.profile, **sizes, cpu=False)
+    (outcome,) = run([case for case in layer_cases() if case.row == "delta_rule"], gpu)
+    assert outcome.passed, outcome.detail
