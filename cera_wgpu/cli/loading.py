@@ -51,5 +51,5 @@ def load_model(args: argparse.Namespace) -> llm.Model | llm.EmbeddingModel:
 
 def generating(model: llm.Model | llm.EmbeddingModel) -> llm.Model:
     if isinstance(model, llm.EmbeddingModel):
-        raise FormatError("this is an embedding model, which generates no text")
+        raise FormatError("this is an embedding model or a reranker, which generates no text")
     return model

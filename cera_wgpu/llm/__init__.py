@@ -6,6 +6,7 @@ Most programs need only `load`. The names after `Reply` are for those that run r
 
 from cera_wgpu.llm.embedding import EmbeddingModel
 from cera_wgpu.llm.generation.sequence import Token
+from cera_wgpu.llm.inputs import Input
 from cera_wgpu.llm.loader import load, plan
 from cera_wgpu.llm.loading.plan import Plan
 from cera_wgpu.llm.model import Model
@@ -22,6 +23,7 @@ __all__ = [  # noqa: RUF022
     "Reply",
     "ContextError",
     "Generation",
+    "Input",
     "Token",
     "Update",
     "checked_options",

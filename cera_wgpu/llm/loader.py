@@ -8,17 +8,20 @@ from cera_wgpu.errors import DeviceError, FormatError
 from cera_wgpu.kernels.cache import CACHE_DTYPES
 from cera_wgpu.llm.architectures import ENCODER
 from cera_wgpu.llm.checkpoint.config import Checkpoint
+from cera_wgpu.llm.checkpoint.pooling import Pooling, pooling_of
 from cera_wgpu.llm.checkpoint.quantizing import target_format
+from cera_wgpu.llm.decoder import Decoder
 from cera_wgpu.llm.embedding import EmbeddingModel
 from cera_wgpu.llm.encoder import Encoder
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.sampling import whole_number
 from cera_wgpu.llm.loading import sizes
 from cera_wgpu.llm.loading.assembly import Assembly
-from cera_wgpu.llm.loading.files import model_files
+from cera_wgpu.llm.loading.files import ModelFiles, model_files
 from cera_wgpu.llm.loading.plan import Plan
 from cera_wgpu.llm.loading.survey import Recipe
 from cera_wgpu.llm.model import Model
+from cera_wgpu.llm.text.tokenizers.encoders import encoder_tokenizer
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer
 from cera_wgpu.ops.checks import is_fast
 from cera_wgpu.runtime.device import Device
@@ -47,10 +50,8 @@ def load(
     """
     asked = _checked(quantize, context, precision, device, cache, draft, memory)
     files = model_files(source, asked.quantize)
-    if files.checkpoint.architecture == ENCODER:
-        encoder = asked.encoder(files.checkpoint)
-        encoder.upload()
-        return EmbeddingModel(encoder, files)
+    if pooling := asked.pooling(files.checkpoint):
+        return _embedding_model(files, pooling, asked)
     drafter = Drafter(None) if draft else None
     if isinstance(draft, Model):
         _check_draft(draft, files.checkpoint, files.tokenizer)
@@ -73,9 +74,20 @@ def plan(
     """Returns the Plan that `load` would follow, or raises as it would. It reads only the headers."""
     asked = _checked(quantize, context, precision, device, cache, draft, memory)
     checkpoint = model_files(source, asked.quantize, remote=True).checkpoint
-    if checkpoint.architecture == ENCODER:
-        return asked.encoder(checkpoint).plan
+    if (pooling := asked.pooling(checkpoint)) and checkpoint.architecture == ENCODER:
+        return asked.encoder(checkpoint, pooling).plan
     return asked.assembly(checkpoint).plan
+
+
+def _embedding_model(files: ModelFiles, pooling: Pooling, asked: "_Arguments") -> EmbeddingModel:
+    if files.checkpoint.architecture != ENCODER:
+        assembly = asked.assembly(files.checkpoint)
+        decoder = Decoder(assembly.engine(None), assembly.plan, pooling.kind)
+        return EmbeddingModel(decoder, files.tokenizer, pooling, files)
+    encoder = asked.encoder(files.checkpoint, pooling)
+    model = EmbeddingModel(encoder, encoder_tokenizer(files.checkpoint.metadata), pooling, files)
+    encoder.upload()
+    return model
 
 
 class _Arguments(NamedTuple):
@@ -91,11 +103,17 @@ class _Arguments(NamedTuple):
         cache = self.cache or ("f16" if is_fast(self.precision) else "f32")
         return Assembly(Recipe(checkpoint, self.precision, cache), self.devices, self.context, self.memory)
 
-    def encoder(self, checkpoint: Checkpoint) -> Encoder:
+    def pooling(self, checkpoint: Checkpoint) -> Pooling | None:
+        pooling = pooling_of(checkpoint)
+        if pooling and self.drafts:
+            raise FormatError("an embedding model or a reranker takes no draft")
+        if self.cache and checkpoint.architecture == ENCODER:
+            raise FormatError("an encoder has no cache")
+        return pooling
+
+    def encoder(self, checkpoint: Checkpoint, pooling: Pooling) -> Encoder:
         """An encoder is small, so it takes only the first device."""
-        if self.cache or self.drafts:
-            raise FormatError("an embedding model has no cache, and takes no draft")
-        return Encoder(checkpoint, self.devices[0], self.precision, self.context, self.memory)
+        return Encoder(checkpoint, pooling.kind, self.devices[0], self.precision, self.context, self.memory)
 
 
 def _checked(

@@ -106,9 +106,19 @@ class Model(LoadedModel):
         ids = tokenizer.prompt(checked_text(text))
         return perplexity(self.engine, ids, bos=ids[:1] == [tokenizer.bos] and tokenizer.add_bos)
 
-    def embed(self, texts: Iterable[str | Ids], *, truncate: bool = False) -> NDArray[np.float32]:
+    def embed(
+        self, texts: Iterable[str | Ids], *, truncate: bool = False, prompt_name: str | None = None
+    ) -> NDArray[np.float32]:
         """Raises, since vectors take an `EmbeddingModel`."""
-        raise FormatError("this model generates text and gives no embeddings; load a BERT model for those")
+        raise FormatError(
+            "this model generates text and gives no embeddings; load an embedding model for those"
+        )
+
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """Raises, since scores take an `EmbeddingModel`."""
+        raise FormatError(
+            "this model generates text and is no reranker; load a cross-encoder or Qwen3-Reranker"
+        )
 
     @overload
     def generate(

@@ -18,6 +18,7 @@ from cera_wgpu.io.entry import Entry
 from cera_wgpu.io.gguf_writer import save_gguf, target_path
 from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.llama_cpp import for_llama_cpp
+from cera_wgpu.llm.checkpoint.pooling import pooling_of
 from cera_wgpu.llm.checkpoint.quantizing import KEPT, converted
 from cera_wgpu.llm.checkpoint.weights import byte_progress
 from cera_wgpu.llm.loading.files import ModelFiles
@@ -73,11 +74,18 @@ def _completed(files: ModelFiles, folder: Folder) -> dict[str, Any]:
     metadata |= checkpoint.metadata.values
     if checkpoint.metadata.get("tokenizer.ggml.model") is None:
         metadata |= gguf_vocabulary(folder, files.tokenizer, size, files.ends)
+        if files.tokenizer and files.tokenizer.appended and pooling_of(checkpoint):
+            if files.tokenizer.appended[1:]:
+                raise FormatError(f"{folder.name} cannot be saved: GGUF ends a text with one token at most")
+            ends = {"add_eos_token": True, "eos_token_id": files.tokenizer.appended[0]}
+            metadata |= {f"tokenizer.ggml.{key}": value for key, value in ends.items()}
     elif tokens := checkpoint.metadata.get("tokenizer.ggml.tokens"):  # llama.cpp needs one for each row
         padding = [f"[PAD{id}]" for id in range(len(tokens), size)]
         unused = [gguf.TokenType.UNUSED.value] * len(padding)
         metadata["tokenizer.ggml.tokens"] = (tokens + padding)[:size]
         metadata["tokenizer.ggml.token_type"] = (metadata["tokenizer.ggml.token_type"] + unused)[:size]
+        if scores := metadata.get("tokenizer.ggml.scores"):
+            metadata["tokenizer.ggml.scores"] = (scores + [0.0] * len(padding))[:size]
     return metadata
 
 

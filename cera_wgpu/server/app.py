@@ -21,7 +21,9 @@ from cera_wgpu.server.metrics import CountRequests, Metrics
 from cera_wgpu.server.models import Models, Summary
 from cera_wgpu.server.protocols.chat import ChatBody
 from cera_wgpu.server.protocols.completions import CompletionBody
+from cera_wgpu.server.protocols.embeddings import EmbeddingBody
 from cera_wgpu.server.protocols.messages import MessagesBody, anthropic_error
+from cera_wgpu.server.protocols.rerank import RerankBody
 from cera_wgpu.server.protocols.responses import ResponsesBody, stored
 from cera_wgpu.server.request import GenerationBody
 from cera_wgpu.server.service import Service
@@ -54,7 +56,8 @@ def application(models: Models, access: Access) -> Starlette:
     handlers: dict[str, Handler] = {
         **{path: partial(service.generate, kind) for path, (kind, _) in PROTOCOLS.items()},
         "/v1/messages/count_tokens": partial(service.count_tokens, MessagesBody),
-        "/v1/embeddings": service.embed,
+        "/v1/embeddings": partial(service.search, EmbeddingBody),
+        "/v1/rerank": partial(service.search, RerankBody),
     }
 
     async def health(request: Request) -> Response:

@@ -20,7 +20,7 @@ class Summary(NamedTuple):
 
 def summary(model: AnyModel) -> Summary:
     if isinstance(model, EmbeddingModel):
-        return Summary(model.context, ["embeddings"])
+        return Summary(model.context, ["rerank" if model.ranks else "embeddings"])
     chats = bool(model.tokenizer and model.tokenizer.chat_template)
     return Summary(model.longest, ["chat"] * chats + ["completions"])
 

@@ -22,6 +22,7 @@ from cera_wgpu.server.exchange import Exchange
 from cera_wgpu.server.metrics import Metrics
 from cera_wgpu.server.models import Models
 from cera_wgpu.server.protocols.embeddings import EmbeddingBody
+from cera_wgpu.server.protocols.rerank import RerankBody
 from cera_wgpu.server.request import GenerationBody, Job, Request, Writer
 
 THREADS = 4
@@ -76,23 +77,24 @@ class Service:
                 count = await _on(threads, _prompt_length, _generating(name, model), request)
         await exchange.respond(to_json({"input_tokens": count}))
 
-    async def embed(self, exchange: Exchange) -> None:
+    async def search(self, kind: type[EmbeddingBody | RerankBody], exchange: Exchange) -> None:
         async with AsyncExitStack() as stack:
             async with self._threads_for(exchange) as threads:
-                body = await _on(threads, parsed, EmbeddingBody, exchange.body, exchange.client)
+                body: EmbeddingBody | RerankBody = await _on(
+                    threads, parsed, kind, exchange.body, exchange.client
+                )
                 name = self._models.chosen(body.model)
-                model = await stack.enter_async_context(self._models.using(name))
-                if not isinstance(model, EmbeddingModel):
-                    raise Refusal(400, f"{name} gives no embeddings; serve an embedding model for those")
-                ids = await _on(threads, body.ids, model)
-            count, vectors = max(EMBEDDED_AT_ONCE // max(map(len, ids)), 1), list[NDArray[np.float32]]()
+                model = body.served_by(name, await stack.enter_async_context(self._models.using(name)))
+                inputs = await _on(threads, body.inputs, model)
+            lengths, results = [len(each.ids) for each in inputs], list[NDArray[np.float32]]()
+            count = max(EMBEDDED_AT_ONCE // max(lengths, default=1), 1)
             try:
-                for start in range(0, len(ids), count):
-                    vectors.extend(await _on(self._embedding, model.embed, ids[start : start + count]))
+                for start in range(0, len(inputs), count):
+                    results.extend(await _on(self._embedding, model.run, inputs[start : start + count]))
             except Error as error:
                 raise refusal(error, 500) from None
-        self._metrics.prompt_tokens.inc(tokens := sum(map(len, ids)))
-        await exchange.respond(await _on(threads, lambda: to_json(body.response(name, vectors, tokens))))
+        self._metrics.prompt_tokens.inc(tokens := sum(lengths))
+        await exchange.respond(await _on(threads, lambda: to_json(body.response(name, results, tokens))))
 
     @asynccontextmanager
     async def _threads_for(self, exchange: Exchange) -> AsyncIterator[Executor]:
@@ -150,7 +152,7 @@ def _translated(kind: type[GenerationBody], exchange: Exchange) -> tuple[Generat
 
 def _generating(name: str, model: Model | EmbeddingModel) -> Model:
     if not isinstance(model, Model):
-        raise Refusal(400, f"{name} is an embedding model, which generates no text", "model")
+        raise Refusal(400, f"{name} is an embedding model or a reranker, which generates no text", "model")
     return model
 
 

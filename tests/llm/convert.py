@@ -1,10 +1,11 @@
-"""`convert.py CONVERTER FOLDER...` runs llama.cpp's converter, without a vocabulary, to write FOLDER.gguf."""
+"""`convert.py [--vocabulary] CONVERTER FOLDER...` runs llama.cpp's converter, to write FOLDER.gguf."""
 
 import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    converter, *folders = map(Path, sys.argv[1:])
+    vocabulary = sys.argv[1] == "--vocabulary"
+    converter, *folders = map(Path, sys.argv[1 + vocabulary :])
     sys.path[:0] = [str(converter), str(converter / "gguf-py")]
     import conversion
     import gguf
@@ -14,6 +15,9 @@ if __name__ == "__main__":
         kind = conversion.get_model_class(
             conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
         )
+        if vocabulary:
+            kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), eager=True).write()
+            continue
         kind.set_vocab = lambda self: self.gguf_writer.add_tokenizer_model("no_vocab")
         kind.no_mtp = True
         # Gemma's converter cuts the embedding to the tokenizer's size.

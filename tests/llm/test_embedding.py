@@ -11,7 +11,7 @@ import cera_wgpu as cw
 from cera_wgpu.cli import main
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.packing import packed
-from cera_wgpu.llm.text.tokenizers.wordpiece import wordpiece
+from cera_wgpu.llm.text.tokenizers.encoders import encoder_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +149,6 @@ def test_minilm_matches_transformers(tmp_path):
 @pytest.mark.models
 def test_wordpiece_gives_llama_cpps_ids():
     path = vocabulary_path("bert-bge")
-    tokenizer = wordpiece(Settings(cw.load_gguf(path).metadata, path))
+    tokenizer = encoder_tokenizer(Settings(cw.load_gguf(path).metadata, path))
     for text, ids in expected_ids("bert-bge"):
         assert tokenizer.encode(text) == ids

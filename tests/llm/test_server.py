@@ -170,9 +170,9 @@ def test_embeddings(client, tmp_path):
 
 def test_texts_are_embedded_a_few_at_a_time_and_a_fault_is_the_servers(tmp_path, monkeypatch):
     model, counts = cw.llm.load(tiny_bert.folder(tmp_path), precision="exact"), []
-    expected, embed = model.embed(tiny_bert.TEXTS), model.embed
+    expected, embed = model.embed(tiny_bert.TEXTS), model.run
     monkeypatch.setattr(service, "EMBEDDED_AT_ONCE", 24)
-    monkeypatch.setattr(model, "embed", lambda ids: counts.append(len(ids)) or embed(ids))
+    monkeypatch.setattr(model, "run", lambda ids: counts.append(len(ids)) or embed(ids))
     with serving(model) as (_, client):
         data = client.embeddings.create(model="tiny", input=tiny_bert.TEXTS).data
         assert (counts, [item.index for item in data]) == ([2, 2, 1], [0, 1, 2, 3, 4])

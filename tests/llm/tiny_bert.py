@@ -30,7 +30,7 @@ WEIGHTS = {f"{name}.weight": normal(*shape, seed=i) / 4 for i, (name, shape) in 
 WEIGHTS |= {f"{n}.bias": normal(s[0], seed=50 + i) / 4 for i, (n, s) in enumerate(SHAPES.items()) if i > 2}
 
 
-def states(ids):
+def states(ids, kinds=0, first=0):
     w = {name: values.astype(np.float64) for name, values in WEIGHTS.items()}
 
     def norm(x, name):
@@ -43,7 +43,7 @@ def states(ids):
     words, positions, types = (
         w[f"embeddings.{n}_embeddings.weight"] for n in ("word", "position", "token_type")
     )
-    x = norm(words[ids] + positions[: len(ids)] + types[0], "embeddings")
+    x = norm(words[ids] + positions[first:][: len(ids)] + types[kinds], "embeddings")
     q, k, v = (
         dense(x, f"attention.self.{n}").reshape(-1, 2, 16).swapaxes(0, 1) for n in ("query", "key", "value")
     )

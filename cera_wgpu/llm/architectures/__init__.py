@@ -20,7 +20,8 @@ from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
 
-ENCODER = "bert"  # in both kinds of file. It embeds, and all the others generate.
+ENCODER = "bert"  # all the others are decoders
+ENCODER_TYPES = ("bert", "xlm-roberta")
 
 ARCHITECTURES: dict[str, Callable[[Config, Weights, Cache], Network]] = {
     "llama": llama.network,

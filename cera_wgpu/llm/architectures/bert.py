@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from cera_wgpu import nn
+from cera_wgpu.errors import FormatError, MissingTensorError
 from cera_wgpu.llm.blocks import Linear
+from cera_wgpu.llm.checkpoint.pooling import CLASSIFIER
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
+from cera_wgpu.ops.elementwise import tanh
 from cera_wgpu.ops.take import take
 from cera_wgpu.tensor import Tensor
 
@@ -66,6 +69,26 @@ class Layer:
         return self.output_norm(self.down(hidden, residual=x))
 
 
+class Classifier:
+    """Returns a cross-encoder's score, from the state of the first token."""
+
+    def __init__(self, config: BertConfig, weights: Weights) -> None:
+        if "cls.weight" not in weights:
+            raise MissingTensorError(
+                "this cross-encoder lacks cls.weight, BERT's pooler, which llama.cpp's converter leaves out; "
+                "load the model's safetensors"
+            )
+        if (labels := weights.rows(f"{CLASSIFIER}.weight") or 1) != 1:
+            raise FormatError(f"a reranker gives one score, and this classifier has {labels} labels")
+        self.pooler = Linear.load(weights, "cls", config.width, config.width, bias=None).exact()
+        shape = (1, config.width) if weights.rows(f"{CLASSIFIER}.weight") else (config.width,)
+        matrix = weights.floats(f"{CLASSIFIER}.weight", *shape).reshape(1, config.width)
+        self.output = Linear({CLASSIFIER: 1}, (matrix,), weights.optional(f"{CLASSIFIER}.bias", 1), "exact")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.output(tanh(self.pooler(x)))
+
+
 class Bert:
     def __init__(self, config: BertConfig, weights: Weights) -> None:
         self.tokens, self.positions, self.types = (
@@ -78,10 +101,12 @@ class Bert:
         )
         self.norm = _norm(config, weights, "token_embd_norm")
         self.layers = [Layer(config, weights, f"blk.{i}") for i in range(config.layers)]
+        self.classifier = Classifier(config, weights) if f"{CLASSIFIER}.weight" in weights else None
 
-    def __call__(self, ids: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
-        """Returns the final state of each token. `ids` and `positions` have shape (rows, tokens)."""
-        x = self.norm(take(self.tokens, ids) + take(self.positions, positions) + self.types[0].astype("f32"))
+    def __call__(self, ids: Tensor, positions: Tensor, types: Tensor | None, mask: Tensor | None) -> Tensor:
+        """Returns the final state of each token. `ids`, `positions` and `types` have shape (rows, tokens)."""
+        typed = self.types[0].astype("f32") if types is None else take(self.types, types)
+        x = self.norm(take(self.tokens, ids) + take(self.positions, positions) + typed)
         for layer in self.layers:
             x = layer(x, mask)
         return x

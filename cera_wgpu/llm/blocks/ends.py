@@ -3,6 +3,7 @@
 from cera_wgpu.llm.blocks.linear import Linear
 from cera_wgpu.llm.blocks.norms import RMSNorm
 from cera_wgpu.llm.checkpoint.config import Config
+from cera_wgpu.llm.checkpoint.pooling import CLASSIFIER
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.joins import scaled_tanh
 from cera_wgpu.ops.take import take
@@ -44,6 +45,14 @@ class Head:
             self.output = Linear.load(weights, "output", *self.shape)
         else:
             self.output = Linear({"output": self.shape[0]}, (embedding.table,), None, weights.precision)
+        self.classifier, self.features_width = None, config.width
+        if f"{CLASSIFIER}.weight" in weights:
+            self.features_width = min(weights.rows(f"{CLASSIFIER}.weight"), 2)
+            self.classifier = Linear.load(weights, CLASSIFIER, self.features_width, config.width).exact()
+
+    def features(self, states: Tensor) -> Tensor:
+        """Returns what a model for search pools: the normed states, or a reranker's logits of yes and no."""
+        return self.classifier(self.norm(states)) if self.classifier else self.norm(states)
 
     def __call__(self, states: Tensor) -> Tensor:
         logits = self.output.after(self.norm, states)

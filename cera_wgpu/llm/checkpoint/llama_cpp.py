@@ -10,6 +10,7 @@ from cera_wgpu.errors import FormatError
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.llm.checkpoint import entries, yarn
 from cera_wgpu.llm.checkpoint.config import Checkpoint, Config, optional_number, optional_size
+from cera_wgpu.llm.checkpoint.pooling import CLASSIFIER
 from cera_wgpu.llm.checkpoint.settings import Settings
 
 PATTERN = "attention.sliding_window_pattern"
@@ -23,10 +24,10 @@ def for_llama_cpp(checkpoint: Checkpoint) -> Checkpoint:
     """Returns a checkpoint with the same logits, which llama.cpp also gives for it."""
     architecture, tensors = checkpoint.architecture, dict(checkpoint.tensors)
     settings = checkpoint.metadata.under(architecture)
+    if not settings.flag("prompts.pooled", True) and any(settings.list_of("prompts.texts", str, default=[])):
+        raise _ignored(settings, "prompts.pooled", "that pooling leaves out the prompt")
     if architecture == "bert":
-        if settings.get("hidden_activation") == "relu":
-            raise _ignored(settings, "hidden_activation", "an activation other than GELU")
-        return checkpoint
+        return _encoder(checkpoint)
     config = checkpoint.config()
     if optional_size(settings, "expert_count") and not settings.flag("expert_weights_norm", True):
         raise _ignored(settings, "expert_weights_norm", "norm_topk_prob: false")
@@ -45,6 +46,20 @@ def for_llama_cpp(checkpoint: Checkpoint) -> Checkpoint:
         values["general.architecture"] = "granite"
     values = {key: value for key, value in values.items() if value is not None}
     return Checkpoint(replace(checkpoint.metadata, values=values), tensors)
+
+
+def _encoder(checkpoint: Checkpoint) -> Checkpoint:
+    settings, tokenizer = checkpoint.metadata.under("bert"), checkpoint.metadata.under("tokenizer.ggml")
+    if settings.get("hidden_activation") == "relu":
+        raise _ignored(settings, "hidden_activation", "an activation other than GELU")
+    if tokenizer.get("model") == "bert" and f"{CLASSIFIER}.weight" in checkpoint.tensors:
+        raise _ignored(tokenizer, "token_type_count", "the token type that marks the document")
+    if tokenizer.get("model") == "t5" and tokenizer.get("normalizer.lowercase"):
+        raise _ignored(tokenizer, "normalizer.lowercase", "do_lower_case")
+    values = dict(checkpoint.metadata.values)
+    if table := tokenizer.list_of("precompiled_charsmap", int, default=[]):  # it must have the type of bytes
+        values["tokenizer.ggml.precompiled_charsmap"] = np.array(table).astype(np.uint8)
+    return replace(checkpoint, metadata=replace(checkpoint.metadata, values=values))
 
 
 def _ignored(settings: Settings, key: str, feature: str) -> FormatError:

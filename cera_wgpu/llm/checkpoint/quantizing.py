@@ -19,8 +19,10 @@ SUBSTITUTES = tuple(
     FORMATS[name] for name in ("q4_0", "q5_0", "q5_1", "q8_0")
 )  # blocks of 32, coarsest first
 MIXES = {"q4_k_m": "q4_k", "q5_k_m": "q5_k"}  # and the format of most of their matrices
-# Biases, routers, convolutions and tables of positions are small, and sensitive.
-KEPT = re.compile(r"\.bias$|ffn_gate_inp|conv(1d)?\.weight$|per_layer_model_proj|position_embd|token_types")
+# Biases, routers, convolutions, classifiers and tables of positions are small, and sensitive.
+KEPT = re.compile(
+    r"\.bias$|ffn_gate_inp|conv(1d)?\.weight$|per_layer_model_proj|position_embd|token_types|^cls"
+)
 
 
 def target_format(dtype: str) -> str:

@@ -7,6 +7,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cera_wgpu.errors import Error, LimitError, RowIndexError, ShapeError
 from cera_wgpu.llm.generation.drafts import Drafter
@@ -196,8 +197,7 @@ class Engine:
         if any(draw.sequence.constraint or draw.sequence.sampler.edits for draw in step.draws):
             self.device.stream.flush()
             self._collect()
-        for read in step.reads:
-            self._read(read)
+        self._read_all(step.reads)
         rows = [row for draw in step.draws for row in _settings(draw)]
         wanted = [count for draw in step.draws if (count := draw.sequence.sampling.logprobs) is not None]
         results = self.runner.sample(rows, max(wanted, default=None))
@@ -229,9 +229,20 @@ class Engine:
             self.scheduler.rewind(sequence)
             self.drafter.note(sequence, len(draw.guesses), accepted)
 
-    def _read(self, read: Read) -> None:
+    def _read_all(self, reads: list[Read]) -> None:
+        """The rows of a step's reads follow each other, so the features of all take one wait."""
+        features = None
+        if any(read.sequence.readout.sums is not None for read in reads):
+            features = self.runner.features(reads[0].row, sum(read.tokens for read in reads))
+        for read in reads:
+            self._read(read, None if features is None else features[read.row - reads[0].row :][: read.tokens])
+
+    def _read(self, read: Read, features: NDArray[np.float32] | None) -> None:
         sequence, readout, stop = read.sequence, read.sequence.readout, read.position + read.tokens
-        if readout.logits is not None:
+        if readout.sums is not None and features is not None:
+            readout.sums[read.position] = features.sum(0)
+            failed = not np.isfinite(features).all()
+        elif readout.logits is not None:
             readout.logits[read.position : stop] = logits = self.runner.logits(read.row, read.tokens)
             failed = not np.isfinite(logits).all()
         else:

@@ -93,6 +93,13 @@ class Runner:
 
         return np.concatenate([chunk(*each) for each in self._chunks(count)])
 
+    def features(self, row: int, count: int) -> NDArray[np.float32]:
+        """Returns the head's features of rows of the table. More are computed, so that plans serve again."""
+        states = self._states[row : row + min(padded(count), self._limits.reads), : self._width]
+        return self._home.read(*self._home.steps.run(lambda: outputs(self.network.head.features(states))))[
+            :count
+        ]
+
     def sample(self, rows: list[RowSettings], alternatives: int | None) -> Results:
         """Draws from the table's first rows. `alternatives` is None if no log-probabilities are wanted."""
         if not rows:
@@ -174,6 +181,8 @@ class Runner:
             if first:
                 home.batch.keep(x, self._states)
             del x, embedded
+        if first:
+            self.network.head.features(self._states[: self._limits.reads, : self._width])
         for rows in (sequences, 1) * first:
             everything = Stages(*[True] * len(Stages._fields))
             self._sample(0, rows, everything, MOST_ALTERNATIVES, self._chosen)

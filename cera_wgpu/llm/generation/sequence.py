@@ -29,12 +29,17 @@ Listener = Callable[[Token], bool]
 
 @dataclass(slots=True)
 class Readout:
-    """Counts the tokens of a prompt whose logits or log-probabilities are read back."""
+    """Counts the tokens of a prompt whose logits, log-probabilities or features are read back."""
 
     wanted: int
     logits: NDArray[np.float32] | None
     scheduled: int = 0
     received: int = 0
+    sums: dict[int, NDArray[np.float32]] | None = None  # of each chunk's features, by its first position
+
+    def mean(self) -> NDArray[np.float32]:
+        assert self.sums
+        return np.asarray(sum(self.sums.values()) / (self.wanted - min(self.sums)))
 
 
 @dataclass(eq=False, slots=True)

@@ -6,14 +6,15 @@ from pathlib import Path, PurePath
 
 from cera_wgpu.io.gguf import open_gguf
 from cera_wgpu.io.stored import StoredFile
-from cera_wgpu.llm.architectures import ENCODER
+from cera_wgpu.llm.architectures import ENCODER, ENCODER_TYPES
 from cera_wgpu.llm.checkpoint.config import Checkpoint
 from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.quantizing import quantized
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.loading.from_gguf import gguf_checkpoint
-from cera_wgpu.llm.loading.from_safetensors import safetensors_checkpoint, safetensors_config
+from cera_wgpu.llm.loading.from_safetensors import safetensors_config
 from cera_wgpu.llm.loading.from_sentence_transformers import bert_checkpoint
+from cera_wgpu.llm.loading.search_decoders import decoder_checkpoint
 from cera_wgpu.llm.loading.sources import Download, locate
 from cera_wgpu.llm.text.tokenizers.from_gguf import gguf_tokenizer
 from cera_wgpu.llm.text.tokenizers.from_json import configured_ends, json_tokenizer
@@ -48,12 +49,12 @@ def model_files(
         )
         if checkpoint.architecture != ENCODER:
             tokenizer = gguf_tokenizer(checkpoint.metadata)
-    elif place.settings("config.json").get("model_type") == ENCODER:
+    elif place.settings("config.json").get("model_type") in ENCODER_TYPES:
         checkpoint = bert_checkpoint(place)
     else:  # the weights come last, so that a refusal does not wait for their download
         config = safetensors_config(place)
         tokenizer, ends = json_tokenizer(place), configured_ends(place)
-        checkpoint = safetensors_checkpoint(place, config)
+        checkpoint = decoder_checkpoint(place, config, tokenizer)
     if quantize is not None:
         checkpoint = quantized(checkpoint, quantize)
     paths = frozenset(place.used if isinstance(place, Folder) else entries.paths)

@@ -12,7 +12,7 @@ from cera_wgpu.formats.table import F32
 from cera_wgpu.formats.transfer import PIECE_BYTES
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.io.safetensors import BYTES, FLOATS, Dtypes, open_safetensors
-from cera_wgpu.llm.architectures import ENCODER, MODEL_TYPES
+from cera_wgpu.llm.architectures import ENCODER_TYPES, MODEL_TYPES
 from cera_wgpu.llm.checkpoint.config import Checkpoint
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.entries import joined
@@ -50,8 +50,8 @@ def safetensors_config(folder: Folder) -> Conversion:
     folder.path("config.json")
     outer = folder.settings("config.json")
     config = outer.section("text_config") if outer.get("text_config") else outer
-    # The error for an unknown type lists the encoder too, which loads only on its own and not as a part.
-    known = [*MODEL_TYPES, ENCODER] if config.get("model_type") != ENCODER else MODEL_TYPES
+    # The error for an unknown type lists the encoders too, which load only on their own and not as a part.
+    known = MODEL_TYPES if config.get("model_type") in ENCODER_TYPES else [*MODEL_TYPES, *ENCODER_TYPES]
     conversion = MODEL_TYPES[config.choice("model_type", known, "architecture")](config)
     _refuse_window(conversion)
     refuse_unread(conversion.config, TRANSFORMERS)

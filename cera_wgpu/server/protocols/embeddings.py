@@ -1,13 +1,13 @@
 """OpenAI's `/v1/embeddings`."""
 
 import base64
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from cera_wgpu.llm import EmbeddingModel
+from cera_wgpu.llm import EmbeddingModel, Input, Model
 from cera_wgpu.server.bodies import Body, List, listed
 from cera_wgpu.server.errors import Json, Refusal
 
@@ -21,24 +21,31 @@ class EmbeddingBody(Body):
     dimensions: int | None = None
     truncate: bool = False
     raw_ids: bool = False
+    prompt_name: str | None = None
 
-    def ids(self, model: EmbeddingModel) -> list[NDArray[Any]]:
+    def served_by(self, name: str, model: Model | EmbeddingModel) -> EmbeddingModel:
+        if not isinstance(model, EmbeddingModel) or model.ranks:
+            raise Refusal(400, f"{name} gives no embeddings; serve an embedding model for those")
+        return model
+
+    def inputs(self, model: EmbeddingModel) -> list[Input]:
         if self.dimensions not in (None, model.width):
             raise Refusal(400, f"dimensions can only be {model.width} with this model", "dimensions")
         if len(inputs := listed(self.input)) > MOST_INPUTS:
             raise Refusal(400, f"input can have at most {MOST_INPUTS} texts", "input")
         # Another tokenizer's ids would give wrong vectors in silence, and only their ends tell them apart.
         if model.tokenizer and not (self.raw_ids or isinstance(inputs[0], str)):
-            ends = [model.tokenizer.first, model.tokenizer.last]
-            if any(ids[:1] + ids[-1:] != ends for ids in inputs):
+            before, after = model.inputs.before, model.inputs.after
+            ends = (ids[: len(before)] + ids[len(ids) - len(after) :] for ids in inputs)
+            if not (before or after) or any(found != before + after for found in ends):
                 raise Refusal(
                     400,
                     f"these token ids seem to be another tokenizer's, such as tiktoken's: this model's start "
-                    f"with {ends[0]} and end with {ends[1]}. Send text, as LangChain's OpenAIEmbeddings does "
+                    f"with {before} and end with {after}. Send text, as LangChain's OpenAIEmbeddings does "
                     'with check_embedding_ctx_length=False, or add "raw_ids": true if they are its own',
                     "input",
                 )
-        return model.input_ids(inputs, truncate=self.truncate)
+        return model.inputs.texts(inputs, self.truncate, self.prompt_name)
 
     def response(self, name: str, vectors: list[NDArray[np.float32]], tokens: int) -> Json:
         def written(vector: NDArray[np.float32]) -> object:

@@ -39,7 +39,7 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
     pre = _pretokenizer(settings)
     tokens: list[str] = settings.list_of("tokens", str)
     ids = {token: id for id, token in enumerate(tokens) if token}
-    kinds = _per_token(settings, "token_type", [1] * len(tokens), int)
+    kinds = per_token(settings, "token_type", [1] * len(tokens), int)
 
     def token_id(name: str, default: int | None = None) -> int | None:
         id = settings.get(f"{name}_token_id")
@@ -87,6 +87,7 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
         bos=bos,
         eos=eos,
         add_bos=add_bos,
+        appended=(eos,) if eos is not None and settings.flag("add_eos_token", False) else (),
         ends=frozenset(id for id in (*ends, *listed, eos, *map(token_id, END_KEYS)) if id is not None),
         suppressed=frozenset(settings.list_of("suppress_tokens", int, default=[])),
         chat_template=metadata.text("tokenizer.chat_template", ""),
@@ -115,7 +116,7 @@ def _pretokenizer(settings: Settings) -> Pretokenizer | None:
     return PRETOKENIZERS[settings.choice("pre", PRETOKENIZERS, "pre-tokenizer")]
 
 
-def _per_token(settings: Settings, key: str, default: list[Any], *kinds: type) -> list[Any]:
+def per_token(settings: Settings, key: str, default: list[Any], *kinds: type) -> list[Any]:
     values = settings.list_of(key, *kinds, default=default)
     if len(values) != len(default):
         raise settings.error(f"{settings.prefix}{key} has {len(values)} values for {len(default)} tokens")
@@ -127,7 +128,7 @@ def _plain_encoder(
 ) -> Encode:
     """Returns an encoder for the text between special tokens."""
     if pre is None:
-        pieces = sentencepiece_encoder(ids, _per_token(settings, "scores", [0.0] * count, float, int))
+        pieces = sentencepiece_encoder(ids, per_token(settings, "scores", [0.0] * count, float, int))
         return lambda text: pieces((" " * space_prefix + text).replace(" ", SPACE))
 
     # A byte that has no token gets a stand-in, which keeps its neighbours apart and is then dropped.

@@ -74,6 +74,7 @@ def json_tokenizer(folder: Folder) -> Tokenizer | None:
         chat_template=templates.get("default", ""),
         tool_template=templates.get("tool_use", ""),
         named_tokens=named,
+        appended=tuple(wrapped[adds_first + len(bare) :]),
     )
 
 

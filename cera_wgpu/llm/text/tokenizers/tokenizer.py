@@ -52,6 +52,7 @@ class Tokenizer:
     chat_template: str
     tool_template: str  # replaces `chat_template` in a chat with tools, if there is one
     named_tokens: Mapping[str, str]  # "bos_token" and the like, for the template
+    appended: tuple[int, ...] = ()  # to a text that is embedded
 
     @cached_property
     def control_ids(self) -> dict[str, int]:
