@@ -36,9 +36,17 @@ Row = dict[str, Any]
 OPERATIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any], int, bool]] = {
     "x + y": (lambda x, y, row: x + y, lambda x, y, row: x + y, 3, False),
     "gelu": (lambda x, y, row: cw.nn.gelu(x), lambda x, y, row: F.gelu(x), 2, False),
+    "sin": (lambda x, y, row: cw.sin(x), lambda x, y, row: x.sin(), 2, False),
+    "asinh": (lambda x, y, row: cw.asinh(x), lambda x, y, row: x.asinh(), 2, False),
+    "atan2": (lambda x, y, row: cw.atan2(x, y), lambda x, y, row: x.atan2(y), 3, False),
+    "x % row": (lambda x, y, row: x % row, lambda x, y, row: x % row, 2, False),
     "x * row": (lambda x, y, row: x * row, lambda x, y, row: x * row, 2, True),
     "row sums": (lambda x, y, row: cw.sum(x, 1), lambda x, y, row: x.sum(1), 1, True),
     "column sums": (lambda x, y, row: cw.sum(x, 0), lambda x, y, row: x.sum(0), 1, True),
+    "row var": (lambda x, y, row: cw.var(x, 1), lambda x, y, row: x.var(1, correction=0), 1, True),
+    "column var": (lambda x, y, row: cw.var(x, 0), lambda x, y, row: x.var(0, correction=0), 1, True),
+    "row argmax": (lambda x, y, row: cw.argmax(x, 1), lambda x, y, row: x.argmax(1), 1, True),
+    "row cumsum": (lambda x, y, row: x.cumsum(1), lambda x, y, row: x.cumsum(1), 2, True),
     "layer_norm": (
         lambda x, y, row: cw.nn.layer_norm(x, row, row),
         lambda x, y, row: F.layer_norm(x, row.shape, row, row),

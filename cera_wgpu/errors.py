@@ -49,6 +49,10 @@ class MissingTensorError(FormatError, KeyError):
     __str__ = Exception.__str__  # KeyError would quote the message
 
 
+class LeftOutError(Error, AttributeError):
+    """A name of the array API standard that this library does not have."""
+
+
 def did_you_mean(typed: object, names: Iterable[str]) -> str:
     """Returns " (did you mean NAME?)" for an error's message, or "" if no name is near the typed one."""
     # Without the dashes that flags start with, which would make any two of them look alike.

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from importlib import import_module
 from math import prod
+from types import ModuleType
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -16,6 +18,12 @@ from cera_wgpu.runtime.device import Device, default_device
 from cera_wgpu.runtime.memory import Allocation
 
 Operand: TypeAlias = "Tensor | ArrayLike"
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+"""Of the Python array API standard."""
+
+_CALL_METHODS = {"sum", "prod", "mean", "var", "std", "max", "min", "amax", "amin", "any", "all", "argmax"}
+_CALL_METHODS |= {"argmin", "cumsum", "cumprod", "clip", "round", "around", "repeat", "squeeze", "swapaxes"}
 
 
 @cache
@@ -32,6 +40,21 @@ def _apply(name: str, *operands: Operand) -> "Tensor":
 
 def _operator(name: str, reflected: bool = False) -> Callable[["Tensor", Operand], "Tensor"]:
     return lambda self, other: _apply(name, other, self) if reflected else _apply(name, self, other)
+
+
+def _method(name: str) -> Callable[..., "Tensor"]:
+    """Returns a method that calls the function of this name in ops/methods.py."""
+
+    def method(self: "Tensor", /, *args: Any, **kwargs: Any) -> "Tensor":
+        result: Tensor = getattr(import_module("cera_wgpu.ops.methods"), name)(self, *args, **kwargs)
+        return result
+
+    method.__name__, method.__doc__ = name, f"Returns what `ndarray.{name}` does, as a Tensor."
+    return method
+
+
+def _left_out(name: str) -> property:
+    return property(lambda self: getattr(import_module("cera_wgpu"), name))
 
 
 def _is_numeric(value: object) -> bool:
@@ -81,6 +104,14 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype!r})"
 
+    def __str__(self) -> str:
+        from cera_wgpu.ops.printing import text_of
+
+        return text_of(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._only("value"), spec) if spec else str(self)
+
     def numpy(self) -> NDArray[Any]:
         """Waits for the values, and returns them. Quantized and bf16 Tensors come back as float32."""
         from cera_wgpu.ops.readback import values_of
@@ -91,6 +122,22 @@ class Tensor:
         if copy is False:
             raise FormatError("a Tensor is on the device, so reading it always makes a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
+        """NumPy's functions give NumPy's results, and do not call a Tensor's method of the same name."""
+        if function.__name__ in _CALL_METHODS:
+            args = tuple(map(_on_host, args))
+            kwargs = {name: _on_host(value) for name, value in kwargs.items()}
+        return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *API_VERSIONS):
+            raise FormatError(f"unknown api_version {api_version!r}; the latest is {API_VERSIONS[-1]}")
+        return import_module("cera_wgpu")
+
+    def to_device(self, device: Device, /, *, stream: None = None) -> "Tensor":
+        """Returns the Tensor on a device, by way of the host."""
+        return array(self, device=device)
 
     def __dlpack__(self, **options: Any) -> Any:
         """Exports a copy on the host, with the values and the dtype of `numpy()`."""
@@ -109,6 +156,15 @@ class Tensor:
         if self.size != 1:
             raise ShapeError(f"a Tensor of shape {self.shape} has no one {what}")
         return self.numpy().item()
+
+    def item(self) -> Any:
+        """Waits for the only element, and returns it as one of Python's numbers."""
+        return self._only("value")
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype != "i32":
+            raise TypeError(f"only an i32 Tensor of shape () is an index, got {self!r}")
+        return int(self)
 
     def __bool__(self) -> bool:
         return bool(self._only("truth value"))
@@ -212,10 +268,22 @@ class Tensor:
     __xor__ = __rxor__ = _operator("bitwise_xor")
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __lshift__, __rlshift__ = (_operator("bitwise_left_shift", reflected) for reflected in (False, True))
+    __rshift__, __rrshift__ = (_operator("bitwise_right_shift", reflected) for reflected in (False, True))
     __rpow__ = _operator("power", reflected=True)
     __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
     __hash__ = object.__hash__
+
+    sum, prod, mean, var, std, max, min = map(_method, ("sum", "prod", "mean", "var", "std", "max", "min"))
+    any, all, argmax, argmin = map(_method, ("any", "all", "argmax", "argmin"))
+    cumsum, cumprod, clip, round, repeat = map(_method, ("cumsum", "cumprod", "clip", "round", "repeat"))
+    flatten, ravel, squeeze, swapaxes, copy = map(
+        _method, ("flatten", "ravel", "squeeze", "swapaxes", "copy")
+    )
+    sort, argsort, nonzero, conj = map(_left_out, ("sort", "argsort", "nonzero", "conj"))
 
     def __eq__(self, other: Any) -> "Tensor":  # type: ignore[override]
         return _apply("equal", self, other) if _is_numeric(other) else NotImplemented
@@ -229,6 +297,9 @@ class Tensor:
 
     def __neg__(self) -> "Tensor":
         return _apply("negative", self)
+
+    def __pos__(self) -> "Tensor":
+        return _apply("positive", self)
 
     def __invert__(self) -> "Tensor":
         return _apply("bitwise_invert", self)
@@ -252,6 +323,10 @@ class Tensor:
 
     def __deepcopy__(self, memo: object) -> "Tensor":
         return self
+
+
+def _on_host(value: object) -> object:
+    return value.numpy() if isinstance(value, Tensor) else value
 
 
 def _unpickle(data: bytes, dtype: str, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:

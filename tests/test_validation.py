@@ -158,6 +158,17 @@ def test_general_operations(on_gpus):
     on_gpus(operations)
 
 
+def test_the_array_api(on_gpus):
+    def operations(blank):
+        for dtype, k in ("f32", 100), ("f16", 8191), ("i32", 150000):
+            x = blank(dtype, 300, k)
+            for axis in 0, 1:
+                cw.var(x, axis), cw.argmin(x, axis), cw.any(x, axis), cw.cumulative_sum(x, axis, dtype="f32")
+        cw.tan(x) // cw.linspace(0, 1, k, device=x.device)
+
+    on_gpus(operations)
+
+
 def test_convolutions(on_gpus):
     def operations(blank):
         for size, groups, outputs in product((1, 3, 7), (1, 64), (64, 256)):

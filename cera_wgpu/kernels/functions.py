@@ -1,4 +1,4 @@
-"""The elementwise functions, as templates/lib/functions.wgsl declares them, and expressions made of them."""
+"""The elementwise functions, as templates declare them, and expressions made of them."""
 
 import re
 from functools import cache
@@ -7,6 +7,8 @@ from typing import NamedTuple
 from cera_wgpu.runtime.source import templates
 
 _ROW = re.compile(r"^fn ((\w+)_([bif]+))\(.*?\) -> (Bool|i32|f32)", re.MULTILINE)
+TABLES = ("lib/functions.wgsl", "lib/mathematics.wgsl")
+"""The templates that declare functions. Each needs those before it."""
 _LETTERS = {"b": "bool", "i": "i32", "f": "f32"}
 TYPES = tuple(_LETTERS.values())
 """From the narrowest to the widest. A function takes any narrower type in place of its own."""
@@ -17,6 +19,7 @@ class Function(NamedTuple):
     name: str
     arguments: tuple[str, ...]  # each is one of TYPES
     result: str
+    table: int  # its place in TABLES
 
 
 class Call(NamedTuple):
@@ -38,12 +41,13 @@ class Expression(NamedTuple):
 @cache
 def overloads(name: str) -> list[Function]:
     """The versions of a function, those with the narrowest arguments first."""
-    rows = _ROW.findall(templates().get_template("lib/functions.wgsl").render())
-    found = [
-        Function(symbol, name, tuple(_LETTERS[letter] for letter in types), result.lower())
-        for symbol, own, types, result in rows
-        if own == name
-    ]
+    for table, template in enumerate(TABLES):
+        if found := [
+            Function(symbol, name, tuple(_LETTERS[letter] for letter in types), result.lower(), table)
+            for symbol, own, types, result in _ROW.findall(templates().get_template(template).render())
+            if own == name
+        ]:
+            break
     return sorted(found, key=lambda function: sum(map(TYPES.index, function.arguments)))
 
 

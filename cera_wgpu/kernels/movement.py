@@ -5,15 +5,18 @@ from typing import Literal, NamedTuple
 
 from cera_wgpu.formats.table import Format
 from cera_wgpu.kernels.base import BuiltIn
-from cera_wgpu.kernels.functions import Expression
+from cera_wgpu.kernels.functions import TABLES, Expression
 from cera_wgpu.kernels.operands import Operand
 
 
 class Access(NamedTuple):
-    """How a kernel reaches four elements: as an aligned `vector`, as one `repeated`, or as `scalars`."""
+    """How a kernel reaches four elements: as an aligned `vector`, as one `repeated`, or as `scalars`.
+
+    A `counter` has no buffer: its elements are their own addresses.
+    """
 
     format: Format
-    kind: Literal["vector", "repeated", "scalars"]
+    kind: Literal["vector", "repeated", "scalars", "counter"]
 
     @property
     def type(self) -> str:
@@ -33,6 +36,10 @@ class Map(BuiltIn):
     @property
     def names(self) -> dict[str, Access]:
         return {f"in{i}": access for i, access in enumerate(self.inputs)}
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        return TABLES[: 1 + max(call.function.table for call in self.expression.calls)]
 
     @property
     def variant(self) -> str:

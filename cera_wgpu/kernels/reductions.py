@@ -37,6 +37,59 @@ class ReduceAxis(BuiltIn):
 
 
 @dataclass(frozen=True)
+class FoldAxis(BuiltIn):
+    fold: str  # argmax, argmin, var, std, any, all or count_nonzero
+    x: Access | None  # None if it reads the states that an earlier launch left
+    last: bool  # it writes results, and not states
+    rank: int
+    rows: bool
+    unroll: int
+    width: int
+
+    template = "lib/fold_axis.wgsl"
+
+    @property
+    def variant(self) -> str:
+        return f"reduce_{self.fold}"
+
+    @property
+    def outputs(self) -> int:
+        return 4 if self.x and self.x.kind == "vector" and not self.rows else 1
+
+    @property
+    def threads(self) -> int:
+        return self.width
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return 16 * self.threads
+
+
+@dataclass(frozen=True)
+class Scan(BuiltIn):
+    function: Function
+    x: Access
+    out: Access
+    rank: int  # of the other axes
+    started: bool
+    width: int
+
+    template = "lib/scan.wgsl"
+
+    @property
+    def variant(self) -> str:
+        return f"cumulative_{self.function.name}"
+
+    @property
+    def threads(self) -> int:
+        return self.width
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return 4 * self.threads
+
+
+@dataclass(frozen=True)
 class Unfold(BuiltIn):
     x: Access
     rank: int

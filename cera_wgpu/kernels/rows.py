@@ -41,6 +41,21 @@ class Normalize(BuiltIn):
 
 
 @dataclass(frozen=True)
+class NormalizeParts(Normalize):
+    """Its stage is "whole", though each workgroup holds only a part of its rows."""
+
+    template = "nn/normalize_parts.wgsl"
+
+    @property
+    def variant(self) -> str:
+        return f"{self.function}_parts"
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return 4 * self.threads + 32
+
+
+@dataclass(frozen=True)
 class Argmax(BuiltIn):
     first: bool
     last: bool

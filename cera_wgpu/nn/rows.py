@@ -1,5 +1,6 @@
-"""The operations along the rows of a tensor: softmax, layer norm, and finding the largest values."""
+"""The operations along the rows of a tensor: softmax, norms, and finding the largest values."""
 
+from math import prod
 from typing import SupportsIndex
 
 from cera_wgpu.errors import LimitError, ShapeError
@@ -8,7 +9,7 @@ from cera_wgpu.nn.checks import amount, count
 from cera_wgpu.ops import checks, fusion, reductions
 from cera_wgpu.ops.arguments import check_exact, operand_for
 from cera_wgpu.ops.copies import concat
-from cera_wgpu.ops.elementwise import exp, log, sqrt
+from cera_wgpu.ops.elementwise import apply, exp, log, sqrt
 from cera_wgpu.ops.launch import device_of, launch
 from cera_wgpu.ops.take import take_along_axis
 from cera_wgpu.planning import rows
@@ -73,6 +74,30 @@ def layer_norm(
         y = centred / sqrt(reductions.mean(centred * centred, -1, keepdims=True) + eps)
         y = y if weight is None else y * weight
         return fusion.computed(y if bias is None else y + bias)
+
+
+@fusion.fused
+def group_norm(
+    x: Operand,
+    num_groups: int,
+    weight: "Operand | None" = None,
+    bias: "Operand | None" = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Returns x of shape (N, C, ...) normalized in groups of channels, times weight, plus bias."""
+    tensor = _on_device(checks.dense("group_norm", x), x, weight, bias)
+    groups, shape = count("num_groups", num_groups), tensor.shape
+    if len(shape) < 2 or shape[1] % groups:
+        raise ShapeError(
+            f"group_norm needs x of shape (N, C, ...) with C a multiple of {groups}, got {shape}"
+        )
+    y = layer_norm(tensor.reshape(shape[0], groups, prod(shape[1:]) // groups), eps=eps).reshape(shape)
+    for name, given, function in ("weight", weight, "multiply"), ("bias", bias, "add"):
+        if given is not None:
+            if (values := checks.dense("group_norm", given)).shape != shape[1:2]:
+                raise ShapeError(f"{name} must have one value a channel, got {values.shape} and {shape}")
+            y = apply(function, y, values.reshape(shape[1], *[1] * (len(shape) - 2)))
+    return y
 
 
 def _plan_normalized(

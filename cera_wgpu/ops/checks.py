@@ -87,6 +87,20 @@ def common_format(*kinds: Kind) -> Format:
     return F32 if "f32" in kinds or set(kinds) == {"host integer"} else I32
 
 
+def number(name: str, value: Any) -> NDArray[Any]:
+    """Returns one number as an array of shape ()."""
+    if (values := host.numbers(value)).shape:
+        raise ShapeError(f"{name} must be one number, got shape {values.shape}")
+    return values
+
+
+def shape(value: Any) -> tuple[int, ...]:
+    """Returns one size or several as a tuple."""
+    if min(sizes := host.sizes(value), default=0) < 0:
+        raise ShapeError(f"a size or a count cannot be negative, got {value}")
+    return sizes
+
+
 def pair(name: str, value: Any, least: int) -> tuple[int, int]:
     try:
         sizes = host.sizes(value)

@@ -5,6 +5,7 @@ from typing import Any, SupportsIndex
 
 from cera_wgpu.errors import ShapeError
 from cera_wgpu.formats.indexing import axis_of
+from cera_wgpu.formats.table import Format
 from cera_wgpu.ops import arguments, checks
 from cera_wgpu.ops.launch import device_of, launch
 from cera_wgpu.planning.builder import Builder
@@ -27,8 +28,11 @@ def concat(tensors: Iterable[Operand], axis: SupportsIndex | None = 0) -> Tensor
             f"concat needs shapes that differ only in axis {axis}, got {', '.join(map(str, shapes))}"
         )
     format, device = checks.common_format(*kinds), device_of(values)
-    operands = [arguments.operand_for(format, value, device) for value in values]
-    result: Tensor = launch(_plan_concat, operands, along, format)
+    return joined([arguments.operand_for(format, value, device) for value in values], along, format)
+
+
+def joined(tensors: list[Tensor], axis: int, format: Format) -> Tensor:
+    result: Tensor = launch(_plan_concat, tensors, axis, format)
     return result
 
 

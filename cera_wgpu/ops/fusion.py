@@ -1,10 +1,11 @@
 """Fuses chains of elementwise operations into one dispatch, by deferring each until its result is used."""
 
+import functools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias
 
 from cera_wgpu.formats.storage import Layout
 from cera_wgpu.formats.table import Format
@@ -20,6 +21,7 @@ from cera_wgpu.tensor import Tensor
 MOST_INPUTS = 7  # with the output, WebGPU's default number of buffers
 MOST_CALLS = 24
 
+P = ParamSpec("P")
 Argument: TypeAlias = Tensor | int | float
 
 fuses: ContextVar[bool] = ContextVar("fuses", default=False)
@@ -33,6 +35,19 @@ def fusing() -> Iterator[None]:
         yield
     finally:
         fuses.reset(token)
+
+
+def fused(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Makes the elementwise operations of a function one chain, also outside `compile`."""
+
+    @functools.wraps(function)
+    def as_one_chain(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        if fuses.get():
+            return function(*args, **kwargs)
+        with fusing():
+            return computed(function(*args, **kwargs))
+
+    return as_one_chain
 
 
 class Deferred(Tensor):

@@ -17,21 +17,23 @@ from cera_wgpu.ops.launch import device_of, launch
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.reductions import reduced
 from cera_wgpu.planning.views import View
-from cera_wgpu.tensor import Operand, Tensor
+from cera_wgpu.tensor import Operand, Tensor, array
 
 Axes: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | None
 
 
-def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def sum(x: Operand, axis: Axes = None, keepdims: bool = False, *, dtype: str | None = None) -> Tensor:
     """Returns the sum along one axis, several or all.
 
     That of i32 or bool is i32. For i32 the call waits for the device, and raises if a sum does not fit.
     """
     values = checks.dense("sum", x)
+    if dtype is not None:
+        return sum(array(values).astype(dtype), axis, keepdims).astype(dtype)
     kind = checks.kind_of(values)
 
     def can_round(integers: NDArray[Any]) -> bool:
-        sizes = np.abs(integers, dtype=np.float64).sum(_axes(axis, integers.ndim))
+        sizes = np.abs(integers, dtype=np.float64).sum(chosen_axes(axis, integers.ndim))
         return bool((sizes > host.F32_INTEGERS).any())
 
     def refuse_rounding(integers: NDArray[Any]) -> None:
@@ -44,17 +46,17 @@ def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
         kind = "i32"
     format = checks.common_format(kind)
     operand = operand_for(format, values, device_of([x]))
-    total = _reduce("sum", operand, axis, keepdims, "f32" if format is F32 else "i32")
+    total = reduce("sum", operand, axis, keepdims, "f32" if format is F32 else "i32")
     if format is I32:
         # A sum that wrapped around is a multiple of 2^32 away from the true one, which f32 comes close to.
-        estimate = _reduce("sum", operand, axis, keepdims, "f32")
+        estimate = reduce("sum", operand, axis, keepdims, "f32")
         require(abs(estimate - total) < 2.0**31, "a sum does not fit i32; convert with astype('f32') first")
     return total
 
 
 def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Returns the mean along one axis, several or all. The mean of nothing is NaN."""
-    return _reduce("mean", checks.dense("mean", x), axis, keepdims, "f32")
+    return reduce("mean", checks.dense("mean", x), axis, keepdims, "f32")
 
 
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -71,16 +73,16 @@ def _extreme(name: str, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
     values = checks.dense(name, x)
     format = checks.common_format(checks.kind_of(values))
     operand = operand_for(format, values, device_of([x]))
-    result = _reduce(name, operand, axis, keepdims, "f32" if format is F32 else "i32")
+    result = reduce(name, operand, axis, keepdims, "f32" if format is F32 else "i32")
     return result.viewed_as(result.layout._replace(format=BOOL)) if format is BOOL else result
 
 
-def _axes(axis: Axes, rank: int) -> tuple[int, ...]:
+def chosen_axes(axis: Axes, rank: int) -> tuple[int, ...]:
     return tuple(range(rank)) if axis is None else axes_of(axis, rank)
 
 
-def _reduce(name: str, values: Tensor | NDArray[Any], axis: Axes, keepdims: bool, type: str) -> Tensor:
-    result: Tensor = launch(_plan, (values,), name, _axes(axis, values.ndim), bool(keepdims), type)
+def reduce(name: str, values: Tensor | NDArray[Any], axis: Axes, keepdims: bool, type: str) -> Tensor:
+    result: Tensor = launch(_plan, (values,), name, chosen_axes(axis, values.ndim), bool(keepdims), type)
     return result
 
 

@@ -1,7 +1,9 @@
 """Looking up rows and elements by their indices."""
 
 from math import prod
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
+
+from numpy.typing import NDArray
 
 from cera_wgpu.errors import ShapeError
 from cera_wgpu.formats import host
@@ -20,19 +22,30 @@ from cera_wgpu.tensor import Operand, Tensor
 MISSING = {F32: 0x7FC00000, I32: 0x80000000, BOOL: 0}  # the bits of NaN, the lowest i32 and False
 
 
-def take(w: Operand, indices: Operand) -> Tensor:
+def take(w: Operand, indices: Operand, axis: SupportsIndex | None = None) -> Tensor:
     """Returns rows of a matrix, as f32, or as bool if the matrix is.
 
     An index out of range raises if it comes from the host. In a Tensor, it gives a row of NaN, or of False.
+    With `axis`, it is NumPy's `take`, for any shape, and treats indices as `take_along_axis` does.
     """
     w = w if isinstance(w, Tensor) else host.numbers(w)
+    if axis is not None:
+        along = axis_of(axis, w.ndim)
+        if along or w.ndim != 2 or not isinstance(w, Tensor) or not w.layout.format.quantized:
+            return _take_on_axis(checks.dense("take", w), indices, along)
     if len(w.shape) != 2:
-        raise ShapeError(f"take needs a matrix, got shape {w.shape}")
+        raise ShapeError(f"take needs a matrix or an axis, got shape {w.shape}")
     indices = indices_in(indices, range(w.shape[0]), f"{w.shape[0]} rows", device_of([w, indices]))
     check_exact(w)
     result: Tensor = launch(_plan_take, (w, indices))
     is_mask = w.layout.format is BOOL if isinstance(w, Tensor) else w.dtype.kind == "b"
     return result > 0 if is_mask else result
+
+
+def _take_on_axis(x: Tensor | NDArray[Any], indices: Operand, axis: int) -> Tensor:
+    indices = indices if isinstance(indices, Tensor) else host.numbers(indices)
+    line = indices.reshape([indices.size if other == axis else 1 for other in range(x.ndim)])
+    return take_along_axis(x, line, axis).reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
 def _plan_take(plan: Builder, w: View, indices: View) -> View:

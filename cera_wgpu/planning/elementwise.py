@@ -10,7 +10,7 @@ from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.functions import Call, Expression, Function, version
 from cera_wgpu.kernels.movement import Access, CopyPlane, Map
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.views import View, addressing, collapsed, pieces
+from cera_wgpu.planning.views import View, addressing, collapsed, counter, pieces
 
 
 def power_of_two(value: int) -> int:
@@ -42,6 +42,8 @@ def evaluate(
 
 def _access(view: View, written: bool) -> Access:
     """A buffer is padded to whole vectors, so the last one can be read, and written if nothing follows it."""
+    if view.slot < 0:
+        return Access(view.format, "counter")
     overhang = not written or view.size % 4 == 0 or view.offset + view.size in view.layout.bounds
     if view.aligned or (view.contiguous and view.base % 4 == 0 and overhang):
         return Access(view.format, "vector")
@@ -74,6 +76,11 @@ def call_into(plan: Builder, function: Function, out: View, inputs: Sequence[Vie
 def filled(plan: Builder, out: View, value: float) -> View:
     type, constant = ("i32", int(value)) if out.format.integral else ("f32", float(value))
     return evaluate(plan, Expression(constants=(type,)), out, (), (constant,))
+
+
+def counted(plan: Builder, count: int) -> View:
+    """The i32 from 0 up to `count`."""
+    return evaluate(plan, Expression(), plan.tensor(I32, (count,)), [counter((count,), (1,))])
 
 
 def zeros(plan: Builder, shape: tuple[int, ...] = ()) -> View:

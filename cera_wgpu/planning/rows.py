@@ -2,18 +2,33 @@
 
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 from cera_wgpu.errors import LimitError
 from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.movement import Access
-from cera_wgpu.kernels.rows import Argmax, Normalize, TopK
+from cera_wgpu.kernels.rows import Argmax, Normalize, NormalizeParts, TopK
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.elementwise import as_f32, power_of_two, whole_rows, workgroup_size
+from cera_wgpu.planning.elementwise import as_f32, filled, power_of_two, whole_rows, workgroup_size
 from cera_wgpu.planning.views import View, Views, addressing, collapsed, pieces, split_at
 
 LONGEST_ROW = 1 << 21  # of a normalization, whose workgroups each read the statistics of all of a row's parts
 VECTORS = (1, 2, 3, 4, 6, 8, 12, 16)  # that a thread can hold. Each is a kernel of its own.
+
+
+class Sharing(NamedTuple):
+    """How workgroups share a long row, when each waits for the others' statistics."""
+
+    lanes: int  # the threads that hold a part
+    vectors: int
+    rows: int = 1  # of a workgroup, which then loads a weight once for them all
+    polls: int = 256  # the looks at another part's statistics, before a workgroup works them out itself
+    longer_than: int = 16384
+
+
+SHARING: dict[str, Sharing] = {}
+"""For the GPU families on which workgroups are known to run side by side."""
 
 
 def _row_pieces(plan: Builder, x: View, out: View) -> list[Views]:
@@ -42,7 +57,8 @@ def normalize(
         return out
     whole_rows(plan, out)  # refuses a row that exceeds a binding
     addends = {name: whole_rows(plan, view) for name, view in (("weight", weight), ("bias", bias)) if view}
-    lanes, vectors = _lanes(plan, k)
+    sharing = _sharing(plan, function, k, out.size // k)
+    lanes, vectors = (sharing.lanes, sharing.vectors) if sharing else _lanes(plan, k)
     parts = ceil_div(k, 4 * lanes * vectors)
     for piece in _row_pieces(plan, x, out):
         views, rank, rows = piece | addends, len(piece["x"].shape) - 1, piece["x"].size // k
@@ -50,7 +66,7 @@ def normalize(
             name: Access(view.format, "vector" if view.aligned and piece["x"].aligned else "scalars")
             for name, view in views.items()
         }
-        kernel = Normalize(
+        kernel = (NormalizeParts if sharing else Normalize)(
             function=function,
             stage="whole",
             out=access.pop("out"),
@@ -58,12 +74,17 @@ def normalize(
             rank=rank,
             lanes=lanes,
             vectors=vectors,
-            width=max(lanes, workgroup_size(plan)),
+            width=lanes * sharing.rows if sharing else max(lanes, workgroup_size(plan)),
         )
         parameters = {"k": k, "rows": rows, "parts": parts, "eps": eps, **addressing(piece, rank)}
         parameters |= addressing(addends, 0) | {
             f"{name}_step": view.strides[-1] for name, view in views.items()
         }
+        if sharing:
+            unset = filled(plan, plan.tensor(I32, (2 * rows * parts,)), -1)
+            groups, polls = ceil_div(rows, sharing.rows) * parts, {"polls": sharing.polls}
+            plan.launch(kernel, groups, views | {"statistics": unset}, parameters | polls, work=rows * k)
+            continue
         if parts == 1:
             plan.launch(kernel, ceil_div(rows * lanes, kernel.threads), views, parameters, work=rows * k)
             continue
@@ -74,6 +95,16 @@ def normalize(
         ):
             plan.launch(stage, rows * parts, bindings, parameters, work=rows * k)
     return out
+
+
+def _sharing(plan: Builder, function: str, k: int, rows: int) -> Sharing | None:
+    """It pays when the rows outgrow the cache, and needs all the parts of one to run at the same time."""
+    device, sharing = plan.device, SHARING.get(plan.device.family)
+    if not sharing or function == "rms_norm" or k <= sharing.longer_than:
+        return None
+    parts = ceil_div(k, 4 * sharing.lanes * sharing.vectors)
+    fits = parts <= min(sharing.lanes, device.cores) and sharing.lanes * sharing.rows <= device.threads
+    return sharing if fits and rows * parts > device.cores else None
 
 
 def _lanes(plan: Builder, k: int) -> tuple[int, int]:

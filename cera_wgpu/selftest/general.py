@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from cera_wgpu import nn
-from cera_wgpu.ops import elementwise, reductions
+from cera_wgpu.ops import elementwise, mathematics, reductions, statistics
 from cera_wgpu.ops.take import take_along_axis
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.selftest.survey import Case, Check, Inputs, against, cover
@@ -32,10 +32,14 @@ def _reversed(x: Any) -> Any:
 # Each takes a matrix and a row: ours, and then NumPy's.
 OPERATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Any]]] = {
     "elementwise": (lambda x, row: elementwise.exp(x) * x + row, lambda x, row: np.exp(x) * x + row),
+    "sin": (lambda x, _: mathematics.sin(x * 2.0**16), lambda x, _: np.sin(x * 2.0**16)),
     "gather": (lambda x, _: take_along_axis(x, _reversed(x)), lambda x, _: x[:, ::-1]),
     "sum": (lambda x, _: reductions.sum(x, 1), lambda x, _: x.sum(1)),
     "mean": (lambda x, _: reductions.mean(x, 0), lambda x, _: x.mean(0)),
     "max": (lambda x, _: reductions.max(x, 1), lambda x, _: x.max(1)),
+    "var": (lambda x, _: statistics.var(x, 1), lambda x, _: x.var(1)),
+    "argmin": (lambda x, _: statistics.argmin(x, 0), lambda x, _: x.argmin(0)),
+    "cumsum": (lambda x, _: statistics.cumulative_sum(x, 1), lambda x, _: x.cumsum(1)),
     "rms_norm": (nn.rms_norm, normed),
     "layer_norm": (nn.layer_norm, lambda x, row: normed(x - x.mean(1, keepdims=True), row)),
     "softmax": (lambda x, _: nn.softmax(x), lambda x, _: softmax(x)),

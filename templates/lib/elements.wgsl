@@ -37,7 +37,9 @@ fn to_bool(x: vec4<i32>) -> vec4<u32> { return to_i32(x); }
 {# NAME_bits(at) is the elements as stored, and NAME_values(at) their values: i32 for i32 and bool, and else f32. #}
 {% macro reader(name, access) %}
 {% set narrow = access.format.block_bytes == 2 %}
-{% if access.kind == "vector" and narrow %}
+{% if access.kind == "counter" %}
+fn {{ name }}_bits(at: vec4<u32>) -> vec4<u32> { return at; }
+{% elif access.kind == "vector" and narrow %}
 var<storage, read> {{ name }}: array<vec2<u32>>;
 
 fn {{ name }}_bits(at: vec4<u32>) -> vec4<u32> {

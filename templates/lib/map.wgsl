@@ -11,7 +11,9 @@
 
 {% block declarations %}
 {% if expression.calls %}
-{% include "lib/functions.wgsl" %}
+{% for table in kernel.tables %}
+{% include table %}
+{% endfor %}
 {% endif %}
 
 {{ elements.conversions() }}
@@ -22,7 +24,7 @@
 {{ strided.addresses(names | list + ["out"], rank) }}
 {% for name, access in dict(names, out=out).items() %}
 fn {{ name }}_at(index: vec4<u32>) -> vec4<u32> {
-    {% if access.kind == "scalars" %}
+    {% if access.kind in ("scalars", "counter") %}
     return {{ elements.each(name ~ "_address", ["index"]) }};
     {% else %}
     return vec4({{ name }}_address(index.x));

@@ -7,11 +7,11 @@
 {% extends "lib/kernel.wgsl" %}
 {% import "lib/elements.wgsl" as elements %}
 {% import "lib/strided.wgsl" as strided %}
-{% set type, combine = function.result, function.symbol %}
 {% set wide = kernel.outputs == 4 %}
-{% set Total = "vec4<%s>" % type if wide else type %}
 
 {% block declarations %}
+{% set type, combine = function.result, function.symbol %}
+{% set Total = "vec4<%s>" % type if wide else type %}
 {% include "lib/functions.wgsl" %}
 
 {{ elements.conversions() }}
@@ -55,7 +55,7 @@ fn finish(at: u32, total: {{ type }}) {
 {% if wide %}
     let places = vec4(lane);
     let advance = p.lanes;
-{% elif x.kind == "vector" %}
+{% elif x and x.kind == "vector" %}
     let places = 4u * lane + vec4(0u, 1u, 2u, 3u);
     let advance = 4u * p.lanes;
 {% else %}
@@ -63,6 +63,8 @@ fn finish(at: u32, total: {{ type }}) {
     let advance = 4u * p.lanes;
 {% endif %}
 
+{% block reduction %}
+{% set combine = function.symbol %}
     var sums = neutral();
     for (var k = part * p.part; k < stop; k += {{ unroll }}u * advance) {
 {% for j in range(unroll) %}
@@ -91,4 +93,5 @@ fn finish(at: u32, total: {{ type }}) {
         finish(out_address(output + {{ loop.index0 }}u) + part * p.out_step, total{{ "." ~ c if wide }});
 {% endfor %}
     }
+{% endblock %}
 {% endblock %}

@@ -1,0 +1,108 @@
+{# nn/normalize.wgsl for a long row, which is still read only once. A workgroup keeps its part of the row in registers,
+   publishes that part's statistics, and waits for those of the others, one for each lane.
+
+   Nothing promises that another workgroup runs meanwhile. So after p.polls looks it works out what is missing
+   itself, by the same instructions and so with the same bits, and then reads its own part again. #}
+{% extends "nn/normalize.wgsl" %}
+{% import "lib/elements.wgsl" as elements %}
+
+{% block declarations %}
+{{ super() }}
+// Two words a part, each UNSET until it is published. No word depends on another, so none needs a fence.
+var<storage, read_write> statistics: array<atomic<u32>>;
+var<workgroup> missing: u32;
+var<workgroup> last_missing: atomic<u32>;
+
+const UNSET = 0xffffffffu;
+{% endblock %}
+
+{% block main %}
+    let lane = thread % {{ lanes }}u;
+    let own = group % p.parts;
+    let wanted_row = group / p.parts * {{ kernel.threads // lanes }}u + thread / {{ lanes }}u;
+    let row = min(wanted_row, p.rows - 1u);
+    let start = x_address(row);
+    let slot = 2u * (row * p.parts + lane);
+{% if operands[0][1].kind == "vector" %}
+    let columns = 4u * lane + vec4(0u, 1u, 2u, 3u);
+{% else %}
+    let columns = lane + {{ lanes }}u * vec4(0u, 1u, 2u, 3u);
+{% endif %}
+{% for j in range(vectors) %}
+    var x{{ j }}: vec4<f32>;
+{% endfor %}
+    var known = select(vec2(bitcast<u32>({{ "LOWEST" if exponential else "0.0f" }}), 0u), vec2(UNSET), lane < p.parts);
+    var own_centre = 0.0;
+    var part = own;
+    loop {
+        if thread == 0u { atomicStore(&last_missing, 0u); }
+{% for j in range(vectors) %}
+        let k{{ j }} = columns + part * {{ part_size }}u + {{ 4 * j * lanes }}u;
+        x{{ j }} = vec4<f32>(x_values(start + min(k{{ j }}, vec4(p.k - 1u)) * p.x_step));
+{% endfor %}
+        var centres = vec4({{ "LOWEST" if exponential else "0.0" }});
+        var spreads = vec4(0.0);
+{% for j in range(vectors) %}
+        let inside{{ j }} = k{{ j }} < vec4(p.k);
+    {% if exponential %}
+        centres = max(centres, x{{ j }});
+    {% else %}
+        centres += select(vec4(0.0), x{{ j }}, inside{{ j }});
+    {% endif %}
+{% endfor %}
+        own_centre = {{ "row_max(thread, centres)" if exponential else "row_sum(thread, centres) / part_length(part)" }};
+{% for j in range(vectors) %}
+        let shifted{{ j }} = {{ "exp4" if exponential }}(x{{ j }} - own_centre);
+        spreads += select(vec4(0.0), shifted{{ j }}{{ " * shifted%d" % j if not exponential }}, inside{{ j }});
+    {% if function == "softmax" %}
+        x{{ j }} = shifted{{ j }};
+    {% endif %}
+{% endfor %}
+        let words = min(bitcast<vec2<u32>>(vec2(own_centre, row_sum(thread, spreads))), vec2(UNSET - 1u));
+        if lane == part {
+            known = words;
+            atomicStore(&statistics[slot], words.x);
+            atomicStore(&statistics[slot + 1u], words.y);
+        }
+        for (var look = 0u; (look < p.polls) & any(known == vec2(UNSET)); look++) {
+            known = vec2(atomicLoad(&statistics[slot]), atomicLoad(&statistics[slot + 1u]));
+        }
+        if any(known == vec2(UNSET)) { atomicMax(&last_missing, lane + 1u); }
+        workgroupBarrier();
+        if thread == 0u { missing = atomicLoad(&last_missing); }
+        let next = workgroupUniformLoad(&missing);
+        if (next == 0u) & (part == own) { break; }
+        part = select(next - 1u, own, next == 0u);
+    }
+
+    let its = bitcast<vec2<f32>>(known);
+{% if exponential %}
+    let centre = row_max(thread, vec4(its.x));
+    let spread = row_sum(thread, vec4(its.y * exp_f(its.x - centre), 0.0, 0.0, 0.0));
+{% else %}
+    let size = select(0.0, part_length(lane), lane < p.parts);
+    let centre = row_sum(thread, vec4(its.x * size, 0.0, 0.0, 0.0)) / f32(p.k);
+    let gap = select(0.0, its.x - centre, lane < p.parts);
+    let spread = row_sum(thread, vec4(its.y + gap * gap * size, 0.0, 0.0, 0.0));
+{% endif %}
+    if wanted_row >= p.rows { return; }
+{% if function == "softmax" %}
+    let factor = select(nan(), exp_f(own_centre - centre) / spread, spread > 0.0);
+{% elif function == "log_softmax" %}
+    let shift = log_f(spread);
+{% else %}
+    let factor = inverseSqrt(spread / f32(p.k) + bitcast<f32>(p.eps));
+{% endif %}
+    let out_start = out_address(row);
+{% for j in range(vectors) %}
+    let wanted{{ j }} = columns + own * {{ part_size }}u + {{ 4 * j * lanes }}u;
+    let k{{ j }} = min(wanted{{ j }}, vec4(p.k - 1u));
+    x{{ j }} = (x{{ j }}{{ " - centre" if function != "softmax" }}) {{ "- shift" if function == "log_softmax" else "* factor" }};
+    {% for name, operator in (("weight", "*="), ("bias", "+=")) if name in addends %}
+    x{{ j }} {{ operator }} vec4<f32>({{ name }}_values(p.{{ name }}_base + k{{ j }} * p.{{ name }}_step));
+    {% endfor %}
+{% endfor %}
+{% for j in range(vectors) %}
+    store(out_start + k{{ j }}, wanted{{ j }} < vec4(p.k), to_f32(x{{ j }}));
+{% endfor %}
+{% endblock %}
