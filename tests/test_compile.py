@@ -1,6 +1,9 @@
 """compile and profile."""
 
-from collections import deque
+import random
+from argparse import Namespace
+from collections import ChainMap, UserDict, deque
+from enum import Enum
 
 import numpy as np
 import pytest
@@ -133,6 +136,41 @@ def test_an_object_that_changed_is_recorded_again():
     assert float(step(x, layer)) == 6
     layer.bias += 1
     assert float(step(x, layer)) == 7
+
+
+@pytest.mark.parametrize("held", [UserDict({0: 1}), ChainMap({0: 1}), bytearray([1])], ids=type)
+def test_a_change_in_any_container_is_noticed(held):
+    step, layer = cw.compile(lambda x, layer: x * layer.args.held[0]), Layer(args=Namespace(held=held))
+    for held[0] in 1, 2:
+        assert float(step(np.ones(1), layer)) == held[0]
+
+
+def test_a_change_in_a_class_or_in_a_function_argument_is_noticed():
+    def factor():
+        return Scaled.w * inner
+
+    class Scaled(Layer):
+        mode = Enum("Mode", "ON").ON
+
+    forward, by_function = cw.compile(Scaled().forward), cw.compile(lambda x, f: x * f())
+    for Scaled.w, inner in (1, 1), (2, 1), (2, 3):
+        assert float(forward(np.ones(1))) == Scaled.w
+        assert float(by_function(np.ones(1), factor)) == Scaled.w * inner
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_random_numbers_and_iterators_go_on(make):
+    step = cw.compile(lambda x, layer: x * layer.rng.random())
+    layer, same = Layer(rng=make(0), mode=Enum("Mode", "ON").ON), make(0)
+    assert [float(step(np.ones(1), layer)) for _ in range(3)] == [np.float32(same.random()) for _ in range(3)]
+    step, factors = cw.compile(lambda x, factors: x * next(factors)), (i for i in range(3))
+    assert [float(step(np.ones(1), factors)) for _ in range(3)] == [0, 1, 2]
+
+
+def test_a_returned_array_is_the_callers_own():
+    step = cw.compile(lambda x: (x * 2, np.zeros(1)))
+    step(np.ones(1))[1][0] = 5
+    assert step(np.ones(1))[1] == 0
 
 
 def test_a_method_follows_its_object():

@@ -48,24 +48,32 @@ def compile(fn: Callable[P, R]) -> Callable[P, R]:
                 inner: R = _rebuilt(fn(*args, **kwargs), _computed)
             return inner
         arrays: list[Any] = []
-        objects: list[object] = [] if isinstance(fn, FunctionType) else [fn]  # a method has its `self`
+        objects: list[object] = [] if isinstance(fn, FunctionType) else [fn]
         entry = recorded(_signature((args, kwargs), arrays, objects))
         now = Snapshot(objects) if objects else None
+        result: R
+        if now and now.has_iterator:
+            result = _run_eagerly(fn, args, kwargs, device_of(arrays))
+            return result
         then, replay = next(iter(entry), (None, None))
         if not replay or (now and then and now.state != then.state and not replay.changes_arguments):
             replay = _record(fn, (args, kwargs), arrays)
             entry[:] = [(now, replay)]
-        result: R
         if replay.changes_arguments:
-            before = Snapshot((fn, args, kwargs))
+            before = _given(fn, args, kwargs)
             result = _run_eagerly(fn, args, kwargs, replay.device)
-            if Snapshot((fn, args, kwargs)).state == before.state:  # as after filling a cache once
+            if _given(fn, args, kwargs).state == before.state:  # as after filling a cache once
                 entry.clear()
         else:
             result = replay.run(arrays)
         return result
 
     return compiled
+
+
+def _given(fn: Callable[..., Any], args: Any, kwargs: Any) -> Snapshot:
+    """A method's `self` counts as an argument, and a function's closure does not."""
+    return Snapshot((None if isinstance(fn, FunctionType) else fn, args, kwargs))
 
 
 def _run_eagerly(fn: Callable[..., Any], args: Any, kwargs: Any, device: Device | None) -> Any:
@@ -130,6 +138,11 @@ def _as_result(value: Any) -> Any:
     return _computed(value)
 
 
+def _own_copy(value: Any) -> Any:
+    """A caller may write to an array that it gets."""
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
 def _rebuilt(value: Any, change: Callable[[Any], Any]) -> Any:
     """Copies nested tuples, lists and dicts, applying `change` to each array and Tensor."""
     if isinstance(value, tuple | list):
@@ -168,12 +181,12 @@ class _Replay:
                 register(placeholder, functools.partial(self._arrays.__getitem__, i))
         waiting: Iterator[Tensor] = iter(self._placeholders)
         args, kwargs = _rebuilt(arguments, lambda _: next(waiting))
-        before = Snapshot((fn, args, kwargs))
+        before = _given(fn, args, kwargs)
         try:
             with self._recording.active(), fusion.fusing(), assertions.collecting() as conditions:
                 self._results = _rebuilt((fn(*args, **kwargs), conditions), _as_result)
         finally:
-            self.changes_arguments = Snapshot((fn, args, kwargs)).state != before.state
+            self.changes_arguments = _given(fn, args, kwargs).state != before.state
             if self.changes_arguments:  # they may now hold Tensors that exist only in the recording
                 before.restore()
         self.device = device
@@ -198,12 +211,12 @@ class _Replay:
     def _replay(self, arrays: list[Any]) -> Any:
         executor = self._recording.executor
         if executor is None:
-            return _rebuilt(self._results, lambda value: value)
+            return _rebuilt(self._results, _own_copy)
         stream = executor.stream
 
         def copied_out(value: Any) -> Any:
             if not isinstance(value, Tensor) or _is_constant(value):
-                return value
+                return _own_copy(value)
             shards = tuple(executor.pool.allocate(shard.size) for shard in value.shards)
             for source, target in zip(value.shards, shards):
                 stream.copy(source.buffer, target.buffer, source.size)
