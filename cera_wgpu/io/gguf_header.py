@@ -33,6 +33,21 @@ class TruncatedError(FormatError):
     """The bytes end before the header does."""
 
 
+class InvalidText(str):
+    """A string that is not UTF-8. It reads with U+FFFD, and is saved as the bytes that it came from."""
+
+    data: bytes
+
+
+def _text(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        text = InvalidText(data, "utf-8", "replace")
+        text.data = data
+        return text
+
+
 class TensorInfo(NamedTuple):
     name: str
     shape: tuple[int, ...]  # in NumPy's order
@@ -146,7 +161,7 @@ class _Cursor:
             if (length := self.number("Q")) > LONGEST_TEXT:
                 raise self._absurd(length, "bytes of string")
             start = self._skip(length)
-            return lambda: self.data[start : start + length].decode(errors="replace")
+            return lambda: _text(self.data[start : start + length])
         number = self.number(self._code(kind))
         return lambda: number
 
@@ -182,6 +197,6 @@ class _Cursor:
             if length > longest:
                 raise self._absurd(length, "bytes of string")
             at = start + length
-            strings.append(data[start:at].decode("utf-8", "replace"))
+            strings.append(_text(data[start:at]))
         self._skip(at - self.at)
         return strings

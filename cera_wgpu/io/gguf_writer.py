@@ -17,7 +17,7 @@ from cera_wgpu.formats import host
 from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.io.gguf import Tensors
-from cera_wgpu.io.gguf_header import MOST_AXES
+from cera_wgpu.io.gguf_header import MOST_AXES, InvalidText
 from cera_wgpu.ops.readback import blocks_of
 from cera_wgpu.tensor import Operand, Tensor
 
@@ -77,7 +77,7 @@ class _Writer(GGUFWriter):
             sub_type, val = _element_type(val), val.tolist() if isinstance(val, np.ndarray) else val
             if not val:
                 return self._pack("I", vtype) * add_vtype + self._pack("I", sub_type) + self._pack("Q", 0)
-        return super()._pack_val(val, vtype, add_vtype, sub_type)
+        return super()._pack_val(val.data if isinstance(val, InvalidText) else val, vtype, add_vtype, sub_type)
 
 
 def _name(what: str, name: object) -> str:

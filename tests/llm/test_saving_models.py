@@ -139,6 +139,14 @@ def test_the_tokenizer_and_template_are_saved_as_they_were_loaded(tmp_path):
     assert (metadata["tokenizer.ggml.merges"], metadata["tokenizer.chat_template"]) == (MERGES, CHATML)
 
 
+def test_text_that_is_not_utf8_keeps_its_bytes(tmp_path):
+    path = Tiny().gguf(tmp_path / "m.gguf", {"general.name": "my name"})
+    path.write_bytes(path.read_bytes().replace(b"my name", b"my n\xe4me").replace(b"<think>", b"<th\xffnk>"))
+    assert main(["quantize", str(path), str(tmp_path / "a.gguf"), "--to", "q8_0"]) == 0
+    saved = (tmp_path / "a.gguf").read_bytes()
+    assert b"my n\xe4me" in saved and b"<th\xffnk>" in saved
+
+
 def converted(architecture, keys, tensors=()):
     sizes = {"block_count": 4, "embedding_length": 64, "attention.head_count": 2, "context_length": 64}
     sizes |= {"attention.layer_norm_rms_epsilon": 1e-5}

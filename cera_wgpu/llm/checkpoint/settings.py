@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any, TypeVar
 
 from cera_wgpu.errors import FormatError
@@ -59,7 +60,7 @@ class Settings:
         return float(self._checked(key, default, "a positive number", valid))
 
     def text(self, key: str, default: str | None = None) -> str:
-        return self._checked(key, default, "a string", lambda value: type(value) is str)
+        return self._checked(key, default, "a string", lambda value: isinstance(value, str))
 
     def choice(self, key: str, known: Collection[str], what: str) -> str:
         if (name := self.text(key)) not in known:
@@ -71,7 +72,8 @@ class Settings:
 
     def list_of(self, key: str, *kinds: type, default: list[Any] | None = None) -> list[Any]:
         def valid(value: Any) -> bool:
-            return type(value) is list and set(map(type, value)) <= set(kinds)
+            found = set(map(type, value)) if type(value) is list else {NoneType}
+            return {str if issubclass(kind, str) else kind for kind in found} <= set(kinds)
 
         return self._checked(key, default, f"a list of {kinds[0].__name__}", valid)
 
