@@ -137,6 +137,26 @@ def test_a_missing_pretokenizer_is_the_familys_and_every_listed_end_counts(tmp_p
     assert gguf_tokenizer(metadata).ends >= {5, 7}
 
 
+@pytest.mark.parametrize(
+    ("merges", "name"),
+    [
+        (["h e"], "default"),
+        (["Ġ (", "Ġ 1"], "gpt-2"),
+        (["( a", "a B"], "qwen2"),
+        (["( a", "a B", "1 2", "( é"], "dbrx"),
+    ],
+)
+def test_or_else_it_is_the_finest_that_cuts_no_token(tmp_path, merges, name):
+    path = Tiny().gguf(tmp_path / "m", {"tokenizer.ggml.pre": None, "tokenizer.ggml.merges": merges})
+    assert model_files(path).checkpoint.metadata.get("tokenizer.ggml.pre") == name
+
+
+def test_a_vocabulary_that_no_pretokenizer_fits_is_refused(tmp_path):
+    keys = {"tokenizer.ggml.pre": None, "tokenizer.ggml.merges": [f"a{i} Ġb" for i in range(400)]}
+    with pytest.raises(cw.FormatError, match=r"names no pre-tokenizer.*convert the model again"):
+        model_files(Tiny().gguf(tmp_path / "m", keys))
+
+
 @pytest.mark.parametrize(("name", "count"), [("tiny_aya", 2), ("kimi-k2", 2), ("youtu", 2), ("glm4", 1)])
 def test_a_word_ends_at_a_capital_where_the_models_own_pattern_says_so(name, count):
     keys = {"model": "gpt2", "pre": name, "tokens": ["a", "B", "aB"], "merges": ["a B"]}

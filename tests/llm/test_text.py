@@ -239,12 +239,6 @@ def test_where_words_are_cut(pre, words):
     assert [text.decode([id]) for id in text.encode("".join(words))] == words
 
 
-def test_a_missing_pretokenizer_is_the_default_with_a_warning(caplog):
-    assert tokenizer(pre=None).encode("hello!! 1") == tokenizer(pre="default").encode("hello!! 1")
-    assert "tokenizer.ggml.pre" in caplog.text
-    caplog.clear()
-
-
 def test_phi3s_tokens_swallow_the_white_space_after_them():
     text = tokenizer(SENTENCEPIECE | {"general.name": "Phi 3.5 Mini Instruct"})
     assert text.encode("</s>\n a<s>\na") == SPM.encode("</s>a<s>\na")

@@ -9,6 +9,8 @@ from cera_wgpu.llm.loading.sources import locate
 from cera_wgpu.llm.text.chat.prompt import chat_parts
 from cera_wgpu.llm.text.tokenizers.from_gguf import gguf_tokenizer
 from cera_wgpu.llm.text.tokenizers.from_json import json_tokenizer
+from cera_wgpu.llm.text.tokenizers.inferring import inferred_pretokenizer
+from cera_wgpu.llm.text.tokenizers.pretokenizers import PRETOKENIZERS
 
 pytestmark = pytest.mark.models
 
@@ -31,17 +33,22 @@ def test_llama_cpps_expected_ids(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "ids"),
-    [
-        ("aquila", [22299, 12, 471, 7, 758, 1, 221, 11218, 31441, 23, 8642, 65]),
-        ("gpt-neox", [12092, 13, 340, 8, 455, 2, 209, 10683, 25133, 24, 3974, 66]),
-        ("baichuan", [24568, 31125, 721, 31155, 824, 80, 31106, 53, 54, 55, 56, 57, 58, 59, 8770, 31109]),
-    ],
+    "name", ["command-r", "deepseek-coder", "deepseek-llm", "falcon", "gpt-2", "mpt", "qwen2", "starcoder"]
 )
-def test_old_files_that_name_no_pretokenizer(name, ids, caplog):
-    tokenizer = vocabulary(name)
-    assert ("tokenizer.ggml.pre" in caplog.text) == tokenizer.byte_level
-    caplog.clear()
+def test_the_pretokenizer_is_found_from_the_merges(name):
+    settings = Settings(open_gguf(vocabulary_path(name))[0], name).under("tokenizer.ggml")
+    assert PRETOKENIZERS[inferred_pretokenizer(settings)] == PRETOKENIZERS[settings.get("pre")]
+
+
+@pytest.mark.parametrize("name", ["aquila", "gpt-neox"])
+def test_old_files_that_name_no_pretokenizer(name):
+    settings = Settings(open_gguf(vocabulary_path(name))[0], name).under("tokenizer.ggml")
+    assert (settings.get("pre"), inferred_pretokenizer(settings)) == (None, "gpt-2")
+
+
+def test_an_old_sentencepiece_file():
+    tokenizer = vocabulary("baichuan")
+    ids = [24568, 31125, 721, 31155, 824, 80, 31106, 53, 54, 55, 56, 57, 58, 59, 8770, 31109]
     assert tokenizer.encode("Hello, y'all! 1234567 éa") == ids
     assert all(tokenizer.decode(tokenizer.encode(text)) == text for text, _ in expected_ids("gpt-2"))
 

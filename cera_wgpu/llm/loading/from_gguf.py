@@ -8,6 +8,7 @@ from cera_wgpu.llm.architectures import ARCHITECTURES, ENCODER
 from cera_wgpu.llm.checkpoint.config import Checkpoint
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.loading.ollama import standardized
+from cera_wgpu.llm.text.tokenizers.inferring import inferred_pretokenizer
 
 # The pre-tokenizers of the families that have only one.
 PRETOKENIZERS = {
@@ -37,5 +38,6 @@ def _with_pretokenizer(checkpoint: Checkpoint) -> Checkpoint:
     id, token = LLAMA3_END
     is_llama3 = tokenizer.list_of("tokens", str)[id : id + 1] == [token]
     name = "llama-bpe" if is_llama3 else PRETOKENIZERS.get(checkpoint.architecture)
+    name = name or inferred_pretokenizer(tokenizer)
     named = replace(metadata, values={**metadata.values, "tokenizer.ggml.pre": name})
-    return replace(checkpoint, metadata=named) if name else checkpoint
+    return replace(checkpoint, metadata=named)

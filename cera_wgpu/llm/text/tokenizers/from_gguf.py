@@ -1,6 +1,5 @@
 """A tokenizer from a GGUF file's metadata, which gives the ids that llama.cpp gives."""
 
-import logging
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
@@ -106,13 +105,6 @@ def _pretokenizer(settings: Settings) -> Pretokenizer | None:
     if model != "gpt2":
         return PRETOKENIZERS.get(model)
     settings.expect("metaspace.prepend_scheme", "never", "a space before the text in a BPE vocabulary")
-    if not settings.text("pre", ""):
-        logging.getLogger("cera_wgpu").warning(
-            "%s names no pre-tokenizer (tokenizer.ggml.pre), so the default one is used and replies may "
-            "be worse; convert the model again",
-            settings.origin,
-        )
-        return PRETOKENIZERS["default"]
     return PRETOKENIZERS[settings.choice("pre", PRETOKENIZERS, "pre-tokenizer")]
 
 
