@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 # Tests and examples start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint examples test-install test-matrix test-vendors test-dx12 test-models bench
+.PHONY: demo test lint examples test-page test-install test-matrix test-vendors test-dx12 test-models bench
 
 demo:
 	@scripts/setup
@@ -25,6 +25,9 @@ lint:
 examples:
 	@scripts/setup dev,server
 	$(BIN)/python scripts/run_examples.py
+
+test-page:
+	scripts/test-page $(ARGS)
 
 test-install:
 	scripts/test-install

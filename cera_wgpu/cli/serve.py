@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    for package in "starlette", "uvicorn", "pydantic", "prometheus_client":
+    for package in "starlette", "uvicorn", "pydantic", "prometheus_client", "markdown_it":
         if find_spec(package) is None:
             raise Error(f"this needs the {package} package: install cera-wgpu with its [server] extra")
     from cera_wgpu.server.app import application

@@ -77,7 +77,9 @@ class _Writer(GGUFWriter):
             sub_type, val = _element_type(val), val.tolist() if isinstance(val, np.ndarray) else val
             if not val:
                 return self._pack("I", vtype) * add_vtype + self._pack("I", sub_type) + self._pack("Q", 0)
-        return super()._pack_val(val.data if isinstance(val, InvalidText) else val, vtype, add_vtype, sub_type)
+        return super()._pack_val(
+            val.data if isinstance(val, InvalidText) else val, vtype, add_vtype, sub_type
+        )
 
 
 def _name(what: str, name: object) -> str:

@@ -14,11 +14,13 @@ from starlette.routing import Route
 from starlette.types import Scope
 
 from cera_wgpu.llm import EmbeddingModel, Model
+from cera_wgpu.server import page
 from cera_wgpu.server.errors import ErrorShape, Json, Refusal, openai_error
 from cera_wgpu.server.exchange import Endpoint, Exchange, Handler
 from cera_wgpu.server.guards import Access, client_of, route_path
 from cera_wgpu.server.metrics import CountRequests, Metrics
 from cera_wgpu.server.models import Models, Summary
+from cera_wgpu.server.page.markdown import Formatter
 from cera_wgpu.server.protocols.chat import ChatBody
 from cera_wgpu.server.protocols.completions import CompletionBody
 from cera_wgpu.server.protocols.embeddings import EmbeddingBody
@@ -58,6 +60,7 @@ def application(models: Models, access: Access) -> Starlette:
         "/v1/messages/count_tokens": partial(service.count_tokens, MessagesBody),
         "/v1/embeddings": partial(service.search, EmbeddingBody),
         "/v1/rerank": partial(service.search, RerankBody),
+        "/markdown": Formatter().respond,
     }
 
     async def health(request: Request) -> Response:
@@ -77,6 +80,7 @@ def application(models: Models, access: Access) -> Starlette:
         return JSONResponse(listed[name])
 
     routes = [
+        *page.routes(),
         Route("/health", health),
         Route("/metrics", report),
         Route("/v1/models", list_models),

@@ -11,7 +11,7 @@ from cera_wgpu.server.guards import route_path
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 CLIENT_LEFT = 499
-POLLED = {"/health", "/metrics"}  # their successes would drown the count of all others
+POLLED = {"/health", "/metrics", "/markdown"}  # their successes would drown the count of all others
 _STATUS = "cera_wgpu.status"
 
 

@@ -143,7 +143,7 @@ def test_a_missing_pretokenizer_is_the_familys_and_every_listed_end_counts(tmp_p
         (["h e"], "default"),
         (["Ġ (", "Ġ 1"], "gpt-2"),
         (["( a", "a B"], "qwen2"),
-        (["( a", "a B", "1 2", "( é"], "dbrx"),
+        (["( a", "a B", "1 2", "( Ã©"], "dbrx"),
     ],
 )
 def test_or_else_it_is_the_finest_that_cuts_no_token(tmp_path, merges, name):
