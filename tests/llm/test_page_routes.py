@@ -33,7 +33,9 @@ def test_markdown_is_behind_the_guards_and_limits(client):
     assert fetch(client, "/markdown", {"text": "a" * markdown.LARGEST_BODY}).status == 413
 
 
-@pytest.mark.parametrize("text", ["[" * 5000, "|a" * 200 + "\n" + "|-" * 200 + "\na" * 200 + "\n\nend"], ids=len)
+@pytest.mark.parametrize(
+    "text", ["[" * 5000, "|a" * 200 + "\n" + "|-" * 200 + "\na" * 200 + "\n\nend"], ids=len
+)
 def test_markup_that_takes_much_work_is_refused(client, monkeypatch, text):
     monkeypatch.setattr(markdown, "MOST_STEPS", 4000)
     response = fetch(client, "/markdown", {"text": text})
