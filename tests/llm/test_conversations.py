@@ -46,6 +46,17 @@ def test_every_system_message_reaches_the_prompt(body, prompt):
     assert rendered(tokenizer(template=EACH.replace("BODY", body)), messages) == prompt
 
 
+def test_a_template_that_demands_strict_turns_gets_them():
+    check = f"{{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}}{REFUSE}{{% endif %}}"
+    strict, free = (tokenizer(template=EACH.replace("BODY", body)) for body in (check + SHOWN, SHOWN))
+    messages = said("user:a", "system:S", "user:b", "assistant:c", "assistant:d", "user:e")
+    assert rendered(strict, messages) == "user:S\n\na\n\nb;assistant:c\n\nd;user:e;"
+    assert rendered(free, messages) == "user:a;system:S;user:b;assistant:c;assistant:d;user:e;"
+    check = f"{{% if m.role == 'user' and not loop.first %}}{REFUSE}{{% endif %}}{{# tool_calls #}}"
+    mistral = tokenizer(template=EACH.replace("BODY", check + SHOWN))
+    assert rendered(mistral, history("1") + said("user:d")) == "user:hi;assistant:c;tool:r\n\nd;"
+
+
 @pytest.mark.parametrize("id", ["call_0", "call_1234", "abcDEF123"])
 def test_mistral_gets_ids_of_nine_letters_or_digits(id):
     template = "{# [TOOL_CALLS] tojson #}{{ messages[1].tool_calls[0].id }} {{ messages[2].tool_call_id }}"

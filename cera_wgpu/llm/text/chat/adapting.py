@@ -16,6 +16,28 @@ def is_system(message: Message) -> bool:
 
 
 def system_layouts(messages: list[Message]) -> Iterator[list[Message]]:
+    """Yields each place for the system messages, and then the same for templates that demand strict turns."""
+    yield from _system_places(messages)
+    if len(joined := _alternating(messages)) < len(messages):
+        yield from _system_places(joined)
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """Joins a user's message to a user's or a result just before it, and likewise an assistant's."""
+    joined: list[Message] = []
+    last = None  # the index of the latest message that is no system message
+    for message in messages:
+        follows = {"user": ("user", "tool"), "assistant": ("assistant",)}.get(message["role"], ())
+        if last is not None and joined[last]["role"] in follows and "tool_calls" not in joined[last]:
+            text = "\n\n".join(filter(None, (joined[last]["content"], message["content"])))
+            joined[last] = {**joined[last], **message, "role": joined[last]["role"], "content": text}
+        else:
+            last = last if is_system(message) else len(joined)
+            joined.append(message)
+    return joined
+
+
+def _system_places(messages: list[Message]) -> Iterator[list[Message]]:
     """Yields the conversation with its system messages in place, joined first, and in a user's turn."""
     yield messages
     system, others = [m for m in messages if is_system(m)], [m for m in messages if not is_system(m)]

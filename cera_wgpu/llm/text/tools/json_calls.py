@@ -74,7 +74,10 @@ def _call(values: Values, calls: Calls) -> Parse[None]:
             fields[key] = yield from values.whole()
 
     yield from values.source.expect("{")
+    doubled = yield from values.source.take("{")  # as some of Qwen2.5's templates show it
     yield from values.items("}", field)
+    if doubled:
+        yield from values.source.take("}")
     if calls.begun > begun:
         return
     if isinstance(fields.get("function"), dict):  # as OpenAI's API has it

@@ -19,8 +19,9 @@ function history({ messages, settings }) {
   // A message that was refused is left out, or it would have every later one refused too.
   const refused = (message) => message?.error && !message.content;
   const kept = messages.filter((message, i) => !refused(message) && !refused(messages[i + 1]));
+  const said = kept.filter(({ content, images }) => content || images?.length); // a reply can be stopped before its first word
   const system = settings.system ? [{ role: "system", content: settings.system }] : [];
-  return [...system, ...kept];
+  return [...system, ...said];
 }
 
 /** Adds a reply to the conversation at once, and calls `changed(reply)` whenever it grows or ends. */
