@@ -1,6 +1,7 @@
 """Running the linear layers of a PyTorch model here. This is the one module that imports torch."""
 
 import weakref
+from copy import copy as shallow_copy
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from cera_wgpu.formats.table import Format, lookup
 from cera_wgpu.ops.checks import is_fast
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.runtime.device import Device
-from cera_wgpu.tensor import Tensor, from_blocks, quantize, resolve_device
+from cera_wgpu.tensor import Tensor, array, from_blocks, quantize, resolve_device
 
 __all__ = ["quantize_linears"]
 
@@ -54,6 +55,8 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     """Takes and gives torch tensors, whose dtype and device it keeps. `tensor` is its weight on the GPU."""
 
     _host_copy: "_HostCopy | None" = None
+    _exports: "tuple[_Export, ...]" = ()
+    _weights: "tuple[weakref.ref[_Weight], ...]" = ()  # those that `weight` has given
 
     def __init__(self, layer: Any, format: Format, precision: str, device: Device) -> None:
         super().__init__()
@@ -73,13 +76,25 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
     @property
     def weight(self) -> Any:
         """The dequantized weight, read back only if it is used. What is written to it is quantized."""
-        return _Weight(self, self._weight_dtype)
+        weight = _Weight(self, self._weight_dtype)
+        self._weights = (*(ref for ref in self._weights if ref() is not None), weakref.ref(weight))
+        return weight
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            self.assign(value)
-        else:
+        if name != "weight":
             super().__setattr__(name, value)
+            return
+        if getattr(value, "layer", None) is self:
+            return
+        before = shallow_copy(self)
+        self.assign(value)
+        if isinstance(value, _Weight) and value.layer.tensor.dtype == before.tensor.dtype:
+            self.tensor = array(value.layer.tensor, device=before.tensor.device)  # not quantized again
+        # As a parameter that was replaced, an earlier `weight` keeps its values and can be put back.
+        for weight in (ref() for ref in self._weights):
+            if weight is not None:
+                weight.layer = before
+        self._weights = ()
 
     def assign(self, weight: Any) -> None:
         """Replaces the weight's values."""
@@ -90,11 +105,13 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
 
     def host_weight(self) -> Any:
         """Returns the dequantized weight in host memory that `upload_changes` watches."""
+        self._take_exports()
         self._host_copy = self._host_copy or _HostCopy(self._dequantized(self.tensor))
         return self._host_copy.share()
 
     def upload_changes(self) -> None:
         """Quantizes the rows that were written on the host, and frees that copy once nothing else uses it."""
+        self._take_exports()
         if not (copy := self._host_copy):
             return
         rows, values = copy.changed_rows()
@@ -108,17 +125,27 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
             self.tensor = from_blocks(blocks, old.dtype, old.shape, device=old.device)
             copy.mark_uploaded()
 
+    def _take_exports(self) -> None:
+        """Applies what was written to the weight in a `state_dict()`."""
+        if exports := self._exports:
+            self._exports = ()
+            for export in exports:
+                if (values := export.written()) is not None:
+                    self.assign(values)
+            self._exports = tuple(export for export in exports if export.in_use)
+
     def _dequantized(self, tensor: Tensor) -> Any:
         return torch.from_dlpack(tensor).to(self._weight_dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         self.upload_changes()
-        return {**super().__getstate__(), "_host_copy": None}
+        return {**super().__getstate__(), "_host_copy": None, "_exports": (), "_weights": ()}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Saves floats, as nn.Linear does. The metadata gets the blocks, as quantizing again can differ."""
         self.upload_changes()
-        destination[prefix + "weight"] = self._dequantized(self.tensor)
+        export = _Export(self._dequantized(self.tensor))
+        destination[prefix + "weight"], self._exports = export.share(), (*self._exports, export)
         blocks = torch.from_numpy(np.frombuffer(self.tensor.to_blocks(), np.uint8).copy())
         getattr(destination, "_metadata", {}).get(prefix[:-1], {})[self.tensor.dtype] = blocks
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -178,6 +205,31 @@ class _HostCopy:
 
     def mark_uploaded(self) -> None:
         self._uploaded = self._bytes.copy()
+
+
+class _Export:
+    """A weight in a state dict, which may be kept for long. So writes are counted, not found by comparing."""
+
+    def __init__(self, values: Any) -> None:
+        self._dtype, self._bytes = values.dtype, values.contiguous().view(torch.uint8).numpy()
+        self._writes = 0
+
+    def share(self) -> Any:
+        self._view = weakref.ref(view := self._bytes.view())
+        with torch.inference_mode(False):  # in which tensors count nothing
+            shared = torch.from_numpy(view).view(self._dtype)
+            self._counter = shared.detach()
+            self._counter.data = torch.empty(0, dtype=self._dtype)  # it shares the count, but not the memory
+        return shared
+
+    @property
+    def in_use(self) -> bool:
+        return self._view() is not None
+
+    def written(self) -> Any:
+        """Returns the values if they were written since the last call, and else None."""
+        before, self._writes = self._writes, self._counter._version  # noqa: SLF001
+        return torch.from_numpy(self._bytes).view(self._dtype) if self._writes != before else None
 
 
 class _Weight(torch.Tensor):  # type: ignore[misc]

@@ -159,6 +159,26 @@ def test_a_state_dict_carries_the_weights(torch, tmp_path):
     torch.testing.assert_close(target(x), source[0].bias)
 
 
+def test_a_write_through_a_state_dict_takes_effect(torch):
+    layer, x = cw.torch.quantize_linears(torch.nn.Linear(32, 4, bias=False), "q8_0"), torch.ones(32)
+    with torch.inference_mode():
+        kept, before = layer.state_dict(), layer(x)
+        layer.state_dict()["weight"].fill_(127)
+        assert layer(x).tolist() == [127 * 32] * 4
+        layer.load_state_dict(kept)
+        assert torch.equal(layer(x), before)
+        del kept
+        layer(x)
+    assert not layer._exports
+
+
+def test_a_weight_that_was_replaced_can_be_put_back(torch):
+    layer, x = cw.torch.quantize_linears(torch.nn.Linear(256, 4, bias=False), "q4_k"), torch.ones(256)
+    before = layer(x)
+    assert not torch.func.functional_call(layer, {"weight": torch.zeros(4, 256)}, x).any()
+    assert torch.equal(layer(x), before)
+
+
 def test_a_pruned_layer_is_replaced_as_it_computes(torch):
     from torch.nn.utils import prune
 
