@@ -14,6 +14,7 @@ from typing import Any
 
 import llama_peer
 from generation import Figures, best, name_of
+from real_weights import cache_counts
 
 import cera_wgpu as cw
 from cera_wgpu.llm.loading.files import model_files
@@ -41,6 +42,7 @@ def _cases(paths: dict[str, Path]) -> Iterator[tuple[str, str, int, dict[str, in
     resident = ((2 << 30) - (_bytes(path, "") - experts - table)) * layers // experts
     yield EXPERTS, "in 2 GiB", 2 << 30, {"-ncmoe": layers - resident}
     whole = _in_a_process("planned", path)["bytes"]
+    yield EXPERTS, "no expert on the GPU", whole - table - experts, {"-ncmoe": layers}
     yield EXPERTS, "half of the experts on the host", whole - table - experts // 2, {"-ncmoe": layers // 2}
 
     path = paths[DENSE]
@@ -77,7 +79,12 @@ def speeds(path: Path, **options: Any) -> Figures:
     model = cw.llm.load(path, **options)
     background.wait()
     rates = [decode_rate(model, 64, temperature=1, seed=seed) for seed in range(4)]
-    return {"tg64": max(rates), "pp512": best(partial(prompt_rate, model, 512), 3)}
+    figures = {"tg64": max(rates)}
+    if model.plan.host_bytes and (before := cache_counts(model)).any():
+        decode_rate(model, 64, temperature=1, seed=len(rates))
+        used, found = cache_counts(model) - before
+        figures["hit rate"] = found / used
+    return figures | {"pp512": best(partial(prompt_rate, model, 512), 3)}
 
 
 def peak(path: Path, **options: Any) -> Figures:

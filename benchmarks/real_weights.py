@@ -8,6 +8,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import cera_wgpu as cw
 
@@ -26,21 +27,25 @@ def _tokens_a_step(model: cw.llm.Model, question: str) -> dict[str, Any]:
     return {"tokens": len(reply.ids), "value": round(len(reply.ids) / model.engine.steps, 2)}
 
 
+def cache_counts(model: cw.llm.Model) -> NDArray[np.int64]:
+    """How many experts the model's steps have used, and how many of those were in the cache."""
+    experts = (getattr(layer.mlp, "experts", None) for layer in model.engine.runner.network.layers)
+    return np.sum([(0, 0), *(each.cache.counts() for each in experts if each and each.cache)], axis=0)
+
+
 def hit_rates() -> Iterator[dict[str, Any]]:
     """Of the experts that decoding uses after a prompt, the share that the device has already."""
     whole = cw.llm.plan(EXPERTS, "q4_0", 256).device_bytes[0]
     experts = cw.llm.plan(EXPERTS, "q4_0", 256, memory=whole - 1).host_bytes
     for label, share in ("a quarter", 0.25), ("half", 0.5):
         with cw.llm.load(EXPERTS, "q4_0", 256, memory=whole - int(experts * (1 - share))) as model:
-            caches = [layer.mlp.experts.cache for layer in model.engine.runner.network.layers]
             counts, tokens = np.zeros(2), 0
             for question in "Why is the sky blue?", "Write a Python function that sorts words by length.":
                 ids = model.chat_ids([{"role": "user", "content": question}])
                 model.generate(ids, 1)
-                counts -= np.sum([cache.counts() for cache in caches], axis=0)
+                counts -= cache_counts(model)
                 tokens += len(model.generate(ids, 48, temperature=1, seed=0))
-                counts += np.sum([cache.counts() for cache in caches], axis=0)
-            del caches
+                counts += cache_counts(model)
         case = f"Hit rate: Granite with {label} of its experts cached"
         yield {"case": case, "tokens": tokens, "value": round(counts[1] / counts[0], 2)}
 

@@ -42,7 +42,7 @@ def absent(profile):
     stream.write = lambda *_: None
     device.adapter = MagicMock(kind="discrete")
     device.stream, device.pipelines = stream, MagicMock(compiles_ahead=True)
-    device.memory = Memory
+    device.memory, device.route = Memory, "dawn" if profile.matrix else "unchecked"
     device.executor = Executor(stream, device.pipelines, profile)
     return device
 

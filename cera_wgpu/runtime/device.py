@@ -12,6 +12,7 @@ from cera_wgpu.errors import DeviceError
 from cera_wgpu.runtime import adapters, capabilities, dxgi, metal, probes, routes, vulkan
 from cera_wgpu.runtime import backend as backends
 from cera_wgpu.runtime.executor import Executor
+from cera_wgpu.runtime.footprints import footprint
 from cera_wgpu.runtime.memory import Memory
 from cera_wgpu.runtime.pipelines import Pipelines, logger
 from cera_wgpu.runtime.stream import Stream
@@ -130,7 +131,7 @@ class Device:
         """Returns the most that a buffer of this size takes of the device, as allocators round it up."""
         if self.profile.cpu:
             return -(-size // 256) * 256
-        return -(-size // 65536) * 65536
+        return footprint(size, self.adapter.backend, self.route == routes.DAWN.name)
 
     @property
     def binds_host_memory(self) -> bool:

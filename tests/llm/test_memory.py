@@ -13,7 +13,7 @@ from tiny import Tiny, assert_logits
 import cera_wgpu as cw
 from cera_wgpu.cli import main
 from cera_wgpu.llm.loading.sizes import parsed
-from cera_wgpu.runtime.memory import Memory
+from cera_wgpu.runtime.memory import Memory, make_room
 from cera_wgpu.runtime.stream import Stream
 
 EXACT = {"context": 4096, "precision": "exact"}
@@ -144,10 +144,10 @@ def test_a_refusal_comes_before_any_upload_and_says_what_would_fit(tmp_path, hos
 def test_memory_that_another_program_took(tmp_path, device, monkeypatch):
     path, create = Tiny().gguf(tmp_path / "m"), Stream._create
     gc.collect()
-    before, room = device.memory_used, cw.llm.plan(path).device_bytes[0]
+    before = device.memory_used
 
     def short(stream, size, usage, on_host):
-        if size > room // 8:
+        if size > 100_000:  # after most of the weights
             raise cw.LimitError("the device is out of memory")
         return create(stream, size, usage, on_host)
 
@@ -192,8 +192,9 @@ def test_an_embedding_model_is_planned_placed_and_closed(tmp_path, device, hosti
 
 def test_room_is_left_for_the_cache_of_a_loaded_model(tmp_path, device, monkeypatch):
     path = Tiny().gguf(tmp_path / "m", {"llama.context_length": 131072})
-    gc.collect()
-    monkeypatch.setattr(device, "memory", lambda: Memory(free=(32 << 20) - device.executor.pool.idle))
+    make_room()
+    free = cw.llm.plan(path, context=32768).device_bytes[0] * 4 // 3
+    monkeypatch.setattr(device, "memory", lambda: Memory(free=free))
     alone = cw.llm.plan(path).context
     with cw.llm.load(path):
         assert 8192 < cw.llm.plan(path).context < alone < 131072
