@@ -19,6 +19,7 @@ FORMS = [
     AttentionForm(Heads(80, "f16"), "dense", "explicit", I32, shifted=True),
     AttentionForm(Heads(18, "f16"), "dense", "explicit", F16, aligned=False),
     AttentionForm(Heads(256, "f16"), "paged"),
+    AttentionForm(Heads(128, "f16"), "paged", ahead=True),
     AttentionForm(Heads(512, "f32"), "paged"),
 ]
 

@@ -16,6 +16,7 @@ KERNELS = [
     AddNormed(size=2560, width=256),
     Append(Heads(512, "f16"), Preparation(True, "halves", 512, value_norm=True, given="q"), rows=2),
     Append(Heads(96, "q8_0"), Preparation(False, "halves", 72, offsets=True), rows=1),
+    Append(Heads(256, "f16"), Preparation(True, "halves", 64, offsets=True, sections=(11, 11, 10)), rows=2),
 ]
 
 

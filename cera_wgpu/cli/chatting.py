@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cera_wgpu.cli.showing import say, show
@@ -25,10 +25,23 @@ _COMMAND = re.compile(r"/[\w?-]*(?=\s|$)")
 Message = dict[str, Any]
 
 
+def user_message(text: str, images: Sequence[bytes]) -> Message:
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if images else text}
+
+
 class Chat:
-    def __init__(self, model: Model, options: Checked, system: list[Message], documents: list[str]) -> None:
-        """The documents go before the first message."""
+    def __init__(
+        self,
+        model: Model,
+        options: Checked,
+        system: list[Message],
+        documents: list[str],
+        images: Sequence[bytes] = (),
+    ) -> None:
+        """The images and the documents go before the first message."""
         self._model, self._options, self._system, self._documents = model, options, system, documents
+        self._images = images
         self._turns: list[list[Message]] = []
         self._interactive = sys.stdin.isatty()
 
@@ -79,8 +92,8 @@ class Chat:
             self._answer(line[1:] if is_doubled else line)
 
     def _answer(self, text: str) -> None:
-        documents = [] if self._turns else self._documents
-        question, updates = {"role": "user", "content": "\n\n".join([*documents, text])}, list[Update]()
+        documents, images = ([], ()) if self._turns else (self._documents, self._images)
+        question, updates = user_message("\n\n".join([*documents, text]), images), list[Update]()
         try:
             show(self._model, self._fitted(question), self._options, updates)
         except KeyboardInterrupt:

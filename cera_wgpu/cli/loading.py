@@ -28,12 +28,14 @@ def add_loading_arguments(parser: argparse.ArgumentParser, several: bool = False
         help="the KV cache's format (default: f16, or f32 if exact)",
     )
     add("--draft", metavar="SOURCE", help="guess tokens ahead with `ngram`, or with this smaller model")
+    add("--projector", metavar="PATH", help="a GGUF's mmproj file (default: the one beside it), or `none`")
 
 
 def loading_options(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the arguments of `load` and `plan` that the flags give, but for the source and the draft."""
     options = {name: getattr(args, name) for name in ("quantize", "context", "precision", "cache")}
     memory = None if args.memory is None else sizes.parsed(args.memory)
+    options["projector"] = False if args.projector == "none" else args.projector
     return options | {"memory": memory, "device": args.open_devices()}
 
 
@@ -43,6 +45,7 @@ def load_model(args: argparse.Namespace) -> llm.Model | llm.EmbeddingModel:
         print(hint, file=sys.stderr)
     if draft not in (None, "ngram"):  # with a short context, which leaves the memory to the larger model
         own = {"device": options["device"][0], "context": args.context or SHORTEST_DEFAULT_CONTEXT}
+        own["projector"] = False
         draft = generating(llm.load(draft, **options | own))
         if options["memory"]:
             options["memory"] = max(options["memory"] - draft.plan.device_bytes[0], 1)

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from contextlib import nullcontext, suppress
 
 from cera_wgpu.errors import FormatError
 from cera_wgpu.llm.checkpoint.folder import Folder
@@ -22,8 +23,11 @@ def main(args: argparse.Namespace) -> None:
     from cera_wgpu.cli.downloading import download
 
     try:
-        if isinstance(locate(args.source, download=download), Folder):
-            model_files(args.source, download=download)  # which fetches just the files that loading reads
+        is_folder = isinstance(locate(args.source, download=download), Folder)
+        # This fetches just the files that loading reads, such as an mmproj. Any GGUF can be pulled.
+        with nullcontext() if is_folder else suppress(FormatError):
+            if blind := model_files(args.source, download=download).checkpoint.blind:
+                print(f"It will not see images: {blind}", file=sys.stderr)
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from here.", file=sys.stderr)
         raise

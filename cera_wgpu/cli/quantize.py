@@ -16,5 +16,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    save_model(model_files(args.source, target_format(args.to)), args.out)
-    print("Wrote", args.out)
+    projector = save_model(model_files(args.source, target_format(args.to)), args.out)
+    print("Wrote", args.out, *(["and", projector] if projector else []))

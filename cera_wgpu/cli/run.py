@@ -7,12 +7,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from cera_wgpu.cli.chatting import Chat
+from cera_wgpu.cli.chatting import Chat, user_message
 from cera_wgpu.cli.loading import add_loading_arguments, generating, load_model
 from cera_wgpu.cli.showing import show
-from cera_wgpu.errors import FormatError
+from cera_wgpu.errors import FormatError, LimitError
 from cera_wgpu.io.text import decoded
 from cera_wgpu.llm.options import Options, checked_options
+from cera_wgpu.llm.vision.decoding import file_bytes, picture
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-p", "--prompt", metavar="TEXT", help="the same as PROMPT")
     add(
         "--file", action="append", default=[], metavar="PATH", help="a document before the prompt; - is stdin"
+    )
+    add(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="an image before the prompt; may be repeated",
     )
     add("--system", metavar="TEXT", help="a system message")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
@@ -66,6 +74,9 @@ def main(args: argparse.Namespace) -> int:
     given = _options(args)
     checked_options(args.max_tokens, **{"temperature": 0.0, **given})  # before the model is loaded
     documents = [_read(path) for path in args.file]
+    images = [_image(path) for path in args.image]
+    if images and args.raw:
+        raise FormatError("--raw continues a text, so it takes no --image")
     once = args.prompt is not None or "-" in args.file or (args.raw and bool(documents))
     if args.raw and (not once or args.system is not None):
         raise FormatError("--raw continues a text, so it needs --prompt and takes no --system")
@@ -81,15 +92,27 @@ def main(args: argparse.Namespace) -> int:
     if not chats and (not once or args.system is not None):
         raise FormatError("this model has no chat template, so it needs --prompt and takes no --system")
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    if images:  # a model that cannot see says so now, and not after the first message has been typed
+        model.chat_ids([user_message("", images)])
     if not once:
-        return Chat(model, options, system, documents).run()
+        return Chat(model, options, system, documents, images).run()
     text = "\n\n".join(documents + ([] if args.prompt is None else [args.prompt]))
     if chats:
-        show(model, model.prompter.chat([*system, {"role": "user", "content": text}], options), options, [])
+        show(model, model.prompter.chat([*system, user_message(text, images)], options), options, [])
     else:
         options.refuse_chat_options()
         show(model, model.prompter.plain(text, options), options, [])
     return 0
+
+
+def _image(path: str) -> bytes:
+    """Reads and checks an image before the model is loaded, which can take minutes."""
+    data = file_bytes(path)
+    try:
+        picture(data)
+    except (FormatError, LimitError) as error:
+        raise type(error)(f"{path:.300}: {error}") from None
+    return data
 
 
 def _pair(text: str) -> tuple[str, Any]:

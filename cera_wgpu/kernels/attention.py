@@ -22,6 +22,7 @@ class AttentionForm:
     sinks: bool = False
     shifted: bool = False  # the values were scaled into f16's range
     aligned: bool = True  # the output's rows are whole vectors of four
+    ahead: bool = False  # under the causal rule, a token of an image also sees the rest of that image
 
 
 @dataclass(frozen=True)

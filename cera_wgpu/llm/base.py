@@ -63,7 +63,8 @@ class LoadedModel(ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model as a GGUF file that llama.cpp also runs. An older file stays until that is whole.
 
-        The weights are read again from the files that the model was loaded from.
+        The weights are read again from the files that the model was loaded from. A vision tower goes
+        to mmproj-NAME.gguf beside it.
         """
         self._check_open()
         if self.files is None:

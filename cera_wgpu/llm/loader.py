@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from cera_wgpu.errors import DeviceError, FormatError
@@ -17,8 +19,9 @@ from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.sampling import whole_number
 from cera_wgpu.llm.loading import sizes
 from cera_wgpu.llm.loading.assembly import Assembly
-from cera_wgpu.llm.loading.files import ModelFiles, model_files
+from cera_wgpu.llm.loading.files import ModelFiles, Projector, model_files
 from cera_wgpu.llm.loading.plan import Plan
+from cera_wgpu.llm.loading.projectors import checked_tower, with_tower
 from cera_wgpu.llm.loading.survey import Recipe
 from cera_wgpu.llm.model import Model
 from cera_wgpu.llm.text.tokenizers.encoders import encoder_tokenizer
@@ -38,6 +41,7 @@ def load(
     cache: str | None = None,
     draft: Literal["ngram"] | Model | None = None,
     memory: int | str | None = None,
+    projector: Projector = None,
 ) -> Model | EmbeddingModel:
     """Returns the model of a GGUF file, of `owner/repo:Q4_K_M` on the hub, or of a safetensors checkpoint.
 
@@ -47,9 +51,12 @@ def load(
 
     `memory` is the most that the model may take of each device, in bytes or as a text such as "6GiB". It
     defaults to what is free, less a margin. With several devices, the layers are spread over them in order.
+
+    `projector` is the mmproj file with a GGUF's vision tower. By default it is sought in the model's file,
+    beside that and in its repository. False loads no tower.
     """
     asked = _checked(quantize, context, precision, device, cache, draft, memory)
-    files = model_files(source, asked.quantize)
+    files = asked.files(source, projector)
     if pooling := asked.pooling(files.checkpoint):
         return _embedding_model(files, pooling, asked)
     drafter = Drafter(None) if draft else None
@@ -70,10 +77,11 @@ def plan(
     cache: str | None = None,
     draft: Literal["ngram"] | Model | None = None,
     memory: int | str | None = None,
+    projector: Projector = None,
 ) -> Plan:
     """Returns the Plan that `load` would follow, or raises as it would. It reads only the headers."""
     asked = _checked(quantize, context, precision, device, cache, draft, memory)
-    checkpoint = model_files(source, asked.quantize, remote=True).checkpoint
+    checkpoint = asked.files(source, projector, remote=True).checkpoint
     if (pooling := asked.pooling(checkpoint)) and checkpoint.architecture == ENCODER:
         return asked.encoder(checkpoint, pooling).plan
     return asked.assembly(checkpoint).plan
@@ -98,6 +106,11 @@ class _Arguments(NamedTuple):
     cache: str | None
     drafts: bool
     memory: int | None
+
+    def files(self, source: str | os.PathLike[str], projector: Projector, remote: bool = False) -> ModelFiles:
+        files = model_files(source, self.quantize, remote=remote, projector=projector)
+        check = partial(checked_tower, files.checkpoint, self.devices[0])
+        return replace(files, checkpoint=with_tower(files.checkpoint, check, asked=bool(projector)))
 
     def assembly(self, checkpoint: Checkpoint) -> Assembly:
         cache = self.cache or ("f16" if is_fast(self.precision) else "f32")

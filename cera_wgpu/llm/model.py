@@ -52,7 +52,8 @@ class Model(LoadedModel):
         devices = [stage.device for stage in engine.runner.stages]
         super().__init__(devices, engine.vocabulary, plan or Plan(engine.context, (), 0), files)
         self.engine, self.tokenizer, self.ends = engine, tokenizer, ends
-        self._prompter, self._background = Prompter(engine, tokenizer, ends), Background(engine)
+        self._blind = files.checkpoint.blind if files else ""
+        self._prompter, self._background = Prompter(engine, tokenizer, ends, self._blind), Background(engine)
 
     @property
     def prompter(self) -> Prompter:
@@ -61,6 +62,7 @@ class Model(LoadedModel):
         return self._prompter
 
     def _release(self) -> None:
+        self._prompter.sight = None  # which holds the tower's weights
         self.engine.close()
 
     def tokenize(self, text: str) -> list[int]:
@@ -79,16 +81,14 @@ class Model(LoadedModel):
         variables: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> list[int]:
-        """Returns the ids that a chat sends to the model."""
-        tokenizer = self.prompter.needed_tokenizer()
-        parts = chat_parts(tokenizer, messages, tools_as_dicts(tools), variables, continue_final_message)
-        return tokenizer.with_bos(tokenizer.encode_parts(parts))
+        """Returns the ids that a chat sends to the model. An image's tokens all show one id."""
+        return self.prompter.chat_ids(messages, tools_as_dicts(tools), variables, continue_final_message)
 
     def set_chat_template(self, template: str) -> None:
         """Has later chats use this Jinja template in place of the model's own. `save` keeps the model's."""
         tokenizer = replace(self.prompter.needed_tokenizer(), chat_template=template, tool_template="")
         chat_parts(tokenizer, [{"role": "user", "content": "Hi"}])  # so that a fault in it raises now
-        self.tokenizer, self._prompter = tokenizer, Prompter(self.engine, tokenizer, self.ends)
+        self.tokenizer, self._prompter = tokenizer, Prompter(self.engine, tokenizer, self.ends, self._blind)
 
     def logits(self, ids: Ids) -> NDArray[np.float32]:
         """Returns the next token's logits after each of the ids, as a (len(ids), vocabulary) array."""

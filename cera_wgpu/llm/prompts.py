@@ -1,6 +1,7 @@
 """Turns texts, ids and messages into sequences for the engine. Whatever is wrong with one raises here."""
 
 import threading
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,11 +14,16 @@ from cera_wgpu.llm.generation.sampling import LogitBias
 from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.options import Checked
 from cera_wgpu.llm.reply import Generation
+from cera_wgpu.llm.sight import Sight
+from cera_wgpu.llm.text.chat.messages import ImagePart, checked_messages
+from cera_wgpu.llm.text.chat.prompt import chat_parts
 from cera_wgpu.llm.text.grammar import Grammar, Grammars
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
 from cera_wgpu.llm.text.turn import Turn, chat_turn
+from cera_wgpu.model_ops.images import Image, Tile
 
 NEVER = -1e30  # a logit bias
+MOST_COUNTED = 1 << 16  # tokens of images in a chat that is only counted, where the context is shorter
 
 
 class ContextError(LimitError):
@@ -29,6 +35,7 @@ class Prompt(NamedTuple):
     turn: Turn
     grammar: Grammar | None  # at its start
     fresh: bool  # the reply is a text of its own, and does not continue a sentence
+    images: tuple[Image, ...] = ()
 
     def showing_reasoning(self, tokenizer: Tokenizer) -> "Prompt":
         """Returns a prompt whose reply has its reasoning in `text`, where all of it is plain text."""
@@ -52,12 +59,16 @@ def id_array(ids: Any, vocabulary: int) -> NDArray[Any]:
 
 
 class Prompter:
-    """Any thread may use it."""
+    """Any thread may use it. `blind` says why a model with a vision tower cannot use that."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer | None, ends: frozenset[int]) -> None:
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer | None, ends: frozenset[int], blind: str = ""
+    ) -> None:
         self.tokenizer, self._engine, self._ends = tokenizer, engine, ends
         suppressed = tokenizer.suppressed if tokenizer else ()
         self._bias = LogitBias({id: NEVER for id in suppressed if 0 <= id < engine.vocabulary})
+        tower, self._blind = engine.runner.tower, blind
+        self.sight = Sight(tower, tokenizer, engine.vocabulary) if tower and tokenizer else None
         self._grammars: Grammars | None = None
         self._lock = threading.Lock()
 
@@ -82,19 +93,51 @@ class Prompter:
 
     def chat(self, messages: object, options: Checked, parallel: bool = True) -> Prompt:
         """Without `parallel`, the reply has one tool call at most."""
-        tokenizer = self.needed_tokenizer()
+        given = self._images_of(messages)
         parts, turn = chat_turn(
-            tokenizer,
+            self.needed_tokenizer(),
             messages,
             options.tools,
             options.tool_choice,
             options.variables,
             options.continue_final_message,
             options.schema,
+            self.sight.mark if self.sight else "",
         )
         self._refuse_endless(sum(len(part) for part in parts if isinstance(part, str)))
-        ids = tokenizer.with_bos(tokenizer.encode_parts(parts))
-        return self._prompt(ids, replace(turn, parallel=parallel), options, not turn.written)
+        ids, images = self._encoded(parts, given, options.cache_salt, self._engine.longest)
+        prompt = self._prompt(ids, replace(turn, parallel=parallel), options, not turn.written)
+        return prompt._replace(images=images)
+
+    def chat_ids(self, messages: object, tools: object, variables: object, continues: object) -> list[int]:
+        """Returns a chat's ids, even if they are too many for the model."""
+        given, mark = self._images_of(messages), self.sight.mark if self.sight else ""
+        parts = chat_parts(self.needed_tokenizer(), messages, tools, variables, continues, image_mark=mark)
+        return self._encoded(parts, given, None, max(self._engine.longest, MOST_COUNTED))[0]
+
+    def _images_of(self, messages: object) -> list[ImagePart]:
+        self.needed_tokenizer()
+        checked_messages(messages, images := list[ImagePart]())
+        if images and not self.sight:
+            why = self._blind or "it has no vision tower. A GGUF's is in an mmproj file beside it"
+            raise FormatError(f"a message has an image, which this model cannot see: {why}")
+        return images
+
+    def _encoded(
+        self, parts: list[str | int], given: list[ImagePart], salt: Hashable, most: int
+    ) -> tuple[list[int], tuple[Image, ...]]:
+        """Stops decoding images once they have more than `most` tokens, since their tiles take memory."""
+        if not (given and self.sight):
+            tokenizer = self.needed_tokenizer()
+            return tokenizer.with_bos(tokenizer.encode_parts(parts)), ()
+        layouts, count = [], 0
+        for layout in self.sight.layouts(given, salt):
+            layouts.append(layout)
+            if (count := count + sum(item.tokens for item in layout if isinstance(item, Tile))) > most:
+                raise ContextError(
+                    f"a prompt whose images take {count} tokens or more is longer than {self._engine.limit}"
+                )
+        return self.sight.encoded(parts, layouts, salt)
 
     def generation(
         self, prompt: Prompt, options: Checked, index: int = 0, scores: bool = False
@@ -114,6 +157,7 @@ class Prompter:
             constraint=prompt.grammar,  # which Generation replaces with a copy
             scores=scores,
             cache_key=options.cache_salt,
+            images=prompt.images,
         )
         self._engine.check(sequence)
         tokenizer = self.needed_tokenizer() if options.stops else self.tokenizer

@@ -1,5 +1,6 @@
 """Writing a model as a GGUF file that llama.cpp also runs."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ from cera_wgpu.llm.checkpoint.pooling import pooling_of
 from cera_wgpu.llm.checkpoint.quantizing import KEPT, converted
 from cera_wgpu.llm.checkpoint.weights import byte_progress
 from cera_wgpu.llm.loading.files import ModelFiles
+from cera_wgpu.llm.loading.projectors import mmproj_name
 from cera_wgpu.llm.text.tokenizers.to_gguf import gguf_vocabulary
 
 # Sizes that llama.cpp reads from keys, and this library from the columns of a tensor.
@@ -33,8 +35,12 @@ WIDTHS = {
 FILE_TYPES = {"f32": "ALL_F32", "q4_k": "MOSTLY_Q4_K_S", "q5_k": "MOSTLY_Q5_K_S", "mxfp4": "MOSTLY_MXFP4_MOE"}
 
 
-def save_model(files: ModelFiles, path: str | os.PathLike[str]) -> None:
+def save_model(files: ModelFiles, path: str | os.PathLike[str]) -> Path | None:
+    """Returns the mmproj file that it wrote beside the model, if that has a vision tower."""
     _refuse_source(files, path)
+    projector, second = files.checkpoint.projector, target_path(path).with_name(mmproj_name(path))
+    if projector:
+        _refuse_source(files, second)
     checkpoint = for_llama_cpp(files.checkpoint)
     metadata, tensors = dict(checkpoint.metadata.values), dict(checkpoint.tensors)
     if isinstance(files.place, Folder):
@@ -47,6 +53,19 @@ def save_model(files: ModelFiles, path: str | os.PathLike[str]) -> None:
         if kind in gguf.LlamaFileType.__members__:
             metadata["general.file_type"] = int(gguf.LlamaFileType[kind])
         metadata["general.quantization_version"] = gguf.GGML_QUANT_VERSION
+    if checkpoint.architecture.startswith("qwen3vl") and projector:
+        taps = projector.metadata.list_of("clip.vision.is_deepstack_layers", bool, default=[])
+        metadata[f"{checkpoint.architecture}.n_deepstack_layers"] = sum(taps)
+    _write(path, tensors, metadata)
+    if projector:
+        _write(second, projector.tensors, projector.metadata.values)
+        return second
+    if blind := files.checkpoint.blind:
+        logging.getLogger("cera_wgpu").warning("%s is saved without a vision tower: %s", path, blind)
+    return None
+
+
+def _write(path: str | os.PathLike[str], tensors: Mapping[str, Entry], metadata: Mapping[str, Any]) -> None:
     with byte_progress("saving", tensors.values()) as bar:
         save_gguf(path, {name: _counted(entry, bar) for name, entry in tensors.items()}, metadata)
 

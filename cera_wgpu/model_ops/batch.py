@@ -2,12 +2,13 @@
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cera_wgpu.formats.table import I32
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.sampling import Feed, Keep
 from cera_wgpu.model_ops.buffers import in_one_binding, mutable, overwrite
+from cera_wgpu.model_ops.images import Image, overlaps, places
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.attention import BatchShape
 from cera_wgpu.planning.builder import Builder
@@ -39,6 +40,7 @@ class Span:
     window_pages: Sequence[int] = ()  # the block table of the layers that see only a window
     source: int = NO_SLOT  # the slot with the recurrent state before the first token, unless that is zero
     stores: Mapping[int, int] | None = None  # slots for the recurrent states after tokens, by their offsets
+    images: Sequence[Image] = ()  # all of its sequence's
 
     def rows(self, kind: str) -> Iterable[int]:
         """Returns the "pages", "window_pages" or "slots" that it writes to, among others that it reads."""
@@ -51,6 +53,9 @@ class Batch:
     A token's is (index in its sequence, block table, id, output row), and then a chunk's is (first token,
     count, index, block table). The block tables follow, each named by its first word, where 0 marks
     padding. With `offsets`, the word before a block table is its span's `position_offset`.
+
+    In a step with images, the block tables come after a further vector for each token: its `places`. The ids
+    of the images' tokens are 0 there, and `images` lists their first rows and their indexes in the sequence.
 
     With `windows`, `window_table` is a second table, which names the pages of the window layers.
 
@@ -68,22 +73,27 @@ class Batch:
         windows: bool = False,
         recurrent: bool = False,
         offsets: bool = False,
+        images: bool = False,
     ) -> None:
-        size = 4 * padded(tokens) + 8 * sequences + 4 + sequences * (pages + 1)
+        size = 4 * padded(tokens) * (1 + images) + 8 * sequences + 4 + sequences * (pages + 1)
         self.table = mutable(device, I32, size)
         self.window_table = mutable(device, I32, size) if windows else self.table
         self.slots = mutable(device, I32, 8 * padded(tokens) + 8 * sequences) if recurrent else None
         self.shape, self.offsets = BatchShape(0, 0, 0, 0, False), offsets
+        self.images: list[tuple[int, Image, range]] = []
 
     def describe(self, spans: Sequence[Span]) -> None:
         singles = [span for span in spans if len(span.ids) <= FEW_TOKENS]
         chunks = [span for span in spans if len(span.ids) > FEW_TOKENS]
-        self.shape = shape = shape_of([len(span.ids) for span in spans], _depth(spans))
+        shape = shape_of([len(span.ids) for span in spans], _depth(spans))
+        self.images = _images(singles + chunks) if any(span.images for span in spans) else []
+        self.shape = shape = replace(shape, images=True) if self.images else shape
+        start = 4 * (shape.tokens * (1 + shape.images) + shape.chunks)  # of the block tables
         tokens, records, tables = array("i"), array("i"), array("i")
         for span in singles + chunks:
             if self.offsets:
                 tables.append(span.position_offset)
-            count, table = len(span.ids), 4 * (shape.tokens + shape.chunks) + len(tables)
+            count, table = len(span.ids), start + len(tables)
             if count > FEW_TOKENS:
                 records.extend((len(tokens) // 4, count, span.start, table))
             for i, id in enumerate(span.ids):
@@ -94,6 +104,12 @@ class Batch:
             tables.extend(span.pages)
         tokens.extend((0, 0, 0, NO_OUTPUT) * (shape.tokens - len(tokens) // 4))
         records.extend((shape.tokens, 0, 0, 0) * (shape.chunks - len(chunks)))
+        if shape.images:
+            for row, _, indexes in self.images:
+                tokens[4 * row + 2 : 4 * (row + len(indexes)) : 4] = array("i", [0] * len(indexes))
+            for span in singles + chunks:
+                records.frombytes(places(span.images, span.start, span.start + len(span.ids)).tobytes())
+            records.extend([0] * (start - len(tokens) - len(records)))
         overwrite(self.table, memoryview(tokens + records + tables))
         if self.window_table is not self.table:
             del tables[:]
@@ -112,6 +128,15 @@ class Batch:
     def keep(self, x: Tensor, states: Tensor) -> None:
         """Copies the rows of x to their tokens' output rows of the mutable matrix `states`."""
         launch(_plan_keep, (self.table, x, states))
+
+
+def _images(spans: Sequence[Span]) -> list[tuple[int, Image, range]]:
+    found, row = [], 0
+    for span in spans:
+        for image, indexes in overlaps(span.images, span.start, span.start + len(span.ids)):
+            found.append((row + indexes.start - span.start, image, indexes))
+        row += len(span.ids)
+    return found
 
 
 def _slot_records(spans: Sequence[Span], shape: BatchShape) -> "array[int]":

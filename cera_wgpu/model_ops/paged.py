@@ -52,7 +52,8 @@ def paged_attention(
     table = batch.window_table if layer.window else batch.table
     operands = qkv, pages, table, rope and rope.turns, norm, sinks
     pairing, rotary = (rope.pairing, rope.size) if rope else (None, 0)
-    preparation = Preparation(norm is not None, pairing, rotary, batch.offsets, value_norm, given)
+    sections = rope.sections if rope and batch.shape.images else ()
+    preparation = Preparation(norm is not None, pairing, rotary, batch.offsets, value_norm, given, sections)
     result: Tensor = launch(_plan, operands, layer, batch.shape, preparation)
     return result
 

@@ -18,6 +18,8 @@ class Rotation:
     from 0 again. templates/attention/turn.wgsl describes the table.
     """
 
+    sections: tuple[int, ...] = ()  # of M-RoPE: how many pairs follow an image's time, row and column
+
     def __init__(
         self, frequencies: NDArray[Any], pairing: str, device: Device | None, magnitude: float = 1.0
     ) -> None:

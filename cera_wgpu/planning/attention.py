@@ -24,6 +24,7 @@ class BatchShape:
     chunks: int  # the runs of tokens after those, each of one sequence
     depth: int  # the most keys that a token sees; it only guides the choice of kernels
     apart: bool  # no two tokens are of one sequence, so each can write its own key while it attends
+    images: bool = False  # some tokens are of images, so the batch has each token's place
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class AttentionLayer:
     eps: float = 1e-5  # of the norm of q and k
     window: int | None = None  # the latest tokens that a query sees, itself included
     fast: bool = False
+    ahead: bool = False  # as in AttentionForm
 
 
 def attend(
@@ -85,12 +87,19 @@ def append_and_attend(
     out = plan.tensor(F32, (tokens, count * heads.size))
     if not tokens:
         return out
-    form = AttentionForm(heads, "paged", sinks="sinks" in views, aligned=heads.size % 4 == 0)
+    form = AttentionForm(
+        heads,
+        "paged",
+        sinks="sinks" in views,
+        aligned=heads.size % 4 == 0,
+        ahead=layer.ahead and shape.images,
+    )
     bindings: dict[str, View | int] = {**views, "out": out}
     parameters: dict[str, int | float] = {f"{name}_base": view.base for name, view in views.items()}
     parameters |= {
         "tokens": tokens,
         "length": tokens,
+        "places": tokens + shape.chunks,
         "context": UNBOUNDED,
         "window": layer.window or UNBOUNDED,
     }

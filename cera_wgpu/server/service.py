@@ -166,7 +166,17 @@ def _has_grammar(request: Request) -> bool:
     )
 
 
+def _refuse_paths(request: Request) -> None:
+    """In Python an image can be a path, which a client must never name."""
+    messages = (message for prompt in request.prompts if isinstance(prompt, list) for message in prompt)
+    for content in (message.get("content") for message in messages if isinstance(message, dict)):
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and part.get("type") == "image":
+                raise Refusal(400, "an image is a part of type 'image_url', with a data URL", "messages")
+
+
 def _prepared(name: str, model: Model, body: GenerationBody, request: Request, client: Client) -> Job:
+    _refuse_paths(request)
     options: dict[str, Any] = {"temperature": 1.0, **model.recommended_sampling, **request.options}
     options["cache_salt"] = json.dumps([client.number, body.cache_salt])
     if body.ignore_eos:
@@ -184,6 +194,7 @@ def _prepared(name: str, model: Model, body: GenerationBody, request: Request, c
 
 def _prompt_length(model: Model, request: Request) -> int:
     """Counts a chat's tokens, also where they are too many for the model."""
+    _refuse_paths(request)
     options = request.options
     tools = None if options["tool_choice"] == "none" else options.get("tools")
     same = {name: options[name] for name in ("variables", "continue_final_message")}

@@ -40,7 +40,7 @@ fn query_start(tile: Tile, row: u32) -> u32 {
 
 fn rule_of(tile: Tile, row: u32) -> Row {
     let query = query_of(tile, row);
-    return row_of(tile.chunk.table, query.y, tile.chunk.position + query.x);
+    return row_of(tile.chunk.table, query.y, tile.chunk.position + query.x, tile.chunk.first + query.x);
 }
 
 fn span_of(tile: Tile) -> vec2<u32> {

@@ -94,7 +94,7 @@ fn merge(token: u32, head: u32, part: u32, row: u32, quad: u32) {
 
     var span = vec2(0xffffffffu, 0u);
 {% for r in range(rows) %}
-    var row{{ r }}_rule = row_of(token.table, kv_head * p.ratio + min(row0 + {{ r }}u, p.ratio - 1u), token.position);
+    var row{{ r }}_rule = row_of(token.table, kv_head * p.ratio + min(row0 + {{ r }}u, p.ratio - 1u), token.position, token.first);
     {% if preparation %}
     row{{ r }}_rule.end -= 1u;
     {% endif %}

@@ -11,9 +11,11 @@ struct Row { first: u32, end: u32, mask: u32 }
 var<storage, read> spans: array<vec2<u32>>;
 
 {% endif %}
-fn row_of(sequence: u32, head: u32, position: u32) -> Row {
+fn row_of(sequence: u32, head: u32, position: u32, token: u32) -> Row {
 {% if form.rule == "none" %}
     return Row(0u, p.context, 0u);
+{% elif form.ahead %}
+    return Row(max(position + 1u, p.window) - p.window, batch[p.places + token].w, 0u);
 {% elif form.rule == "causal" %}
     return Row(max(position + 1u, p.window) - p.window, min(position + 1u, p.context), 0u);
 {% else %}

@@ -66,7 +66,13 @@ fn ready_pair(i: u32, token: Chunk, kv_head: u32, row0: u32) {
     let weights = p.norm_base + select({{ heads.size * (preparation.given != "q") }}u, 0u, row < KEY) + element;
     values *= vec2(norm[weights.x], norm[weights.y]);
 {% endif %}
-{% if offsets %}
+{% if preparation.sections %}
+    // The pairs take turns at time, row and column, and those that are left over follow time.
+    let place = batch[p.places + token.first];
+    let by_row = pair % 3u == 1u && pair < {{ 3 * preparation.sections[1] }}u;
+    let by_column = pair % 3u == 2u && pair < {{ 3 * preparation.sections[2] }}u;
+    values = turned(values, pair, select(select(place.x, place.z, by_column), place.y, by_row));
+{% elif offsets %}
     let offset = batch[(token.table - 1u) / 4u][(token.table - 1u) % 4u];
     values = turned(values, pair, token.position + select(offset, 0u, token.count == 0u));
 {% elif pairing %}

@@ -42,7 +42,7 @@ fn output_suffers(start: u32, largest_value: f32) -> bool {
     let start = p.out_base + query.x * p.out_stride0 + query.y * p.out_stride1 + query.z * p.out_stride2;
     if !scores_suffer(query, largest.x) && !output_suffers(start, largest.y) { return; }
 
-    let row = row_of(query.x, query.y, query.z);
+    let row = row_of(query.x, query.y, query.z, 0u);
     var highest = MASKED;
     var total = 0.0;
 {% for i in quads %}

@@ -1,4 +1,7 @@
-"""`convert.py [--vocabulary] CONVERTER FOLDER...` runs llama.cpp's converter, to write FOLDER.gguf."""
+"""`convert.py [--vocabulary] CONVERTER FOLDER...` runs llama.cpp's converter, to write FOLDER.gguf.
+
+A vision tower goes to mmproj-FOLDER.gguf.
+"""
 
 import sys
 from pathlib import Path
@@ -24,3 +27,9 @@ if __name__ == "__main__":
         (folder / "tokenizer.json").write_text(f'{{"model": {{"vocab": {[0] * 999}}}, "added_tokens": []}}')
         kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), eager=True).write()
         (folder / "tokenizer.json").unlink()
+        if "vision_config" in settings:
+            mmproj = conversion.ModelType.MMPROJ
+            name = conversion.get_model_architecture(settings, mmproj)
+            target = folder.with_name(f"mmproj-{folder.name}.gguf")
+            tower = conversion.get_model_class(name, mmproj=True)
+            tower(folder, gguf.LlamaFileType.ALL_F32, target, eager=True).write()

@@ -51,8 +51,8 @@ def test_the_loading_flags_reach_load(device, monkeypatch):
     both = {"quantize": "q4_0", "context": 99, "precision": "fast", "cache": "q8_0"}
     left = (1 << 30) - model.plan.device_bytes[0]
     assert calls == [
-        (("small.gguf",), both | {"memory": 1 << 30, "device": device}),
-        ((str(path()),), both | {"memory": left, "device": [device], "draft": model}),
+        (("small.gguf",), both | {"memory": 1 << 30, "device": device, "projector": False}),
+        ((str(path()),), both | {"memory": left, "device": [device], "draft": model, "projector": None}),
     ]
 
 

@@ -17,6 +17,7 @@ from cera_wgpu.llm.generation.scheduler import SHARED_STEP_TOKENS
 from cera_wgpu.llm.generation.sequence import Sequence, Token
 from cera_wgpu.llm.generation.step import Limits
 from cera_wgpu.model_ops.batch import NO_SLOT
+from cera_wgpu.model_ops.images import Image, Tile, overlaps
 
 VOCABULARY = 3
 
@@ -190,6 +191,56 @@ def test_every_reply_is_right_no_page_leaks_and_nobody_starves(
     assert not engine.step()
     assert engine.scheduler.cache.pages.pool.available == pages
     check_counts(engine)
+
+
+class SeeingRunner(Runner):
+    def forward(self, step):
+        """An image's tokens have the id 0, and enter the history as its key."""
+        for span in step.spans:
+            stop = span.start + len(span.ids)
+            for image, indexes in overlaps(span.images, span.start, stop):
+                assert stop >= image.stop or not self.limits.whole_image
+                span.ids[indexes.start - span.start : indexes.stop - span.start] = [-image.key] * len(indexes)
+        super().forward(step)
+
+
+def with_images(pieces, count):
+    """A piece above 2 is an image of as many tokens."""
+    ids, images = [], []
+    for piece in pieces:
+        if piece > 2:
+            images.append(Image(len(ids), len(ids) + piece, Tile(None, 1, piece), -piece))
+        ids += [0] * piece if piece > 2 else [piece]
+    return Sequence(ids, count, images=tuple(images))
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(
+        st.tuples(st.lists(st.sampled_from([0, 1, 5, 6]), min_size=1, max_size=4), st.integers(1, 6)),
+        max_size=8,
+    ),
+    st.integers(8, 16),
+    st.integers(6, 14),
+    st.sampled_from([0, 6]),
+    st.sampled_from([{}, {"slots": 5}, {"window": 3, "window_pages": 5}, {"window": 8, "window_pages": 7}]),
+)
+def test_images_share_pages_only_with_themselves_and_can_be_kept_whole(
+    requests, pages, tokens, whole, layers
+):
+    limits = Limits(pages, 4, 4, tokens, 3, whole_image=whole, **layers)
+    engine, sequences = (
+        Engine(SeeingRunner(limits), limits, pages * 4),
+        [with_images(*each) for each in requests],
+    )
+    for sequence in sequences:
+        engine.submit([sequence])
+        engine.step()
+    assert not all(engine.step() for _ in range(60 * len(sequences) + 1))
+    for (pieces, count), sequence in zip(requests, sequences):
+        prompt = [id for piece in pieces for id in [piece] * (piece if piece > 2 else 1)]
+        assert sequence.finish == "length", sequence.error
+        assert [token.id for token in sequence.tokens] == continued(prompt, count)[len(prompt) :]
 
 
 @pytest.mark.parametrize("layers", [{"slots": 4}, {"window": 6, "window_pages": 12}], ids=str)

@@ -59,7 +59,17 @@ def network(config: Config, weights: Weights, cache: Cache) -> Network:
         its_rope, its_window = (local_rope, window) if slides else (rope, None)
         layers.append(
             Layer(
-                Attention(config, weights, i, cache, its_rope, qk_norm=True, scale=scale, window=its_window),
+                Attention(
+                    config,
+                    weights,
+                    i,
+                    cache,
+                    its_rope,
+                    qk_norm=True,
+                    scale=scale,
+                    window=its_window,
+                    ahead=True,
+                ),
                 PostNorm(config, weights, f"blk.{i}.post_attention_norm"),
                 GatedMLP(config, weights, i, activation="gelu"),
                 PostNorm(config, weights, f"blk.{i}.post_ffw_norm"),

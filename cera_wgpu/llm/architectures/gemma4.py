@@ -145,7 +145,12 @@ def _attentions(config: Config, weights: Weights, cache: Cache) -> list[Attentio
             weights.discard(f"blk.{i}.attn_k", f"blk.{i}.attn_v")
         raw_keys = f"blk.{i}.attn_k.weight" in weights and f"blk.{i}.attn_v.weight" not in weights
         attention = partial(
-            Attention, qk_norm=True, value_norm=True, scale=1.0, raw_keys=raw_keys and not slides
+            Attention,
+            qk_norm=True,
+            value_norm=True,
+            scale=1.0,
+            raw_keys=raw_keys and not slides,
+            ahead=slides,
         )
         layers.append(
             attention(

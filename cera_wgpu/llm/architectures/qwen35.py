@@ -27,7 +27,6 @@ RECURRENT = "attention.recurrent_layers"
 
 
 def network(config: Config, weights: Weights, cache: Cache) -> Network:
-    """With text alone, the three positions of its multimodal RoPE are equal, so it is an ordinary one."""
     rope = rope_of(config, weights, partial=True)
     count = config.layers - optional_size(config.settings, "nextn_predict_layers")
     embedding = Embedding(config, weights)
@@ -70,10 +69,9 @@ def from_transformers(config: Settings, architecture: str = "qwen35") -> Convers
         conversion.settings[RECURRENT] = [kind == "linear_attention" for kind in types]
     key_heads, key_size = config.size("linear_num_key_heads", 16), config.size("linear_key_head_dim", 128)
     heads, size = config.size("linear_num_value_heads", 32), config.size("linear_value_head_dim", 128)
-    sections = conversion.rope_parameters().list_of("mrope_section", int, default=[11, 11, 10])
+    conversion.add_sections(11, 11, 10)
     conversion.settings |= {
         "full_attention_interval": config.size("full_attention_interval", 4),
-        "rope.dimension_sections": [*sections, 0, 0, 0, 0][:4],
         "ssm.conv_kernel": config.size("linear_conv_kernel_dim", 4),
         "ssm.group_count": key_heads,
         "ssm.state_size": key_size,

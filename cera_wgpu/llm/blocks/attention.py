@@ -24,7 +24,8 @@ class Attention:
     each head of V. `scale` replaces 1 / sqrt(head size). `sinks` are scores that compete with the keys, and
     `gate` multiplies the heads' results by the sigmoid of a fourth projection.
 
-    With `raw_keys`, K before its norm serves as V. A layer that `shares` another's cache has only Q.
+    With `raw_keys`, K before its norm serves as V. A layer that `shares` another's cache has only Q. With
+    `ahead`, an image's tokens all see each other, if the model's tower asks for that.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Attention:
         sinks: bool = False,
         gate: bool = False,
         raw_keys: bool = False,
+        ahead: bool = False,
         shares: "Attention | None" = None,
     ) -> None:
         block, width, size = f"blk.{layer}.attn", config.width, config.head_size
@@ -68,7 +70,13 @@ class Attention:
             cache.share(layer, shares.pages) if shares else cache.paged(layer, heads, kv_heads, window)
         )
         self.layer: AttentionLayer = AttentionLayer(
-            heads, kv_heads, scale or size**-0.5, config.eps, window=window, fast=fast
+            heads,
+            kv_heads,
+            scale or size**-0.5,
+            config.eps,
+            window=window,
+            fast=fast,
+            ahead=ahead and cache.whole_images,
         )
         if isinstance(rope, LongRope):
             cache.short_context = rope.short_context

@@ -39,6 +39,7 @@ class Cache:
         self.tables: list[Table] = []
         self.rows = {kind: _size_for(FIRST_ROWS, count) for kind, count in counts.items() if count}
         self.window = 0  # the largest
+        self.whole_images = False  # the model's tower wants an image's tokens to see each other
         self.short_context = 0  # of a LongRope
         self.shared: list[range] = []  # of layers, where the last one reads the first one's pages
         _caches.add(self)

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from cera_wgpu.llm.blocks.ends import Embedding, Head
 from cera_wgpu.model_ops.batch import Batch
+from cera_wgpu.ops.elementwise import where
 from cera_wgpu.tensor import Tensor
 
 
 class Layer(Protocol):
     def __call__(self, x: Tensor, batch: Batch, extra: Tensor | None) -> Tensor:
-        """Returns the states after the layer. `extra` is its part of the network's `layer_inputs`."""
+        """Returns the states after the layer. `extra` is its part of what `embed` gives the layers."""
 
 
 class Mixer(Protocol):
@@ -28,14 +29,22 @@ class FeedForward(Protocol):
 
 @dataclass
 class PreNormLayer:
-    """The usual layer. Each block normalizes its input, and its result is added to the states."""
+    """The usual layer. Each block normalizes its input. Its result is added to the states, as is `extra`."""
 
     mixer: Mixer
     mlp: FeedForward
 
     def __call__(self, x: Tensor, batch: Batch, extra: Tensor | None) -> Tensor:
         x = self.mixer(x, batch, residual=x)
-        return self.mlp(x, residual=x)
+        x = self.mlp(x, residual=x)
+        return x if extra is None else x + extra
+
+
+class Pictured(NamedTuple):
+    """What a vision tower gives for a step's tokens. The rows of text are 0."""
+
+    mask: Tensor  # (tokens, 1), which is 1 for an image's
+    states: Tensor  # (tokens, 1 + depth, width): embeddings, and what is added after the first layers
 
 
 @dataclass
@@ -47,13 +56,18 @@ class Network:
     head: Head
     layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
 
-    def embed(self, ids: Tensor) -> tuple[Tensor, ...]:
-        """Returns the states of ids, and then the layers' own inputs if the network has them."""
+    def embed(self, ids: Tensor, images: Pictured | None = None) -> tuple[Tensor, ...]:
+        """Returns the states of ids, and then the layers' own inputs if the network or an image has them."""
         x = self.embedding(ids)
+        if images:
+            x = where(images.mask, images.states[:, 0], x)
+            if images.states.shape[1] > 1:
+                return x, images.states[:, 1:]
         return (x, self.layer_inputs(ids, x)) if self.layer_inputs else (x,)
 
     def through(self, layers: range, batch: Batch, x: Tensor, inputs: Tensor | None = None) -> Tensor:
         """Returns the states after some of the layers. After the last, `head` turns them into logits."""
         for i in layers:
-            x = self.layers[i](x, batch, None if inputs is None else inputs[:, i])
+            own = inputs[:, i] if inputs is not None and i < inputs.shape[1] else None
+            x = self.layers[i](x, batch, own)
         return x

@@ -63,9 +63,12 @@ def rope_of(
     if "rope_factors_long.weight" in weights:
         both = np.stack([divided(f"rope_factors_{length}.weight") for length in ("short", "long")])
         return LongRope(both, pairing, weights.device, magnitude, scaling.size("original_context_length"))
+    sections = settings.list_of("rope.dimension_sections", int, default=[])
     if "rope_freqs.weight" in weights:
         frequencies = divided("rope_freqs.weight")
-    return Rotation(frequencies, pairing, weights.device, magnitude)
+    rope = Rotation(frequencies, pairing, weights.device, magnitude)
+    rope.sections = tuple(min(max(n, 0), size) for n in [*sections, 0, 0, 0][:3]) if sections else ()
+    return rope
 
 
 def _frequencies(config: Config, size: int, base: float) -> NDArray[Any]:

@@ -87,6 +87,8 @@ def _longest_sequence(settings: Settings) -> int:
 class Checkpoint:
     metadata: Settings
     tensors: Mapping[str, Entry]
+    projector: "Checkpoint | None" = None  # the vision tower, as an mmproj file holds it
+    blind: str = ""  # why a tower that the model has cannot be used
 
     @property
     def architecture(self) -> str:

@@ -117,6 +117,11 @@ class Conversion:
         self.settings |= {"rope.freq_base": base, "rope.dimension_count": int(size)}
         self.settings |= {f"rope.scaling.{key}": value for key, value in self._scaling(rope, base).items()}
 
+    def add_sections(self, *usual: int) -> None:
+        """Adds how many of RoPE's pairs follow an image's time, its rows and its columns."""
+        sections = self.rope_parameters().list_of("mrope_section", int, default=list(usual))
+        self.settings["rope.dimension_sections"] = [*sections, 0, 0, 0, 0][:4]
+
     def _scaling(self, rope: Settings, base: float) -> dict[str, Any]:
         key = "type" if rope.get("rope_type") is None else "rope_type"
         match rope.text(key, None if rope.get("factor") else "default"):

@@ -120,6 +120,8 @@ class Weights:
         return self._left.pop(name)
 
     def _upload(self, name: str, entry: Entry, kind: Kind | None = None) -> Tensor:
+        if kind and name.startswith(("v.", "mm.")):  # a vision tower, which no step of text reads at all
+            kind = "table"
         layer = int(found[1]) if (found := _LAYER.match(name)) else -1
         if layer in self.residence.layers or (layer < 0 and self.residence.ends):
             tensor = entry.upload(self.device, on_host=name in self.residence.on_host)

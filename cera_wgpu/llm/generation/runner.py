@@ -1,7 +1,9 @@
 """Launching a step on a model's devices."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,12 @@ from numpy.typing import NDArray
 
 from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.llm.generation.images import ImageStates
 from cera_wgpu.llm.generation.sampling import MOST_ALTERNATIVES
 from cera_wgpu.llm.generation.sequence import Token
 from cera_wgpu.llm.generation.stage import Output, Stage, outputs
 from cera_wgpu.llm.generation.step import Limits, Step
+from cera_wgpu.llm.vision.tower import Tower
 from cera_wgpu.model_ops.batch import padded, shape_of
 from cera_wgpu.model_ops.buffers import mutable, overwrite
 from cera_wgpu.model_ops.paged import copy_rows
@@ -28,10 +32,10 @@ class Runner:
     """A step is a forward pass that leaves final states in a table, and then sampling from its rows.
 
     What differs between steps of one shape lies in buffers, so each half is recorded once and replayed.
-    The first of the `stages` also has the embedding and the head.
+    The first of the `stages` also has the embedding, the head and the vision `tower`.
     """
 
-    def __init__(self, stages: Sequence[Stage], limits: Limits) -> None:
+    def __init__(self, stages: Sequence[Stage], limits: Limits, tower: Tower | None = None) -> None:
         self.stages, self._home, self._limits = stages, stages[0], limits
         self.network, self.device = self._home.network, self._home.device
         self.vocabulary, self._width = self.network.head.shape
@@ -39,6 +43,7 @@ class Runner:
         self._chosen = mutable(self.device, I32, limits.sequences, 4)
         self._settings, self._written = mutable(self.device, I32, 4096), b""
         self._biases = Biases(self.device)
+        self.tower, self._images = tower, ImageStates(tower, self._home) if tower else None
 
     def forget(self) -> None:
         """Drops the recordings, so that kernels are chosen afresh."""
@@ -48,6 +53,8 @@ class Runner:
     def forward(self, step: Step) -> None:
         for stage in self.stages:
             stage.prepare(step)
+        if self._images and step.spans:
+            self._images.prepare()
         # Every upload comes before the launches, because one would end their batch.
         states = array(step.state_copies, device=self.device) if step.state_copies else None
         if step.spans:
@@ -56,7 +63,8 @@ class Runner:
             copy_rows(self._states, states)
 
     def _embedded(self) -> tuple[Tensor, ...]:
-        return self.network.embed(self._home.batch.ids(self._chosen))
+        images = self._images.of_step() if self._images else None
+        return self.network.embed(self._home.batch.ids(self._chosen), images)
 
     def _forward(self) -> None:
         self._home.batch.keep(self._home.through(*self._embedded()), self._states)
@@ -174,8 +182,10 @@ class Runner:
         """
         home, tokens, sequences = self._home, self._limits.tokens, self._limits.sequences
         shapes = [[tokens, *[2] * sequences], [1] * sequences, *([min(n, tokens)] for n in (512, 128, 32, 1))]
-        for counts in shapes:
-            home.batch.shape = shape_of(counts, context)
+        if first and self._images:
+            self._images.trace()
+        for counts, images in product(shapes, {False, self._limits.images}):
+            home.batch.shape = replace(shape_of(counts, context), images=images)
             embedded = self._embedded()
             x = home.through(*(home.inbox(each.shape) if spread else each for each in embedded))
             if first:

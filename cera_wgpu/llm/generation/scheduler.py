@@ -79,12 +79,15 @@ class Scheduler:
                 continue
             if sequence.drawn and sequence.computed >= len(sequence.ids) - 1:
                 self._decode(sequence, step)
-            elif sequence.computed < len(sequence.ids) and self._make_room(sequence):
-                self.cache.grow(sequence, sequence.computed + 1)  # now, since a chunk cannot preempt
+            elif sequence.computed < len(sequence.ids):
+                least = self._uncut(sequence, sequence.computed + 1).stop
+                if self._make_room(sequence, least - sequence.computed):
+                    self.cache.grow(sequence, least)  # now, since a chunk cannot preempt
         # Sequences that are decoding should not wait long for others' prompts.
         tokens = self.limits.tokens
         if step.draws:
             tokens = max(min(tokens, SHARED_STEP_TOKENS), 2 * self.limits.sequences)
+            tokens = max(tokens, self.limits.whole_image + step.rows)
         unfinished = self._prefill(step, tokens - step.rows, admits=len(self.running) == before)
         for sequence in self.running if states else ():
             if sequence in states and sequence.group not in unfinished and step.rows < self.limits.sequences:
@@ -98,9 +101,14 @@ class Scheduler:
         sequence.drawn = len(sequence.tokens)
         self.cache.rewind(sequence, max(sequence.computed + 1 - len(sequence.ids), 0))
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Preempts the latest sequences until this one has room for a token. Returns whether it runs on."""
-        while sequence.table.pages and self.cache.room(sequence) <= 0:
+    def _uncut(self, sequence: Sequence, stop: int) -> range:
+        """Returns the image inside which a chunk must not stop, or else an empty range at `stop`."""
+        images = sequence.images if self.limits.whole_image else ()
+        return next((range(i.start, i.stop) for i in images if i.start < stop < i.stop), range(stop, stop))
+
+    def _make_room(self, sequence: Sequence, tokens: int = 1) -> bool:
+        """Preempts the latest sequences until this one has room for tokens. Returns whether it runs on."""
+        while sequence.table.pages and self.cache.room(sequence) < tokens:
             self._preempt()
         return bool(sequence.table.pages)
 
@@ -148,7 +156,7 @@ class Scheduler:
         unfinished: set[Group] = set()
         while len(self.running) < self.limits.sequences and (new := self.next_waiting()):
             # A prompt that this step completes is found in the cache by the next one.
-            twins = (s for s in prompts if s.ids == new.ids and s.cache_key == new.cache_key)
+            twins = (s for s in prompts if s.cache_key == new.cache_key and s.cached_as() == new.cached_as())
             if budget <= 0 or any(twin.computed == len(twin.ids) for twin in twins):
                 unfinished.add(new.group)
                 break
@@ -179,9 +187,11 @@ class Scheduler:
         start, ids, readout = sequence.computed, sequence.ids, sequence.readout
         stop = min(len(ids), start + max(min(budget, self.cache.room(sequence)), 0))
         outputs = row = 0
+        stop = max(self._uncut(sequence, stop).start, start)
         if readout.scheduled < readout.wanted:
             row = self.limits.sequences + sum(read.tokens for read in step.reads)
             stop = min(stop, readout.wanted, start + self.limits.kept_rows.start - row)
+            stop = max(self._uncut(sequence, stop).start, start)
             if outputs := max(stop - readout.scheduled, 0):
                 step.reads.append(Read(sequence, row, readout.scheduled, outputs))
                 readout.scheduled = stop

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from cera_wgpu.llm.generation.block_table import BlockTable
 from cera_wgpu.llm.generation.sampling import Constraint, Sampler, Sampling
+from cera_wgpu.model_ops.images import Image
 
 Finish = Literal["stop", "length", "cancelled", "error"]
 GREEDY = Sampling()
@@ -59,7 +60,7 @@ class Sequence:
 
     With `scores`, `prompt_tokens` receives the prompt's tokens but the first, with their log-probabilities.
     `logits`, of shape (len(prompt), vocabulary), is filled with the logits after each of the prompt's tokens.
-    Sequences share what is cached only if their `cache_key`s are equal.
+    Sequences share what is cached only if their `cache_key`s are equal, and as far as their `images` are.
     """
 
     group: Group  # once it is submitted
@@ -76,9 +77,10 @@ class Sequence:
         scores: bool = False,
         logits: NDArray[np.float32] | None = None,
         cache_key: Hashable = None,
+        images: tuple[Image, ...] = (),
     ) -> None:
         self.ids = list(prompt)  # and then the reply's
-        self.prompt_length, self.max_tokens = len(self.ids), max_tokens
+        self.prompt_length, self.max_tokens, self.images = len(self.ids), max_tokens, images
         self.sampling, self.ends, self.constraint, self.listener = sampling, ends, constraint, listener
         self.renew: Callable[[], tuple[Constraint | None, Listener | None]] | None = None
         self.cache_key, self.sampler = cache_key, Sampler(sampling, len(self.ids))
@@ -101,6 +103,13 @@ class Sequence:
     def in_flight(self) -> bool:
         """Whether a running step is choosing its next token."""
         return self.drawn > len(self.tokens)
+
+    def cached_as(self) -> list[int]:
+        """Returns the ids by which the cache knows its tokens. An image's are the image's key."""
+        ids = self.ids.copy() if self.images else self.ids
+        for image in self.images:
+            ids[image.start : image.stop] = [image.key] * image.tile.tokens
+        return ids
 
     def add(self, token: Token) -> None:
         self.tokens.append(token)

@@ -45,15 +45,16 @@ class Stage:
     ) -> None:
         self.network, self.layers, self.cache, self.device = network, layers, cache, cache.device
         self.steps, self._limits = Steps(self.device, scratch), limits
-        self._rows = padded(limits.tokens + 2 * limits.sequences)
+        self.rows = padded(limits.tokens + 2 * limits.sequences)
         self.batch = Batch(
             self.device,
-            self._rows,
+            self.rows,
             limits.sequences,
             limits.pages,
             windows=limits.window > 0,
             recurrent=limits.slots > 0,
-            offsets=limits.short_context > 0,
+            offsets=limits.short_context > 0 or limits.spatial,
+            images=limits.images,
         )
         self._inboxes: dict[tuple[int, ...], Tensor] = {}
 
@@ -98,5 +99,5 @@ class Stage:
 
     def inbox(self, shape: tuple[int, ...]) -> Tensor:
         if shape[1:] not in self._inboxes:
-            self._inboxes[shape[1:]] = mutable(self.device, F32, self._rows, *shape[1:])
+            self._inboxes[shape[1:]] = mutable(self.device, F32, self.rows, *shape[1:])
         return self._inboxes[shape[1:]][: shape[0]]

@@ -21,6 +21,9 @@ class Limits(NamedTuple):
     window_pages: int = 0
     slots: int = 0  # for the states of recurrent layers
     short_context: int = 0  # of LongRoPE
+    images: bool = False  # the model has a vision tower
+    whole_image: int = 0  # the most tokens of an image, if one step has to take all of them
+    spatial: bool = False  # an image takes fewer positions than tokens
 
     def positions(self, length: int) -> tuple[int, int]:
         """Returns the offset of a sequence's positions, and the length up to which that holds.

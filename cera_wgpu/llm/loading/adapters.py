@@ -56,7 +56,7 @@ class Adapter:
 
 def plain_name(name: str) -> str:
     """Returns a tensor's name without the prefixes that depend on the class that saved it."""
-    return re.sub(r"^((base_model|model|language_model|bert|roberta)\.)+", "", name)
+    return re.sub(r"^((base_model|model|language_model|text_model|bert|roberta)\.)+", "", name)
 
 
 def read_adapter(folder: Folder, unused: Callable[[str], object]) -> Adapter | None:

@@ -99,7 +99,7 @@ class Assembly:
         limits = self._survey.limits(context, self._small)
         self._survey.compile_ahead(context, limits)
         try:
-            return Engine(Runner(self._stages(), limits), limits, context, drafter, self._trained)
+            return Engine(self._runner(), limits, context, drafter, self._trained)
         except LimitError as error:
             cause = str(error)
         give_back(self._devices)  # outside the handler, whose traceback holds what was uploaded
@@ -110,12 +110,13 @@ class Assembly:
             f"{now}; another program may have taken some. Load it again, or with a smaller memory= ({cause})"
         )
 
-    def _stages(self) -> list[Stage]:
-        stages, groups = [], self._survey.groups
+    def _runner(self) -> Runner:
+        stages, towers, groups = [], [], self._survey.groups
         limits = self._survey.limits(self.plan.context, self._small)
         for device, share, scratch in zip(self._devices, self._placement.shares, self._scratch):
             slots = {layer: count for part, count in share.slots.items() for layer in groups[part]}
             residence = Residence(self._layers(share), 0 in share.parts, share.on_host, slots)
-            network, _, cache = self._recipe.built(device, residence, limits)
+            network, _, cache, tower = self._recipe.built(device, residence, limits)
             stages.append(Stage(network, self._layers(share), cache, limits, scratch.buffers))
-        return stages
+            towers.append(tower)
+        return Runner(stages, limits, towers[0])

@@ -3,7 +3,9 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path, PurePath
+from typing import Literal, TypeAlias
 
+from cera_wgpu.errors import FormatError
 from cera_wgpu.io.gguf import open_gguf
 from cera_wgpu.io.stored import StoredFile
 from cera_wgpu.llm.architectures import ENCODER, ENCODER_TYPES
@@ -11,14 +13,17 @@ from cera_wgpu.llm.checkpoint.config import Checkpoint
 from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.quantizing import quantized
 from cera_wgpu.llm.checkpoint.settings import Settings
+from cera_wgpu.llm.loading import projectors
 from cera_wgpu.llm.loading.from_gguf import gguf_checkpoint
 from cera_wgpu.llm.loading.from_safetensors import safetensors_config
 from cera_wgpu.llm.loading.from_sentence_transformers import bert_checkpoint
 from cera_wgpu.llm.loading.search_decoders import decoder_checkpoint
-from cera_wgpu.llm.loading.sources import Download, locate
+from cera_wgpu.llm.loading.sources import Download, located
 from cera_wgpu.llm.text.tokenizers.from_gguf import gguf_tokenizer
 from cera_wgpu.llm.text.tokenizers.from_json import configured_ends, json_tokenizer
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer
+
+Projector: TypeAlias = str | os.PathLike[str] | Literal[False] | None
 
 
 @dataclass(frozen=True)
@@ -39,9 +44,13 @@ def model_files(
     *,
     download: Download | None = None,
     remote: bool = False,
+    projector: Projector = None,
 ) -> ModelFiles:
-    """`download` and `remote` are those of `locate`."""
-    place, tokenizer, ends = locate(source, download=download, remote=remote), None, frozenset[int]()
+    """`download` and `remote` are those of `locate`, and `projector` is that of `load`."""
+    if not isinstance(projector, str | os.PathLike | None) and projector is not False:
+        raise FormatError(f"projector is the path of an mmproj file, None or False, got {projector!r:.80}")
+    place, repository = located(source, download, remote)
+    tokenizer, ends, paths = None, frozenset[int](), set[PurePath]()
     if not isinstance(place, Folder):
         values, entries = open_gguf(place)
         checkpoint = gguf_checkpoint(
@@ -57,6 +66,22 @@ def model_files(
         checkpoint = decoder_checkpoint(place, config, tokenizer)
     if quantize is not None:
         checkpoint = quantized(checkpoint, quantize)
-    paths = frozenset(place.used if isinstance(place, Folder) else entries.paths)
+
+    def tower() -> Checkpoint | None:
+        if projector is False:
+            raise FormatError("it was loaded with projector=False")
+        if projector is not None:
+            file = Path(projector).expanduser()
+            is_listed = repository and str(projector) in repository.files and not file.exists()
+            return projectors.in_file(
+                repository.weights(str(projector)) if repository and is_listed else file, checkpoint, paths
+            )
+        if isinstance(place, Folder):
+            return projectors.in_folder(place, checkpoint)
+        own = projectors.in_own_file(Settings(values, checkpoint.metadata.origin), entries, checkpoint)
+        return own or projectors.beside(entries.paths[0], repository, checkpoint, paths)
+
+    checkpoint = projectors.with_tower(checkpoint, tower, asked=projector not in (None, False))
+    paths.update(place.used if isinstance(place, Folder) else entries.paths)
     ends |= tokenizer.ends if tokenizer else frozenset()
-    return ModelFiles(place, checkpoint, quantize, tokenizer, ends, paths)
+    return ModelFiles(place, checkpoint, quantize, tokenizer, ends, frozenset(paths))

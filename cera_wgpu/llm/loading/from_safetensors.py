@@ -31,7 +31,7 @@ from cera_wgpu.llm.loading.adapters import CONFIG, merged, read_adapter
 INDEX = "model.safetensors.index.json"
 # Encoders of images and sound, layers that only guess tokens ahead, and old checkpoints' RoPE frequencies.
 UNUSED = re.compile(
-    r"(model\.)?(visual|(vision|audio)_(tower|model|embedder)|embed_(vision|audio)|multi_modal_projector|mtp)\."
+    r"(model\.)?(visual|(vision|audio)_(tower|model|embedder)|embed_(vision|audio)|multi_modal_projector|connector|mtp)\."
     r"|.*rotary_emb\.inv_freq$"
 )
 LAYER = re.compile(r"(?:model\.)?layers\.(\d{1,9})\.(.+)")
@@ -115,11 +115,11 @@ def _stored(folder: Folder, conversion: Conversion) -> dict[str, Entry]:
 
     adapter = read_adapter(folder, UNUSED.match)
     tensors: dict[str, Entry] = {}
-    for file in _shards(folder):
+    for file in shards(folder):
         entries = open_safetensors(folder.weights(file), dtypes)
         for name in entries:
             if not UNUSED.match(name):
-                _add(tensors, name.replace("language_model.", "", 1), entries[name], folder)
+                _add(tensors, re.sub(r"(language|text)_model\.", "", name, count=1), entries[name], folder)
     return merged(tensors, adapter, conversion.tied) if adapter else tensors
 
 
@@ -157,7 +157,7 @@ def _gguf_name(name: str, table: gguf.TensorNameMap, own: dict[str, str]) -> tup
     return renamed.replace("blk.0.", block) if renamed else name, None
 
 
-def _shards(folder: Folder) -> list[str]:
+def shards(folder: Folder) -> list[str]:
     if "model.safetensors" in folder.files or INDEX not in folder.files:
         return ["model.safetensors"]
     index = folder.settings(INDEX).section("weight_map")

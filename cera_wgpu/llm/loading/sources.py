@@ -29,22 +29,29 @@ def locate(
 
     With `remote`, a repository's weights are not downloaded, and are read from the hub where they are needed.
     """
+    return located(source, download, remote)[0]
+
+
+def located(
+    source: str | os.PathLike[str], download: Download | None, remote: bool
+) -> tuple[Path | StoredFile | Folder, Folder | None]:
+    """Returns what `locate` does, and the repository that it lies in."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise FormatError(f"a model's source is a path or a repository's name, got {source!r:.80}")
     path = Path(os.path.expanduser(source)).absolute()
     if os.path.isdir(path):
         folder = _local(path)
-        return folder if _has_safetensors(folder) else _gguf(folder, list)
+        return folder if _has_safetensors(folder) else _gguf(folder, list), None
     if os.path.exists(path):
         if path.suffix == ".safetensors":
             raise FormatError(f"{path} holds weights only; give its folder, which also has config.json")
-        return path
+        return path, None
     if not (isinstance(source, str) and (named := repository_and_tag(source))):
         raise FormatError(f"{source}: no such file or folder, and not a repository's name (owner/name)")
     folder, tag = _repository(named[0], download, remote), named[1]
     if tag is None and _has_safetensors(folder):
-        return folder
-    return _gguf(folder, lambda models: _tagged(models, tag) if tag else _default(models), tag)
+        return folder, folder
+    return _gguf(folder, lambda models: _tagged(models, tag) if tag else _default(models), tag), folder
 
 
 def _has_safetensors(folder: Folder) -> bool:

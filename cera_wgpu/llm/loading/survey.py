@@ -16,6 +16,8 @@ from cera_wgpu.llm.generation.runner import Runner
 from cera_wgpu.llm.generation.stage import Stage
 from cera_wgpu.llm.generation.step import Limits
 from cera_wgpu.llm.loading.placement import Needs, Part, Weight
+from cera_wgpu.llm.vision import built_tower, tower_tensors
+from cera_wgpu.llm.vision.tower import Tower
 from cera_wgpu.model_ops.expert_cache import cacheable
 from cera_wgpu.model_ops.rope import POSITIONS
 from cera_wgpu.runtime.ahead import Trace, compile_ahead
@@ -36,15 +38,19 @@ class Recipe(NamedTuple):
 
     def built(
         self, device: Device, residence: Residence, limits: Limits | None
-    ) -> tuple[Network, Weights, Cache]:
+    ) -> tuple[Network, Weights, Cache, Tower | None]:
         """Builds the whole network. Only the layers of the residence get memory."""
         config, counts = self.checkpoint.config(), {kind: getattr(limits, kind, 1) for kind in KINDS}
         cache = Cache(device, self.cache_dtype, counts, residence.layers)
-        weights = Weights(self.checkpoint.tensors, device, self.precision, residence)
+        projector, tensors = self.checkpoint.projector, self.checkpoint.tensors
+        tensors = {**tensors, **tower_tensors(projector)} if projector else tensors
+        weights = Weights(tensors, device, self.precision, residence)
+        tower = built_tower(projector, weights, config.width) if projector else None
+        cache.whole_images = bool(tower and tower.whole)
         network = ARCHITECTURES[self.checkpoint.architecture](config, weights, cache)
         config.refuse_unread()
         weights.close()
-        return network, weights, cache
+        return network, weights, cache, tower
 
 
 class Scratch(NamedTuple):
@@ -73,7 +79,7 @@ class Survey:
     def __init__(self, recipe: Recipe, devices: Sequence[Device]) -> None:
         self.devices = devices
         self._dry = [recipe.built(device, NOWHERE, None) for device in devices]
-        self._network, self._weights, self._cache = self._dry[0]
+        self._network, self._weights, self._cache, self._tower = self._dry[0]
         self._binding = min(device.profile.binding_bytes for device in devices)
         count = len(self._network.layers)
         starts = [i for i in range(count + 1) if not any(i in layers[1:] for layers in self._cache.shared)]
@@ -99,8 +105,11 @@ class Survey:
         longer = 1 if not discrete or width > 4096 else 2 if width > 2048 else 4
         tokens = min(FEW_STEP_TOKENS if small else STEP_TOKENS * longer, pages * PAGE)
         sequences = min(FEW_SEQUENCES if small else MOST_SEQUENCES, max(pages, 16), rows)
+        whole = min(tower.most_tokens, context) if (tower := self._tower) and tower.whole else 0
+        tokens = max(tokens, whole)
         reads = min(STEP_TOKENS, tokens, context, rows)
         limits = Limits(pages, PAGE, sequences, tokens, reads, short_context=cache.short_context)
+        limits = limits._replace(images=bool(tower), whole_image=whole, spatial=bool(tower and tower.spatial))
         if cache.window:  # room for a step, and for 4 to 32 whole windows: as many as make 4096 tokens
             one = ceil_div(cache.window, PAGE) + 1
             if (needed := ceil_div(tokens, PAGE) + min(max(4096 // PAGE, 4 * one), 32 * one)) < pages:
@@ -111,8 +120,8 @@ class Survey:
         return limits
 
     def _runner(self, index: int, limits: Limits) -> Runner:
-        network, _, cache = self._dry[index]
-        return Runner([Stage(network, range(len(network.layers)), cache, limits)], limits)
+        network, _, cache, tower = self._dry[index]
+        return Runner([Stage(network, range(len(network.layers)), cache, limits)], limits, tower)
 
     def scratch(self, index: int, context: int, small: bool) -> Scratch:
         device, trace = self.devices[index], Trace()
@@ -131,7 +140,7 @@ class Survey:
         part_of = {layer: index for index, layers in enumerate(self.groups) for layer in layers}
         movable: dict[int, list[Weight]] = defaultdict(list)
         fixed, experts = defaultdict[int, int](int), defaultdict[int, list[int]](list)
-        for each in zip(*(weights.handed_out for _, weights, _ in self._dry)):
+        for each in zip(*(weights.handed_out for _, weights, *_ in self._dry)):
             (name, layer, kind, tensor), copies = each[0], [weight.tensor for weight in each]
             index, size = part_of.get(layer, 0), sum(footprint(shard.size) for shard in tensor.shards)
             fixed[index] += max(map(derived_bytes, copies))

@@ -113,6 +113,7 @@ def chat_turn(
     variables: object = None,
     continue_final_message: object = False,
     schema: object = None,
+    image_mark: str = "",
 ) -> tuple[list[str | int], Turn]:
     """Returns a chat's prompt as `chat_parts` does, and what the assistant's reply can hold."""
     offered = checked_tools(tools)
@@ -121,7 +122,9 @@ def chat_turn(
     template = template_of(tokenizer, bool(offered))
     form = needed_form(template) if offered else find_form(template)
     instruction = _instruction(schema) if offered and not required and schema is not None else ""
-    parts = chat_parts(tokenizer, messages, offered, variables, continue_final_message, instruction)
+    parts = chat_parts(
+        tokenizer, messages, offered, variables, continue_final_message, instruction, image_mark
+    )
 
     reasoning, thinking, may_think, written = reasoning_form(template), False, True, ""
     if continue_final_message:

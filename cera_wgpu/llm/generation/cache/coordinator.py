@@ -9,6 +9,7 @@ from cera_wgpu.llm.generation.cache.windows import Windows
 from cera_wgpu.llm.generation.sequence import Sequence
 from cera_wgpu.llm.generation.step import Limits, Step
 from cera_wgpu.model_ops.batch import Span
+from cera_wgpu.model_ops.images import shift_at
 
 KINDS: dict[str, type[Manager]] = {
     "window_pages": Windows,
@@ -41,7 +42,7 @@ class Coordinator:
         return True
 
     def _prefix(self, sequence: Sequence) -> Prefix:
-        ids, readout, size = sequence.ids, sequence.readout, self._limits.page_size
+        ids, readout, size = sequence.cached_as(), sequence.readout, self._limits.page_size
         reusable = ids[: readout.scheduled] if readout.scheduled < readout.wanted else ids
         levels = self.pages.pool.match(reusable, sequence.table.key)
         common = (len(levels) - 1) * size + max(levels[-1].values()) if levels else 0
@@ -74,6 +75,9 @@ class Coordinator:
         span = Span(
             ids, sequence.computed, sequence.table.numbers, outputs, row, sequence.table.position_offset
         )
+        if sequence.images:
+            span.images = sequence.images
+            span.position_offset += shift_at(sequence.images, span.start)
         sequence.computed += len(ids)
         for manager in self.kinds:
             manager.commit(sequence, span, prompt)

@@ -79,7 +79,7 @@ class Pages(Manager):
         """Lets later sequences find this one's first tokens."""
         table, length = sequence.table, min(length, len(sequence.ids))
         if length > table.published:
-            self.pool.publish(table, sequence.ids, length)
+            self.pool.publish(table, sequence.cached_as(), length)
 
     def free(self, sequence: Sequence) -> None:
         self.publish(sequence, sequence.computed)

@@ -14,7 +14,7 @@ from typing import Any
 from cera_wgpu.errors import FormatError
 from cera_wgpu.io.text import LFS_POINTER
 from cera_wgpu.llm.text.chat import adapting
-from cera_wgpu.llm.text.chat.messages import Message, checked_messages
+from cera_wgpu.llm.text.chat.messages import IMAGE, Message, checked_messages
 from cera_wgpu.llm.text.chat.sandbox import TemplateFailure, render
 from cera_wgpu.llm.text.output import ToolCall
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
@@ -45,10 +45,12 @@ def chat_parts(
     variables: object = None,
     continue_final_message: object = False,
     instruction: str = "",
+    image_mark: str = "",
 ) -> list[str | int]:
     """Returns the prompt for the assistant's turn, as texts and the ids of control tokens.
 
-    `instruction` is added to the system message.
+    `instruction` is added to the system message. `image_mark` is written for an image that the template
+    would not write itself.
     """
     turns, offered = checked_messages(messages), checked_tools(tools)
     template = template_of(tokenizer, bool(offered))
@@ -72,7 +74,7 @@ def chat_parts(
         last[key] = f"{text}{place} "
         given["add_generation_prompt"] = False
     given = {"add_generation_prompt": True, "documents": None, **tokenizer.named_tokens, **given}
-    text = _rendered(template, given, guard)
+    text = _rendered(template, given, guard, image_mark)
     if continue_final_message:
         text, found, after = text.rpartition(place)
         if not found:
@@ -119,11 +121,12 @@ def _guarded(value: Any, guard: Callable[[str], str], depth: int = 0) -> Any:
     raise FormatError(f"messages, tools and variables hold JSON's types, not a {type(value).__name__}")
 
 
-def _rendered(template: str, variables: dict[str, Any], guard: str) -> str:
+def _rendered(template: str, variables: dict[str, Any], guard: str, image_mark: str) -> str:
     """Renders the first layout of the system messages in which the template takes them and loses none."""
 
     def run(messages: list[Message]) -> str:
-        given = variables | {"messages": [_for_template(dict(m), template, guard) for m in messages]}
+        spelled = [_for_template(dict(message), template, guard) for message in messages]
+        given = variables | {"messages": [_in_parts(message, template, image_mark) for message in spelled]}
         try:
             text = render(template, given)
         except TemplateFailure:
@@ -190,6 +193,33 @@ def _patterns(tokenizer: Tokenizer, template: str) -> tuple[re.Pattern[str], re.
     others = [token for token in tokens if token[0] not in brackets]
     starts = f"(?!{either(tags)})(?:{either(brackets)})|(?={either(others)})(?s:.)"
     return re.compile(starts), re.compile(f"({either(tokens)})")
+
+
+def _in_parts(message: Message, template: str, image_mark: str) -> Message:
+    """Gives a content as a list of parts where the template needs that: for a user's images, or always."""
+    content, takes = message["content"], _contents_taken(template)
+    if "text" in takes and not (IMAGE in content and message["role"] == "user" and "images" in takes):
+        return {**message, "content": content.replace(IMAGE, image_mark)}
+    pieces = filter(None, re.split(f"({IMAGE})", content))
+    parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    return {**message, "content": parts or [{"type": "text", "text": ""}]}
+
+
+@lru_cache(maxsize=4)
+def _contents_taken(template: str) -> set[str]:
+    """Finds whether a template writes parts that are "images", and whether it writes a plain "text"."""
+
+    def shows(content: object) -> bool:
+        try:
+            return "Probe" in render(template, {"messages": [{"role": "user", "content": content}], **blanks})
+        except TemplateFailure:
+            return False
+
+    blanks = {"bos_token": "", "eos_token": "", "add_generation_prompt": True}
+    if not re.search("""['"]image['"]""", template):
+        return {"text"}
+    only_parts = not shows("Probe") and shows([{"type": "text", "text": "Probe"}])
+    return {"images"} if only_parts else {"text", "images"}
 
 
 def _for_template(message: Message, template: str, guard: str) -> Message:
