@@ -1,8 +1,7 @@
-"""A pytest plugin: `--one-in N` keeps every Nth case of each test, in a fixed shuffled order."""
+"""A pytest plugin: `--one-in N` keeps every Nth case, in a fixed shuffled order."""
 
 import hashlib
 import re
-from collections import Counter
 
 import pytest
 
@@ -16,12 +15,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     step, seed, always = map(config.getoption, ("--one-in", "--sample-seed", "--always"))
     candidates = [item for item in items if not re.search(always, item.nodeid)]
-    seen: Counter[str] = Counter()
-    dropped = set()
-    for item in sorted(candidates, key=lambda item: hashlib.sha256((seed + item.nodeid).encode()).digest()):
-        test = item.nodeid.partition("[")[0]
-        if seen[test] % step:
-            dropped.add(item)
-        seen[test] += 1
+
+    def place(item: pytest.Item) -> list[bytes]:
+        """A test's cases stay together, so that each test gets its share."""
+        return [hashlib.sha256((seed + name).encode()).digest() for name in item.nodeid.partition("[")]
+
+    dropped = set(candidates) - set(sorted(candidates, key=place)[::step])
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]

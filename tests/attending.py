@@ -39,6 +39,9 @@ KERNELS = {
     "decode": lambda problem, device: Decode(problem.form, False, 2, 64, 2, problem.preparation),
     "tiled": lambda problem, device: TiledAttention(problem.form, False, rows=8, keys=32, unroll=2),
     "matrix": _matrix,
+}
+LEAN = {  # as GPUs with few registers get them
+    "matrix, lean": lambda problem, device: replace(_matrix(problem, device), subgroups=3, lanes=4, keys=64),
     "lean decode": lambda problem, device: Decode(problem.form, False, 1, 64, 1, problem.preparation, False),
     "lean tiled": lambda problem, device: TiledAttention(problem.form, False, 8, 32, unroll=1, ahead=False),
 }
@@ -62,13 +65,13 @@ def attention_on(name, splits=1):
     used = []
 
     def chooser(problem, device):
-        if problem.suits(kernel := KERNELS[name](problem, device), device):
+        if problem.suits(kernel := (KERNELS | LEAN)[name](problem, device), device):
             used.append(kernel)
             yield AttentionChoice(kernel, splits)
         yield from (replace(choice, splits=splits) for choice in choices(problem, device))
 
     with _choosing(chooser):
-        yield "fast" if name == "matrix" else "exact"
+        yield "fast" if name.startswith("matrix") else "exact"
     assert used
 
 

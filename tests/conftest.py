@@ -35,6 +35,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--matrix", metavar="MxNxK", help="matrix units of this shape, which the device must list"
     )
+    parser.addoption("--gpu-tiles", action="store_true", help="run each GPU family's kernels on a CPU too")
     parser.addoption("--every-kernel", action="store_true", help="validate all kernels, and not a sample")
 
 

@@ -171,7 +171,8 @@ class Tiled(Staged):
         format = self.form.weights[0].format
         run = 11 + format.two_scales * (1 + format.offsets)  # 32 bytes, and their scales
         operands = run * (columns + 1) if self.int8 else columns + self.thread_m + 4 * format.quantized
-        return 18 + 2 * len(self.form.weights) + self.thread_m * columns + operands + self.staging_registers()
+        rest = 18 + 2 * len(self.form.weights) + 2 * (self.int8 and format.two_scales)
+        return rest + self.thread_m * columns + operands + self.staging_registers()
 
     def fits(self, device: DeviceProfile) -> bool:
         return self.thread_m <= self.tile_m and self.thread_n <= self.tile_n and super().fits(device)

@@ -14,7 +14,12 @@ _LOADS = {"unroll": (1, 2, 4), "ahead": (False, True)}
 SETTINGS: Settings = {
     Decode: {"rows": (1, 2, 3, 4, 5, 6, 7, 8), "width": (32, 64, 128, 256, 512), **_LOADS},
     TiledAttention: {"rows": (8, 16, 32, 64), "keys": (32, 64), **_LOADS},
-    MatrixAttention: {"subgroups": (1, 2, 4, 8), "down": (1, 2, 4), "lanes": (1, 2, 4), "keys": (16, 32, 64)},
+    MatrixAttention: {
+        "subgroups": (1, 2, 3, 4, 6, 8),
+        "down": (1, 2, 4),
+        "lanes": (1, 2, 4),
+        "keys": (16, 32, 64),
+    },
 }
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from cera_wgpu.kernels.attention import Decode, MatrixAttention, TiledAttention
 from cera_wgpu.kernels.base import BuiltIn, ceil_div
 from cera_wgpu.kernels.few_row import FewRow
+from cera_wgpu.kernels.layers import DeltaRule
 from cera_wgpu.kernels.staged import Matrix, Tiled
 from cera_wgpu.runtime.capabilities import DeviceProfile
 
@@ -111,4 +112,13 @@ def _(kernel: MatrixAttention) -> Iterator[MatrixAttention]:
     """A subgroup takes fewer rows, so more threads share each row, and that takes more keys."""
     yield kernel
     if kernel.down > 1:
-        yield replace(kernel, down=kernel.down // 2, lanes=2 * kernel.lanes, keys=2 * kernel.keys)
+        lean = replace(kernel, down=kernel.down // 2, lanes=2 * kernel.lanes, keys=2 * kernel.keys)
+        yield replace(lean, subgroups=min(kernel.subgroups * 3 // 2, 8))  # which share the loading of those
+        yield lean
+
+
+@variants.register
+def _(kernel: DeltaRule) -> Iterator[DeltaRule]:
+    for parts, tokens in product((kernel.parts, 2 * kernel.parts), _halvings(kernel.tokens, 4)):
+        if kernel.key_size // 4 % parts == 0:
+            yield replace(kernel, parts=parts, tokens=tokens)

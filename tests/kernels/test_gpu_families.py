@@ -20,8 +20,8 @@ BUDGETS = [sizes for _, sizes in FAMILIES if sizes.registers] + [Sizes()]
 
 @pytest.fixture(params=BUDGETS, ids=lambda sizes: sizes.family)
 def sizes(request, device):
-    if device.profile.cpu and not request.config.getoption("--every-kernel"):
-        pytest.skip("a GPU's tiles compile slowly on a CPU, which runs them with --every-kernel")
+    if device.profile.cpu and not request.config.getoption("--gpu-tiles"):
+        pytest.skip("a GPU's tiles compile slowly on a CPU, which runs them with --gpu-tiles")
     return vars(request.param)
 
 

@@ -68,6 +68,11 @@ def test_prompts_and_single_tokens_mixed(kernel, dtype, splits):
         check(dtype, 6, 2, 40)
 
 
+def test_four_threads_to_a_row_and_an_odd_number_of_subgroups():
+    with attention_on("matrix, lean"):
+        check("f16", 3, 1, 16, steps=[(70, 1, 9)])
+
+
 def test_a_large_head_that_is_loaded_in_batches():
     with attention_on("lean decode", 2):
         check("f32", 2, 1, 160, steps=[(40, 3, 1)])

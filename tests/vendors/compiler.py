@@ -19,7 +19,7 @@ NAMES = {
     "waves": "Subgroups per SIMD",
     "subgroup": "Subgroup size",
 }
-LABEL = re.compile(r"^\s*(?:block )?(BB\d+|LABEL\d+|L\d+|l\d+)\b.*[:{]")
+LABEL = re.compile(r"^\s*(?:block\S* (?:\d+ )?)?(BB\d+|LABEL\d+|L\d+|l\d+)\b.*[:{]")
 PACKED, FMA = re.compile(r"wmma|dpas|hmma|dot4|dp4a|idp4"), re.compile(r"fma|\bmad\b")
 
 

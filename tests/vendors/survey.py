@@ -11,6 +11,7 @@ from dataclasses import fields
 from cera_wgpu.kernels.attention import Decode
 from cera_wgpu.kernels.few_row import FewRow
 from cera_wgpu.kernels.staged import Staged
+from cera_wgpu.selftest.cases import cases
 from vendors import models
 from vendors.compiler import open_device, statistics
 
@@ -46,12 +47,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gpu")
     parser.add_argument("--quick", action="store_true", help="three models, on the default route")
+    parser.add_argument("--selftest", action="store_true", help="also the kernels that selftest reaches")
     parser.add_argument("--verbose", action="store_true", help="a line for each kernel")
     args = parser.parse_args()
     summaries, faults = [], []
     for route in ["fastest"] if args.quick else ["unchecked", "dawn"]:
         device, before = open_device(route), len(faults)
         kernels = models.planned(device.profile, args.quick)
+        for case in cases(device, [], full=False) if args.selftest else []:
+            planned = case.planned(device).kernels
+            kernels = {kernel: f"{case.row} {case.label}" for kernel, _ in planned} | kernels
         for kernel, use in kernels.items():
             figures, name = statistics(device, kernel), f"{device.route}: {describe(kernel)}"
             if args.verbose:
@@ -61,7 +66,7 @@ def main():
         units = device.profile.matrix
         matrix = f" (matrix units {units.m}x{units.n}x{units.k})" if units else ""
         summaries.append(f"{device.route}{matrix}: {len(faults) - before} of {len(kernels)} kernels fail")
-    print(f"{args.gpu:13}{device.adapter.name}; {'; '.join(summaries)}", *faults, sep="\n", flush=True)
+    print(f"{args.gpu:14}{device.adapter.name}; {'; '.join(summaries)}", *faults, sep="\n", flush=True)
     sys.stderr.flush()
     os._exit(bool(faults))  # a stand-in never finishes the work that closing a device waits for
 
