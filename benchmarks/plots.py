@@ -8,8 +8,8 @@ from matplotlib.ticker import LogLocator
 
 Rows = list[dict[str, Any]]
 CONTENDERS = {  # label, colour, line
-    "ours": ("cera-wgpu", "#0072b2", "o-"),
-    "dawn": ("cera-wgpu, dawn route", "#009e73", "o-"),
+    "ours": ("cera-wgpu on wgpu", "#0072b2", "o-"),
+    "dawn": ("cera-wgpu on Dawn", "#009e73", "o-"),
     "ggml": ("ggml Vulkan", "#d55e00", "s-"),
     "ggml off": ("ggml Vulkan, matrix units off", "#999999", "s--"),
 }
@@ -33,20 +33,6 @@ def time_against_rows(rows: Rows, adapter: dict[str, str], path: Path) -> None:
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter("{x:.0f}")
-    axes.legend(frameon=False)
-    axes.figure.savefig(path)
-
-
-def prompt_against_depth(rows: Rows, adapter: dict[str, str], path: Path) -> None:
-    axes = _axes(f"512 tokens of a prompt, 8B Q4_0 model, on {adapter['name']}")
-    depths = [int(row["test"].partition(" at ")[2] or 0) for row in rows]
-    for name, (label, colour, line) in {
-        **CONTENDERS,
-        "llama": ("llama.cpp Vulkan", *CONTENDERS["ggml"][1:]),
-    }.items():
-        if name in rows[0]:
-            axes.plot(depths, [row[name] for row in rows], line, label=label, color=colour, markersize=4)
-    axes.set(xlabel="tokens already in the context", ylabel="tokens/s (higher is better)", ylim=(0, None))
     axes.legend(frameon=False)
     axes.figure.savefig(path)
 

@@ -1,4 +1,4 @@
-"""Prints the results as tables, and writes them and the plots into README.md and docs/performance.md.
+"""Prints the results as tables, and writes them and the plots into the README and the manual.
 
 A table replaces what stands between `<!-- table: NAME -->` and `<!-- end -->`.
 """
@@ -6,9 +6,7 @@ A table replaces what stands between `<!-- table: NAME -->` and `<!-- end -->`.
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import product
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
 import plots
@@ -19,14 +17,14 @@ ROOT = Path(__file__).parents[1]
 SLOT = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 RESULTS = json.loads((ROOT / "benchmarks/results.json").read_bytes())
 HEADLINES = (
-    ("8B", "tg128", "8B model, greedy decoding"),
-    ("8B", "top_p=0.9", "8B model, sampled decoding"),
+    ("8B", "tg128", "8B model, decoding"),
     ("8B", "16 sequences", "8B model, 16 sequences"),
     ("8B", "pp4096", "8B model, a prompt of 4096 tokens"),
-    ("8B", "pp512 at 16384", "8B model, 512 tokens after 16384"),
-    ("Qwen3-30B-A3B", "16 sequences", "Experts (half of Qwen3-30B-A3B), 16 sequences"),
+    ("4B", "16 sequences", "4B model, 16 sequences"),
+    ("Qwen3-30B-A3B", "tg128", "Expert model, decoding"),
+    ("Qwen3-30B-A3B", "tg128 at 16384", "Expert model, decoding after 16384 tokens"),
 )
-MODEL_GROUPS = ("whole_models", "architectures")
+PEERS = {"cuda": "CUDA", "vulkan": "Vulkan"}
 TABLES: dict[str, Callable[[], Lines]] = {}
 
 
@@ -53,55 +51,46 @@ def ratio(row: Row, peer: str, name: str = "ours") -> str:
     return f"{row[peer]['us'] / row[name]['us']:.2f}" if peer in row and name in row else ""
 
 
-def bandwidth(row: Row, name: str = "ours") -> tuple[str, str]:
-    rate = row["bytes"] / row[name]["us"] / 1e3
-    return f"{rate:.0f}", f"{rate / ceiling():.1%}"
-
-
 def teraflops(row: Row, name: str = "ours") -> str:
     return f"{row['flops'] / row[name]['us'] / 1e6:.1f}"
-
-
-def card(group: str) -> str:
-    return str(RESULTS[group]["adapter"]["name"].removeprefix("NVIDIA ").split()[0])
 
 
 def rate(row: Row, name: str) -> str:
     return f"{row[name]:.0f}" if name in row else ""
 
 
-def lead(row: Row, name: str) -> str:
-    return f"{row[name] / row['llama']:.2f}" if name in row else ""
+def leads(row: Row) -> list[str]:
+    return [f"{row['ours'] / row[peer]:.2f}" for peer in PEERS if peer in row]
+
+
+def beside_llama(row: Row) -> str:
+    """Our tokens/s, and then that over each of llama.cpp's."""
+    return f"{rate(row, 'ours')} ({', '.join(leads(row))})" if leads(row) else rate(row, "ours")
+
+
+def grid(found: list[Row], down: str, across: str, cell: Callable[[Row], str], label: str = "") -> Lines:
+    cells = {(row[down], row[across]): cell(row) for row in found}
+    columns = dict.fromkeys(row[across] for row in found)
+    yield "", *(f"{label}{column}" for column in columns)
+    for line in dict.fromkeys(row[down] for row in found):
+        yield line, *(cells.get((line, column), "") for column in columns)
 
 
 @table
 def headline() -> Lines:
-    yield "Case", "Route", "Ours", "llama.cpp", "Our speed", "Card"
-    for m in 1, 8, 512:
-        (row,) = rows("rows", dtype="q4_0", m=m)
-        times = (f"{time(row, name)} µs" for name in ("ours", "ggml"))
-        yield (
-            f"Q4_0 matmul, {m} row{'s' * (m > 1)}",
-            "default",
-            *times,
-            f"{ratio(row, 'ggml')}×",
-            card("rows"),
-        )
-    for (model, test, label), group in product(HEADLINES, MODEL_GROUPS):
-        for row in rows(group, model=model, test=test):
-            if test.startswith("top_p"):  # llama-bench does not sample
-                row = rows(group, model=model, test="tg128")[0] | row
-            rates = (f"{rate(row, name)} tokens/s" for name in ("dawn", "llama"))
-            yield label, "`dawn`", *rates, f"{lead(row, 'dawn')}×", card(group)
+    yield "Tokens a second", "Ours", *(f"llama.cpp on {name}" for name in PEERS.values())
+    for model, test, label in HEADLINES:
+        for row in rows("whole_models", model=model, test=test):
+            yield label, rate(row, "ours"), *(rate(row, peer) for peer in PEERS)
 
 
 @table
 def machine() -> Lines:
-    yield "Group", "Date", "Adapter", "Driver", "Software"
+    runs: dict[tuple[str, str], list[str]] = {}
     for group, result in RESULTS.items():
-        adapter = result["adapter"]
-        where = f"{adapter['name']}, {adapter['backend']}"
-        yield f"`{group}`", result["date"], where, adapter["driver"], "; ".join(result["software"])
+        runs.setdefault((result["date"], result["adapter"]["name"].split(" (")[0]), []).append(group)
+    yield "Date", "Adapter", "Groups"
+    yield from ((*run, ", ".join(f"`{group}`" for group in groups)) for run, groups in runs.items())
 
 
 @table
@@ -113,58 +102,29 @@ def ceilings() -> Lines:
     yield "Host time a dispatch, replayed by `compile`", f"{host['replay']:.1f} µs"
 
 
-@table
-def one_row() -> Lines:
-    yield "Format", "Precision", "Ours", "GB/s", "Of a copy", "ggml", "Ratio"
-    for row in rows("rows", m=1):
-        for precision, name in ("fast", "ours"), ("exact", "exact"):
-            ours = time(row, name), *bandwidth(row, name)
-            yield row["dtype"].upper(), precision, *ours, time(row, "ggml"), ratio(row, "ggml", name)
+def _on_each_runtime(row: Row) -> str:
+    names = [name for name in ("ours", "dawn") if name in row]
+    return ", ".join(f"{time(row, name)} ({ratio(row, 'ggml', name)})" for name in names)
 
 
 @table
-def several_rows() -> Lines:
-    counts = 2, 4, 8, 16
-    yield "Format", *(f"M={m}: ours / ggml" for m in counts), "Geometric mean of ratios"
-    for dtype in dict.fromkeys(row["dtype"] for row in rows("rows")):
-        found = [rows("rows", dtype=dtype, m=m)[0] for m in counts]
-        mean = geometric_mean(row["ggml"]["us"] / row["ours"]["us"] for row in found)
-        yield dtype.upper(), *(f"{time(row, 'ours')} / {time(row, 'ggml')}" for row in found), f"{mean:.2f}"
+def matmuls() -> Lines:
+    found = [row | {"dtype": row["dtype"].upper()} for row in rows("rows") if row["m"] in (1, 8, 16, 64, 512)]
+    return grid(found, "dtype", "m", _on_each_runtime, "M=")
 
 
 @table
-def many_rows() -> Lines:
-    yield "Format", "M", "Ours", "TFLOP/s", "ggml, units off", "Ratio", "ggml", "Ratio", "`dawn`", "Ratio"
-    for row in rows("rows", m=64) + rows("rows", m=512):
-        peers = [cell(row, peer) for peer in ("ggml off", "ggml") for cell in (time, ratio)]
-        dawn = time(row, "dawn"), ratio(row, "ggml", "dawn")
-        yield row["dtype"].upper(), row["m"], time(row, "ours"), teraflops(row), *peers, *dawn
-
-
-@table
-def many_exact() -> Lines:
-    yield "Format", "Ours", "TFLOP/s"
-    for row in rows("rows", m=512):
-        yield row["dtype"].upper(), time(row, "exact"), teraflops(row, "exact")
-
-
-@table
-def formats() -> Lines:
-    yield "Format", "Ours", "GB/s", "Of a copy", "ggml", "Ratio"
-    for row in rows("formats"):
-        yield row["dtype"].upper(), time(row, "ours"), *bandwidth(row), time(row, "ggml"), ratio(row, "ggml")
-    both = [row for row in rows("formats") if "ggml" in row and row["dtype"] not in ("f16", "bf16")]
-    mean = geometric_mean(row["ggml"]["us"] / row["ours"]["us"] for row in both)
-    yield "Quantized, geometric mean", "", "", "", "", f"{mean:.2f}"
+def exact() -> Lines:
+    found = [
+        row | {"dtype": row["dtype"].upper(), "m": f"M={row['m']}"} for row in rows("rows") if "exact" in row
+    ]
+    return grid(found, "m", "dtype", lambda row: time(row, "exact"))
 
 
 @table
 def shapes() -> Lines:
-    yield "Layer", "Shape", "M", "Ours", "ggml", "Ratio", "`dawn`", "Ratio"
-    for row in rows("shapes"):
-        case = row["layer"], "↔".join(map(str, row["shape"])), row["m"]
-        dawn = time(row, "dawn"), ratio(row, "ggml", "dawn")
-        yield *case, time(row, "ours"), time(row, "ggml"), ratio(row, "ggml"), *dawn
+    found = [row | {"layer": "↔".join(map(str, row["shape"]))} for row in rows("shapes")]
+    return grid(found, "layer", "m", _on_each_runtime, "M=")
 
 
 @table
@@ -175,73 +135,74 @@ def kernels() -> Lines:
 
 
 @table
-def fusion() -> Lines:
-    yield "Route", "M", "`swiglu`", "Two `linear`s and `*`", "Ratio"
-    for row in rows("fusion"):
-        route = "default" if row["route"] == "ours" else f"`{row['route']}`"
-        yield route, row["m"], time(row, "fused"), time(row, "apart"), ratio(row, "apart", "fused")
-
-
-@table
 def routes() -> Lines:
     names = "naga", "unchecked", "spirv", "dawn"
-    yield "Format", "M", "Precision", "Kernel", *(f"`{name}`" for name in names)
-    for row in rows("routes"):
-        yield row["dtype"].upper(), row["m"], row["precision"], row["kernel"], *(time(row, n) for n in names)
+    yield "Q4_0", *(f"`{name}`" for name in names)
+    for row in rows("routes", dtype="q4_0", kernel="default"):
+        yield f"M={row['m']}, {row['precision']}", *(time(row, name) for name in names)
 
 
-def _beside_llama(found: list[Row]) -> Lines:
-    routes = {"dawn": "`dawn`"} | ({"ours": "Default route"} if any("ours" in row for row in found) else {})
-    yield "Model", "Test", "llama.cpp", *(cell for label in routes.values() for cell in (label, "Ratio"))
-    for row in found:
-        yield (
-            row["model"],
-            row["test"],
-            rate(row, "llama"),
-            *(f(row, who) for who in routes for f in (rate, lead)),
-        )
+def _speeds(group: str) -> list[Row]:
+    return [row for row in rows(group) if re.match(r"tg\d|pp\d|\d+ sequences", row["test"])]
 
 
 @table
-def decoding() -> Lines:
-    return _beside_llama([row for row in rows("whole_models") if re.match(r"tg|\d+ sequences", row["test"])])
+def models() -> Lines:
+    return grid(_speeds("whole_models"), "test", "model", beside_llama)
 
 
 @table
-def prompts() -> Lines:
-    return _beside_llama([row for row in rows("whole_models") if row["test"].startswith("pp")])
+def without_dawn() -> Lines:
+    found = [row for row in _speeds("whole_models") if "wgpu" in row]
+    found = [
+        row for row in found if row["test"] in ("tg128", "16 sequences", "pp32", "pp512", "pp512 at 16384")
+    ]
+    return grid(found, "model", "test", lambda row: rate(row, "wgpu"))
 
 
 @table
 def architectures() -> Lines:
-    return _beside_llama(rows("architectures"))
+    return grid(_speeds("architectures"), "model", "test", beside_llama)
 
 
 def _by_model(tests: Sequence[str], cell: Callable[[Row], str]) -> Lines:
-    models = [row["model"] for row in rows("whole_models", test=tests[0])]
-    yield "", *models
-    for test in tests:
-        yield test, *("".join(map(cell, rows("whole_models", model=model, test=test))) for model in models)
+    return grid([row for row in rows("whole_models") if row["test"] in tests], "test", "model", cell)
 
 
 @table
 def sampling() -> Lines:
     def share(row: Row) -> str:
-        return f"{row['dawn'] / rows('whole_models', model=row['model'], test='tg128')[0]['dawn']:.0%}"
+        return f"{row['ours'] / rows('whole_models', model=row['model'], test='tg128')[0]['ours']:.0%}"
 
     tests = "top_p=0.9", "top_k=40, a penalty", "a JSON schema", "a wrong draft", "steps with 4 guesses"
     return _by_model(tests, share)
 
 
 @table
+def offload() -> Lines:
+    def cell(row: Row) -> str:
+        return f"{row['ours']:.0%}" if row["test"] == "hit rate" else beside_llama(row)
+
+    found = [row | {"case": f"{row['model']}, {row['case']}"} for row in rows("memory") if "case" in row]
+    return grid(found, "case", "test", cell)
+
+
+@table
+def plans() -> Lines:
+    yield "Model", "Context", "Plan", "Peak", "Left after `close`"
+    for row in rows("memory"):
+        if "plan" in row:
+            model = row["model"] + " in 2 GiB" * bool(row["host"])
+            yield model, row["context"], *(row[size] >> 20 for size in ("plan", "peak", "overhead"))
+
+
+@table
 def start() -> Lines:
     def figures(row: Row) -> str:
-        ours, peer = (
-            f"{row[who]:.{2 * (row[who] < 50)}f}" if who in row else "" for who in ("dawn", "llama")
-        )
-        return f"{ours} (llama.cpp {peer})" if peer else ours
+        ours, *peers = (f"{row[who]:.{2 * (row[who] < 50)}f}" for who in ("ours", *PEERS) if who in row)
+        return f"{ours} ({', '.join(peers)})" if peers else ours
 
-    return _by_model(("start, s", "worst stall, s", "memory while loading, MiB"), figures)
+    return _by_model(("start, s", "cold start, s", "worst stall, s", "memory while loading, MiB"), figures)
 
 
 @table
@@ -285,7 +246,7 @@ def real() -> Lines:
 
 @table
 def attention() -> Lines:
-    yield "Queries", "Keys before them", "Ours", "`dawn`"
+    yield "Queries", "Keys before them", "wgpu", "Dawn"
     for row in rows("attention"):
         yield row["tokens"], row["depth"], time(row, "ours"), time(row, "dawn")
 
@@ -300,12 +261,10 @@ def markdown(name: str) -> str:
 def main() -> None:
     for name in TABLES:
         print(f"{name}\n{markdown(name)}")
-    for page in ROOT / "README.md", ROOT / "docs/performance.md":
+    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
         text = SLOT.sub(lambda slot: slot[1] + markdown(slot[2]) + slot[3], page.read_text("utf-8"))
         page.write_text(text, "utf-8")
     plots.time_against_rows(rows("rows", dtype="q4_0"), RESULTS["rows"]["adapter"], ROOT / "docs/rows.png")
-    depths = [row for row in rows("whole_models", model="8B") if row["test"].startswith("pp512")]
-    plots.prompt_against_depth(depths, RESULTS["whole_models"]["adapter"], ROOT / "docs/depth.png")
     plots.bandwidth(rows("formats"), ceiling(), RESULTS["formats"]["adapter"], ROOT / "docs/formats.png")
 
 
