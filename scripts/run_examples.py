@@ -6,9 +6,11 @@ block marked `<!-- needs models -->`, then with those blocks.
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -31,9 +33,25 @@ def program(page: Path, models: bool) -> str:
     return code
 
 
+def local_ray(home: Path) -> dict[str, str]:
+    """Returns the variables that keep Ray on the loopback address, and give it time on a slow machine.
+
+    Even with its statistics off, Ray asks the clouds' metadata services where it runs, unless the home folder
+    has a cluster's settings.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    caches = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    off = dict.fromkeys(["RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"], "0")
+    patient = {f"RAY_SERVE_PROXY_{kind}_CHECK_TIMEOUT_S": "60" for kind in ("READY", "HEALTH")}
+    return {"HOME": str(home), "XDG_CACHE_HOME": caches, **off, **patient}
+
+
 def passes(name: str, arguments: list[str]) -> bool:
     print("==", name, flush=True)
-    return not subprocess.run([sys.executable, *arguments], cwd=ROOT, stdin=subprocess.DEVNULL).returncode
+    with tempfile.TemporaryDirectory() as home:
+        environment = os.environ | (local_ray(Path(home)) if name.startswith("examples/ray_") else {})
+        command = [sys.executable, *arguments]
+        return not subprocess.run(command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL).returncode
 
 
 def main() -> None:
