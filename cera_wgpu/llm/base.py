@@ -2,13 +2,18 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
+from math import prod
+from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from tqdm import tqdm
 
 from cera_wgpu.errors import Error, FormatError
+from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.generation.engine import CLOSED
 from cera_wgpu.llm.loading.files import ModelFiles
 from cera_wgpu.llm.loading.plan import Plan, give_back
@@ -50,7 +55,25 @@ class LoadedModel(ABC):
             raise Error(CLOSED)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(vocabulary={self.vocabulary}, context={self.context})"
+        facts = [*self._origin(), f"context={self.context}", f"vocabulary={self.vocabulary}"]
+        where = (
+            "closed" if self._closed else f"on {' and '.join(each.adapter.name for each in self._devices)}"
+        )
+        return f"{type(self).__name__}({', '.join(facts)}, {where})"
+
+    def __str__(self) -> str:
+        return repr(self) if self._closed or not self.plan.places else f"{self!r}\n{self.plan}"
+
+    def _origin(self) -> list[str]:
+        """Returns the model's name, its architecture, its size and the format of most of its weights."""
+        if self.files is None:
+            return []
+        place, checkpoint, counts = self.files.place, self.files.checkpoint, Counter[str]()
+        for entry in checkpoint.tensors.values():
+            counts[entry.format.name] += prod(entry.shape)
+        name = place.name if isinstance(place, Folder | Path) else place.path.name
+        size, dtype = tqdm.format_sizeof(counts.total()).replace("G", "B"), counts.most_common(1)[0][0]
+        return [repr(name), checkpoint.architecture, f"{size} parameters", self.files.quantize or dtype]
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise FormatError("a Model cannot be pickled or copied; call load in each process")
@@ -58,7 +81,7 @@ class LoadedModel(ABC):
     @property
     def fault(self) -> str | None:
         """Why the model can no longer compute, such as a lost device, or None if it can."""
-        return self.device.stream.fault
+        return CLOSED if self._closed else self.device.stream.fault
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model as a GGUF file that llama.cpp also runs. An older file stays until that is whole.

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Annotated, Literal
 
 import pytest
-from chatty import HI, PLAIN, loaded
+from chatty import HI, PLAIN, loaded, path
 from pydantic import BaseModel, Field, TypeAdapter
 from speaking import compiled, matches
 
@@ -156,3 +156,11 @@ def test_a_reply_prints_what_matters():
         f"text='Wait.', finish='tool_calls', tool_calls={calls}, ids=[0, 1, 2, 3, 4, 5, ...], 9 + 50 tokens"
     )
     assert repr(reply) == f"Reply({shown})"
+
+
+def test_a_model_prints_what_it_is_and_where_it_runs():
+    with cw.llm.load(path(), "q8_0") as model:
+        facts = "'tiny.gguf', llama, 121k parameters, q8_0, context=128, vocabulary=272"
+        assert repr(model) == f"Model({facts}, on {model.device.adapter.name})"
+        assert str(model) == f"{model!r}\n{model.plan}"
+    assert str(model) == f"Model({facts}, closed)"
