@@ -39,7 +39,8 @@ def loading_options(args: argparse.Namespace) -> dict[str, Any]:
     return options | {"memory": memory, "device": args.open_devices()}
 
 
-def load_model(args: argparse.Namespace) -> llm.Model | llm.EmbeddingModel:
+def options_with_draft(args: argparse.Namespace) -> dict[str, Any]:
+    """Loads the draft model, if there is one, and returns all arguments of `load` but the source."""
     options, draft = loading_options(args), args.draft
     if hint := dawn_hint(options["device"][0]):
         print(hint, file=sys.stderr)
@@ -49,7 +50,11 @@ def load_model(args: argparse.Namespace) -> llm.Model | llm.EmbeddingModel:
         draft = generating(llm.load(draft, **options | own))
         if options["memory"]:
             options["memory"] = max(options["memory"] - draft.plan.device_bytes[0], 1)
-    return llm.load(args.source, **options, draft=draft)
+    return options | {"draft": draft}
+
+
+def load_model(args: argparse.Namespace) -> llm.Model | llm.EmbeddingModel:
+    return llm.load(args.source, **options_with_draft(args))
 
 
 def generating(model: llm.Model | llm.EmbeddingModel) -> llm.Model:

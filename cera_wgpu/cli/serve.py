@@ -5,8 +5,7 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
-from cera_wgpu import llm
-from cera_wgpu.cli.loading import add_loading_arguments, load_model
+from cera_wgpu.cli.loading import add_loading_arguments, options_with_draft
 from cera_wgpu.errors import Error, FormatError
 from cera_wgpu.io.text import decoded
 
@@ -34,10 +33,10 @@ def main(args: argparse.Namespace) -> None:
     for package in "starlette", "uvicorn", "pydantic", "prometheus_client", "markdown_it":
         if find_spec(package) is None:
             raise Error(f"this needs the {package} package: install cera-wgpu with its [server] extra")
+    from cera_wgpu.cli.sharing import served_models
     from cera_wgpu.server.app import application
     from cera_wgpu.server.guards import ANY_HOST, Access, is_loopback
     from cera_wgpu.server.listening import Server, bound, url
-    from cera_wgpu.server.models import Models
 
     keys = args.api_key or ([os.environ[KEY_VARIABLE]] if KEY_VARIABLE in os.environ else [])
     access = Access(keys, args.allow_origin, args.allow_host + [ANY_HOST] * (not is_loopback(args.host)))
@@ -52,15 +51,8 @@ def main(args: argparse.Namespace) -> None:
         template = decoded(Path(args.chat_template).expanduser().read_bytes(), args.chat_template)
 
     with bound(args.host, args.port) as listener:
-
-        def load(source: str) -> llm.Model | llm.EmbeddingModel:
-            model = load_model(argparse.Namespace(**vars(args) | {"source": source}))
-            if template is not None and isinstance(model, llm.Model):
-                model.set_chat_template(template)
-            return model
-
-        app = application(Models({name: load(source) for name, source in sources.items()}), access)
-        ready = f"Serving {', '.join(sources)} at {url(listener)}"
+        app = application(served_models(sources, options_with_draft(args), template), access)
+        ready = f"Serving {', '.join(sources)} at {url(listener)}\nChat at {url(listener).removesuffix('v1')}"
         Server(app, lambda: print(ready, flush=True)).run_on(listener)
 
 

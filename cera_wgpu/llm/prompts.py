@@ -186,4 +186,4 @@ class Prompter:
         if turn.required or (options.schema is None and options.regex is None):
             what = "a tool's parameters"
         written = "" if turn.thinking else turn.written
-        return Prompt(ids, turn, self._grammars.compile(source, what, written), fresh)
+        return Prompt(ids, turn, self._grammars.compile(source, what, written, options.cache_salt), fresh)

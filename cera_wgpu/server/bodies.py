@@ -72,6 +72,12 @@ def parsed(kind: type[B], data: bytes, client: Client) -> B:
     raise Refusal(400, f"{name}: {best['msg']}", name)
 
 
+def model_name(data: bytes) -> str:
+    if not isinstance(name := _json_object(data).get("model") or "", str):
+        raise Refusal(400, "model: Input should be a valid string", "model")
+    return name
+
+
 def listed(given: Any) -> list[Any]:
     """Returns the prompts of a field that holds a text, a list of ids, or a list of either."""
     return list(given) if isinstance(given, list) and given and not isinstance(given[0], int) else [given]

@@ -1,6 +1,7 @@
 """What the server remembers between requests."""
 
 import logging
+import secrets
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -42,9 +43,9 @@ class Store:
 class Client:
     """All who use one API key. They share cached pages and stored responses, and no one else does."""
 
-    number: int
     logged: set[str]  # shared by all clients
     store: Store = field(default_factory=Store)
+    salt: str = field(default_factory=secrets.token_hex)  # so that two applications can share a model
 
     def log_ignored(self, kind: str, name: object) -> None:
         """Logs that a part of a request was left out, the first time that it is."""

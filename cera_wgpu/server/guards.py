@@ -37,8 +37,8 @@ class Access:
             raise FormatError(f"--allow-host takes a name such as host.docker.internal, got {wrong[0]!r}")
         self._origins = [origin.rstrip("/").lower() for origin in origins]
         self._hosts, logged = set(map(_host_name, hosts)), set[str]()
-        self._clients = {key.encode(): Client(number, logged) for number, key in enumerate(keys)}
-        self._anyone = None if keys else Client(0, logged)
+        self._clients = {key.encode(): Client(logged) for key in keys}
+        self._anyone = None if keys else Client(logged)
 
     def middleware(self, response: Callable[[Scope, Refusal], Response]) -> list[Middleware]:
         """A browser asks for permission without the key, so that is answered before the key's check."""

@@ -32,28 +32,30 @@ class Models:
         for name, model in models.items():
             if not isinstance(name, str) or not isinstance(model, AnyModel):
                 raise FormatError(f"models maps names to what `load` returned, got {name!r}: {model!r:.80}")
-        self._models = dict(models)
+        self._models = dict(models)  # those that are loaded
+        self._summaries = {name: summary(model) for name, model in models.items()}
 
     def summaries(self) -> dict[str, Summary]:
-        return {name: summary(model) for name, model in self._models.items()}
+        return self._summaries
 
     def loaded(self) -> list[AnyModel]:
         return list(self._models.values())
 
     def chosen(self, name: str) -> str:
         """Returns the name of the model that answers to a request's `model`. An only one answers to any."""
-        if len(self._models) == 1:
-            (name,) = self._models
-        if name not in self._models:
+        if len(self._summaries) == 1:
+            (name,) = self._summaries
+        if name not in self._summaries:
             raise self.not_found(name)
         return name
 
     def not_found(self, name: str) -> Refusal:
-        message = f"this server has no model {name!r:.80}; it has {', '.join(self._models)}"
+        message = f"this server has no model {name!r:.80}; it has {', '.join(self._summaries)}"
         return Refusal(404, message, "model", "model_not_found")
 
     @asynccontextmanager
     async def using(self, name: str) -> AsyncIterator[AnyModel]:
+        """Gives a model, which stays loaded meanwhile."""
         if fault := self._models[name].fault:
             raise Refusal(503, fault)
         yield self._models[name]

@@ -21,6 +21,12 @@ Stop = Annotated[str, Field(max_length=1024)]
 Stops = Stop | Annotated[List[Stop], Field(max_length=64)] | None
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 Length = Annotated[int, Field(ge=-1)]  # -1 is llama.cpp's "no limit"
+# Fields of chat completions that would change the answer, and that other protocols spell otherwise or lack.
+CHAT_ONLY: Mapping[str, tuple[object, ...]] = {
+    "response_format": ({"type": "text"},),
+    "stop": ([],),
+    "n": (1,),
+}
 
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 

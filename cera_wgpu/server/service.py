@@ -2,12 +2,12 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from itertools import islice
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +15,12 @@ from pydantic_core import to_json
 
 from cera_wgpu.errors import Error
 from cera_wgpu.llm import EmbeddingModel, Model, checked_options
-from cera_wgpu.server.bodies import parsed
+from cera_wgpu.server.bodies import model_name, parsed
 from cera_wgpu.server.clients import Client
 from cera_wgpu.server.errors import Refusal, refusal
 from cera_wgpu.server.exchange import Exchange
 from cera_wgpu.server.metrics import Metrics
-from cera_wgpu.server.models import Models
+from cera_wgpu.server.models import AnyModel, Models
 from cera_wgpu.server.protocols.embeddings import EmbeddingBody
 from cera_wgpu.server.protocols.rerank import RerankBody
 from cera_wgpu.server.request import GenerationBody, Job, Request, Writer
@@ -35,6 +35,7 @@ EMBEDDED_AT_ONCE = 16384  # tokens, after which other requests get a turn and an
 NEVER = -1e30  # a logit bias
 
 T = TypeVar("T")
+News: TypeAlias = asyncio.Queue[list[int] | None]  # the replies that a step added to, and None at the end
 
 
 class Service:
@@ -52,39 +53,47 @@ class Service:
         self._large, self._large_turn = ThreadPoolExecutor(1, "cera-wgpu large"), asyncio.Lock()
 
     async def generate(self, kind: type[GenerationBody], exchange: Exchange) -> None:
-        async with AsyncExitStack() as stack:
+        async with AsyncExitStack() as lease:
+            name, model = await self._model(exchange, lease)
             async with self._threads_for(exchange) as threads:
                 body, request = await _on(threads, _translated, kind, exchange)
-                name = self._models.chosen(body.model)
-                model = _generating(name, await stack.enter_async_context(self._models.using(name)))
                 if threads is self._usual and _has_grammar(request):
                     threads = self._grammars
-                job = await _on(threads, _prepared, name, model, body, request, exchange.client)
+                job = await _on(
+                    threads, _prepared, name, _generating(name, model), body, request, exchange.client
+                )
                 writer = await _on(threads, request.writer, job)
-            steps = await stack.enter_async_context(aclosing(self._steps(job, request)))
-            if body.stream:
-                return await _stream(steps, job, writer, exchange)
-            async for _ in steps:
-                pass
+            with self._counted(job):
+                news: News = asyncio.Queue()
+                running = asyncio.create_task(self._run(job, request, news if body.stream else None, lease))
+                try:
+                    if body.stream:
+                        await _stream(news, job, writer, exchange)
+                    await running
+                finally:
+                    running.cancel()
+        if body.stream:
+            return await exchange.stream(writer.last_events(), writer.error_events, last=True)
         is_large = _logprobs(job, request) > LARGE_BODY // 64
         threads = self._large if is_large else self._usual
         await exchange.respond(await _on(threads, lambda: to_json(writer.whole())))
 
     async def count_tokens(self, kind: type[GenerationBody], exchange: Exchange) -> None:
-        async with self._threads_for(exchange) as threads:
-            body, request = await _on(threads, _translated, kind, exchange)
-            async with self._models.using(name := self._models.chosen(body.model)) as model:
+        async with AsyncExitStack() as lease:
+            name, model = await self._model(exchange, lease)
+            async with self._threads_for(exchange) as threads:
+                _, request = await _on(threads, _translated, kind, exchange)
                 count = await _on(threads, _prompt_length, _generating(name, model), request)
         await exchange.respond(to_json({"input_tokens": count}))
 
     async def search(self, kind: type[EmbeddingBody | RerankBody], exchange: Exchange) -> None:
-        async with AsyncExitStack() as stack:
+        async with AsyncExitStack() as lease:
+            name, model = await self._model(exchange, lease)
             async with self._threads_for(exchange) as threads:
                 body: EmbeddingBody | RerankBody = await _on(
                     threads, parsed, kind, exchange.body, exchange.client
                 )
-                name = self._models.chosen(body.model)
-                model = body.served_by(name, await stack.enter_async_context(self._models.using(name)))
+                model = body.served_by(name, model)
                 inputs = await _on(threads, body.inputs, model)
             lengths, results = [len(each.ids) for each in inputs], list[NDArray[np.float32]]()
             count = max(EMBEDDED_AT_ONCE // max(lengths, default=1), 1)
@@ -96,6 +105,18 @@ class Service:
         self._metrics.prompt_tokens.inc(tokens := sum(lengths))
         await exchange.respond(await _on(threads, lambda: to_json(body.response(name, results, tokens))))
 
+    async def _model(self, exchange: Exchange, lease: AsyncExitStack) -> tuple[str, AnyModel]:
+        """Returns the request's model, which stays loaded until `lease` closes.
+
+        Only the name is read first, so that a request holds no turn and little memory while its model loads.
+        """
+        asked = ""
+        if len(self._models.summaries()) > 1:
+            async with self._threads_for(exchange) as threads:
+                asked = await _on(threads, model_name, exchange.body)
+        name = self._models.chosen(asked)
+        return name, await lease.enter_async_context(self._models.using(name))
+
     @asynccontextmanager
     async def _threads_for(self, exchange: Exchange) -> AsyncIterator[Executor]:
         """Large bodies are prepared one by one, since each can take many times its size meanwhile."""
@@ -105,44 +126,53 @@ class Service:
             async with self._large_turn:
                 yield self._large
 
-    async def _steps(self, job: Job, request: Request) -> AsyncGenerator[list[int], None]:
-        """Runs a job within the limits, and yields the indexes of the replies that have news."""
+    @contextmanager
+    def _counted(self, job: Job) -> Iterator[None]:
         if self._replies + len(job.generations) > MOST_REPLIES:
             raise Refusal(503, f"the server has room for {MOST_REPLIES} replies at once; try again later")
-        _check_logprobs(job, request)
-        metrics, start, has_started = self._metrics, perf_counter(), False
         self._replies += len(job.generations)
         try:
+            yield
+        finally:
+            self._replies -= len(job.generations)
+
+    async def _run(self, job: Job, request: Request, news: News | None, lease: AsyncExitStack) -> None:
+        """Runs a job to its end, however slowly its client reads, and then lets go of the model."""
+        metrics, start, has_started = self._metrics, perf_counter(), False
+        try:
+            _check_logprobs(job, request)
             async with aclosing(job.model.arun(job.generations, RUNNING_AT_ONCE)) as steps:
                 async for indexes in steps:
                     if not has_started:
                         has_started = True
                         metrics.first_token.observe(perf_counter() - start)
                     _check_logprobs(job, request)
-                    yield indexes
+                    if news:
+                        news.put_nowait(indexes)
         except Error as error:
             raise refusal(error, 500) from None
         finally:
-            self._replies -= len(job.generations)
+            if news:
+                news.put_nowait(None)
             prompt, cached, reply = job.usage()
             metrics.reply.observe(perf_counter() - start)
             metrics.prompt_tokens.inc(prompt)
             metrics.cached_tokens.inc(cached)
             metrics.reply_tokens.inc(reply)
+            await lease.aclose()
 
 
 async def _on(threads: Executor, work: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
 
 
-async def _stream(steps: AsyncIterator[list[int]], job: Job, writer: Writer, exchange: Exchange) -> None:
-    async for indexes in steps:
+async def _stream(news: News, job: Job, writer: Writer, exchange: Exchange) -> None:
+    while (indexes := await news.get()) is not None:
         events = (writer.events(i, update) for i in indexes for update in job.generations[i].unread())
         while batch := list(islice(events, SENT_AT_ONCE)):
             await exchange.stream(b"".join(batch), writer.error_events)
             if len(batch) == SENT_AT_ONCE:
                 await asyncio.sleep(0)
-    await exchange.stream(writer.last_events(), writer.error_events, last=True)
 
 
 def _translated(kind: type[GenerationBody], exchange: Exchange) -> tuple[GenerationBody, Request]:
@@ -178,7 +208,7 @@ def _refuse_paths(request: Request) -> None:
 def _prepared(name: str, model: Model, body: GenerationBody, request: Request, client: Client) -> Job:
     _refuse_paths(request)
     options: dict[str, Any] = {"temperature": 1.0, **model.recommended_sampling, **request.options}
-    options["cache_salt"] = json.dumps([client.number, body.cache_salt])
+    options["cache_salt"] = json.dumps([client.salt, body.cache_salt])
     if body.ignore_eos:
         ends = (id for id in model.ends if 0 <= id < model.vocabulary)
         options["logit_bias"] = options.get("logit_bias", {}) | dict.fromkeys(ends, NEVER)

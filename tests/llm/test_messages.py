@@ -98,7 +98,7 @@ def test_an_agents_history_and_tools_are_translated(caplog):
     answered = [{"type": "tool_result", "tool_use_id": "a", "content": "no", "is_error": True}, hi]
     history = [*HI, {"role": "assistant", "content": said}, {"role": "user", "content": answered}]
     tools = [SET, {"type": "web_search_20250305", "name": "web_search"}]
-    request = MessagesBody(messages=history, tools=tools).request(Client(0, set()))
+    request = MessagesBody(messages=history, tools=tools).request(Client(set()))
     call = {"id": "a", "function": {"name": "set", "arguments": {"on": True}}}
     assert request.prompts[0] == [
         {"role": "user", "content": [hi]},

@@ -104,7 +104,7 @@ def test_an_agents_history_and_tools_are_translated(caplog):
             {"type": "function_call_output", "call_id": "a", "output": "on"},
         ],
     )
-    request = body.request(Client(0, set()))
+    request = body.request(Client(set()))
     calls = [
         {"id": "a", "function": {"name": "home__set", "arguments": "{}"}},
         {"id": "b", "function": {"name": "patch", "arguments": {"input": "x"}}},

@@ -13,6 +13,9 @@ from cera_wgpu.llm import prompts
 
 pytest_plugins = ["served"]
 
+# The client calls /v1/completions deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 REACT = [{"type": "function", "function": {"name": "react"}}]
 CALL = '<tool_call>\n{"name": "react", "arguments": {"emoji": "🎉"}}\n</tool_call>'
 
@@ -161,3 +164,9 @@ def test_the_recommended_sampling_applies_where_a_request_names_none(tmp_path, c
             (choice,) = client.completions.create(model="", prompt="a", seed=1, extra_body=named).choices
             assert choice.text == model.generate("a", 16, 0.5, seed=1, **options)
         assert choice.text not in (model.generate("a", 16), model.generate("a", 16, 1, seed=1))
+
+
+@pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages"])
+def test_another_protocols_field_is_refused_where_it_would_change_the_answer(client, route):
+    for name, value in {"response_format": {"type": "json_object"}, "stop": ["a"], "n": 2}.items():
+        assert f"{name} is not supported" in fetch(client, route, body_for(route, **{name: value})).text

@@ -3,6 +3,7 @@
 import json
 import re
 
+import llguidance
 import pytest
 from chatty import loaded
 from served import CHAT, ENDLESS, KEY, OTHER_KEY, PAGE, ROUTES, body_for, fetch, metric, running
@@ -87,6 +88,24 @@ def test_cached_pages_are_shared_only_within_a_key_and_a_salt(client, route):
         if route != "/v1/completions":  # whose chats would find each other's first tokens
             fields = {"cache_salt": route + fields["cache_salt"]} if fields else {"cache_salt": f"{route}?"}
         assert (cached(key, **fields), cached(key, **fields) > 30) == (0, True)
+
+
+def test_compiled_grammars_are_shared_only_within_a_key_and_a_salt(client, monkeypatch):
+    compiled, real = [], llguidance.LLMatcher
+    monkeypatch.setattr(llguidance, "LLMatcher", lambda *a, **k: compiled.append(1) or real(*a, **k))
+    for count, (key, salt) in enumerate([(KEY, None), (OTHER_KEY, None), (KEY, "1")], 1):
+        body = body_for("/v1/completions", regex="PIN 1234", cache_salt=salt)
+        assert {
+            fetch(client, "/v1/completions", body, Authorization=f"Bearer {key}").status for _ in "12"
+        } == {200}
+        assert len(compiled) == count
+
+
+def test_two_applications_of_one_model_share_no_pages(client):
+    body = body_for("/v1/completions", "a secret that is longer than a page")
+    with running(create_app({"tiny": loaded()}, api_keys=[KEY])) as (_, other):
+        for each in client, other:
+            assert '"cached_tokens":0' in fetch(each, "/v1/completions", body).text
 
 
 def test_metrics_count_every_status(client):

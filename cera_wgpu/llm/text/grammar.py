@@ -59,19 +59,20 @@ class Grammars:
         self._tokenizer = self._library.LLTokenizer(vocabulary, eos_token=sorted(self._ends))
         self._recent = lru_cache(maxsize=16)(partial(_matcher, self._library, self._tokenizer))
 
-    def compile(self, lark: str, what: str, written: str = "") -> Grammar:
+    def compile(self, lark: str, what: str, written: str = "", salt: str | None = None) -> Grammar:
         """Returns the grammar at its start, or after `written` if it can start so.
 
-        `what` names the user's argument for an error.
+        `what` names the user's argument for an error. A compiled grammar is reused only with the same
+        `salt`, or the time would show whether another client had sent its schema.
         """
-        matcher = self._recent(lark).deep_copy()
+        matcher = self._recent(lark, salt).deep_copy()
         if matcher.is_error():
             raise FormatError(f"{what} cannot be enforced: {_cause(matcher)}")
         grammar = Grammar(matcher, self._size, self._ends)
         return grammar.after(self._tokenizer.tokenize_str(written)) if written else grammar
 
 
-def _matcher(library: Any, tokenizer: Any, lark: str) -> Any:
+def _matcher(library: Any, tokenizer: Any, lark: str, _salt: str | None) -> Any:
     limits = library.LLParserLimits(
         max_items_in_row=MOST_ITEMS, step_max_items=20 * MOST_ITEMS, verbose_errors=False
     )

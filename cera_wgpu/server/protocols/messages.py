@@ -1,8 +1,8 @@
 """Anthropic's `/v1/messages`."""
 
 import secrets
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -12,6 +12,7 @@ from cera_wgpu.server.bodies import Body, Objects
 from cera_wgpu.server.clients import Client
 from cera_wgpu.server.errors import Json, Refusal
 from cera_wgpu.server.request import (
+    CHAT_ONLY,
     GenerationBody,
     Job,
     Length,
@@ -67,6 +68,8 @@ class MessagesBody(GenerationBody):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # its name in the beta
     chat_template_kwargs: Json = {}
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {**GenerationBody.unsupported, **CHAT_ONLY}
 
     def request(self, client: Client) -> Request:
         system = {"role": "system", "content": self.system}

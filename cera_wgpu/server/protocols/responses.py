@@ -15,6 +15,7 @@ from cera_wgpu.server.bodies import Body, List, Objects
 from cera_wgpu.server.clients import Client
 from cera_wgpu.server.errors import Json, Refusal, openai_error
 from cera_wgpu.server.request import (
+    CHAT_ONLY,
     Alternatives,
     GenerationBody,
     Job,
@@ -81,6 +82,8 @@ class ResponsesBody(GenerationBody):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **GenerationBody.unsupported,
         **{"background": (False,), "conversation": (), "prompt": ()},
+        **CHAT_ONLY,
+        **dict.fromkeys(["max_tokens", "max_completion_tokens", "messages"], ()),
     }
 
     def request(self, client: Client) -> Request:
