@@ -49,6 +49,15 @@ ROUNDED_INT8, ROUNDED_F16 = Operand("int8", F32), Operand("f16", F16)
 
 
 @dataclass(frozen=True)
+class LowRank:
+    """The term that each row's LoRA adapter adds to a sum."""
+
+    format: Format
+    ranks: tuple[int, ...]  # two in a gated matmul
+    several: bool  # adapters
+
+
+@dataclass(frozen=True)
 class Epilogue:
     """act(sum + bias) + residual, or act(sum + bias) * (up + up_bias) when `gated`."""
 
@@ -57,6 +66,7 @@ class Epilogue:
     activation: str | None = None
     gated: bool = False
     up_bias: Format | None = None
+    low_rank: LowRank | None = None
 
     @property
     def addends(self) -> dict[str, Format]:

@@ -276,7 +276,8 @@ class Matrix(Staged):
     @property
     def bindings(self) -> int:
         operands = len(self.operands) * (1 + self.x.prepared)  # with their shifts
-        return operands + len(self.form.epilogue.addends) + self.form.experts + 1
+        addends = len(self.form.epilogue.addends) + 2 * bool(self.form.epilogue.low_rank)
+        return operands + addends + self.form.experts + 1
 
     def fits(self, device: DeviceProfile) -> bool:
         groups = self.groups_m, self.groups_n, self.groups_k

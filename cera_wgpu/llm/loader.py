@@ -18,6 +18,7 @@ from cera_wgpu.llm.encoder import Encoder
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.sampling import whole_number
 from cera_wgpu.llm.loading import sizes
+from cera_wgpu.llm.loading.adapters import Sources
 from cera_wgpu.llm.loading.assembly import Assembly
 from cera_wgpu.llm.loading.files import ModelFiles, Projector, model_files
 from cera_wgpu.llm.loading.plan import Plan
@@ -42,6 +43,7 @@ def load(
     draft: Literal["ngram"] | Model | None = None,
     memory: int | str | None = None,
     projector: Projector = None,
+    lora: Sources = None,
 ) -> Model | EmbeddingModel:
     """Returns the model of a GGUF file, of `owner/repo:Q4_K_M` on the hub, or of a safetensors checkpoint.
 
@@ -54,9 +56,12 @@ def load(
 
     `projector` is the mmproj file with a GGUF's vision tower. By default it is sought in the model's file,
     beside that and in its repository. False loads no tower.
+
+    `lora` is a PEFT folder or repository, or llama.cpp's GGUF adapter, which applies to everything; or a dict
+    of such, from which the option `lora` chooses by name. It defaults to an adapter in the model's folder.
     """
     asked = _checked(quantize, context, precision, device, cache, draft, memory)
-    files = asked.files(source, projector)
+    files = asked.files(source, projector, lora)
     if pooling := asked.pooling(files.checkpoint):
         return _embedding_model(files, pooling, asked)
     drafter = Drafter(None) if draft else None
@@ -78,10 +83,11 @@ def plan(
     draft: Literal["ngram"] | Model | None = None,
     memory: int | str | None = None,
     projector: Projector = None,
+    lora: Sources = None,
 ) -> Plan:
     """Returns the Plan that `load` would follow, or raises as it would. It reads only the headers."""
     asked = _checked(quantize, context, precision, device, cache, draft, memory)
-    checkpoint = asked.files(source, projector, remote=True).checkpoint
+    checkpoint = asked.files(source, projector, lora, remote=True).checkpoint
     if (pooling := asked.pooling(checkpoint)) and checkpoint.architecture == ENCODER:
         return asked.encoder(checkpoint, pooling).plan
     return asked.assembly(checkpoint).plan
@@ -107,8 +113,10 @@ class _Arguments(NamedTuple):
     drafts: bool
     memory: int | None
 
-    def files(self, source: str | os.PathLike[str], projector: Projector, remote: bool = False) -> ModelFiles:
-        files = model_files(source, self.quantize, remote=remote, projector=projector)
+    def files(
+        self, source: str | os.PathLike[str], projector: Projector, lora: Sources, remote: bool = False
+    ) -> ModelFiles:
+        files = model_files(source, self.quantize, remote=remote, projector=projector, lora=lora)
         check = partial(checked_tower, files.checkpoint, self.devices[0])
         return replace(files, checkpoint=with_tower(files.checkpoint, check, asked=bool(projector)))
 

@@ -90,21 +90,26 @@ class Model(LoadedModel):
         chat_parts(tokenizer, [{"role": "user", "content": "Hi"}])  # so that a fault in it raises now
         self.tokenizer, self._prompter = tokenizer, Prompter(self.engine, tokenizer, self.ends, self._blind)
 
-    def logits(self, ids: Ids) -> NDArray[np.float32]:
+    def logits(self, ids: Ids, *, lora: str | None = None) -> NDArray[np.float32]:
         """Returns the next token's logits after each of the ids, as a (len(ids), vocabulary) array."""
-        prompt = self.prompter.checked_ids(ids)
+        prompt, adapter = self.prompter.checked_ids(ids), self.prompter.adapter(lora)
         logits = np.empty((min(len(prompt), self.engine.longest), self.engine.vocabulary), np.float32)
-        self.engine.run([sequence.Sequence(prompt, 0, logits=logits)] if prompt else [])
+        self.engine.run([sequence.Sequence(prompt, 0, logits=logits, adapter=adapter)] if prompt else [])
         return logits
 
-    def perplexity(self, text: str) -> float:
+    def perplexity(self, text: str, *, lora: str | None = None) -> float:
         """Returns e to the mean negative log-probability of the text's tokens, but for the first.
 
         A text that is longer than the context is scored in windows that overlap by half.
         """
         tokenizer = self.prompter.needed_tokenizer()
         ids = tokenizer.prompt(checked_text(text))
-        return perplexity(self.engine, ids, bos=ids[:1] == [tokenizer.bos] and tokenizer.add_bos)
+        return perplexity(
+            self.engine,
+            ids,
+            bos=ids[:1] == [tokenizer.bos] and tokenizer.add_bos,
+            adapter=self.prompter.adapter(lora),
+        )
 
     def embed(
         self, texts: Iterable[str | Ids], *, truncate: bool = False, prompt_name: str | None = None
@@ -158,8 +163,8 @@ class Model(LoadedModel):
         """Returns an iterator that continues a text with pieces of text, or ids with ids.
 
         The options are `top_k=0`, `top_p=1.0`, `min_p=0.0`, `seed=None`, `repetition_penalty=1.0`,
-        `presence_penalty=0`, `frequency_penalty=0`, `logit_bias=None`, `stop=None`, `schema=None` and
-        `regex=None`.
+        `presence_penalty=0`, `frequency_penalty=0`, `logit_bias=None`, `stop=None`, `schema=None`,
+        `regex=None` and `lora=None`.
         """
         generation = self._continuation(prompt, checked_options(max_tokens, temperature, **options))
         if isinstance(prompt, str):
@@ -191,6 +196,7 @@ class Model(LoadedModel):
 
         Each prompt is a text, a list of ids or a list of messages. The options are those of `chat`, and
         `logprobs=None`, the number of alternatives to report. With a seed, prompt i uses `seed + i`.
+        `lora` can be a list, with a name or None for each prompt.
         """
         generations = self.prepare(prompts, checked_options(max_tokens, temperature, **options))
         self.engine.run([generation.sequence for generation in generations])
@@ -262,7 +268,13 @@ class Model(LoadedModel):
         if given and not any(map(_is_chat, given)):
             options.refuse_chat_options()
         prompter, generations = self.prompter, list[Generation]()
-        for number, one in enumerate(given):
+        loras = options.lora if isinstance(options.lora, list | tuple) else [options.lora] * len(given)
+        if len(loras) != len(given):
+            raise FormatError(
+                f"lora has {len(loras)} names for {len(given)} prompts; give None for no adapter"
+            )
+        for number, (one, lora) in enumerate(zip(given, loras)):
+            options = options if lora is options.lora else replace(options, lora=lora)
             try:
                 is_chat = _is_chat(one)
                 prompt = (
@@ -288,6 +300,11 @@ class Model(LoadedModel):
     def recommended_sampling(self) -> Mapping[str, Any]:
         """The options that the model's files recommend. The server and `run` apply them; no method does."""
         return recommended_sampling(self.files) if self.files else {}
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names that the option `lora` takes."""
+        return self._prompter.adapters
 
     @property
     def longest(self) -> int:

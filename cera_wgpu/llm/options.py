@@ -23,6 +23,7 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
     cache_salt: str | None
+    lora: str | Sequence[str | None] | None
     stop: str | Iterable[str] | None
     schema: Mapping[str, Any] | type[Any] | None
     regex: str | None
@@ -44,6 +45,7 @@ class Checked:
     sampling: Sampling
     stops: tuple[str, ...]
     cache_salt: str | None = None
+    lora: object = None
     schema: object = None
     regex: object = None
     tools: object = None

@@ -12,7 +12,7 @@ from cera_wgpu.llm.generation.sampling import Sampling
 from cera_wgpu.llm.generation.sequence import Sequence
 
 
-def perplexity(engine: Engine, ids: list[int], bos: bool) -> float:
+def perplexity(engine: Engine, ids: list[int], bos: bool, adapter: int = -1) -> float:
     """With `bos`, the first id is the BOS token, and every window starts with it, as in llama.cpp."""
     if min(len(ids), engine.longest) < 2:
         raise ShapeError(f"perplexity needs two tokens or more in the context, and the text has {len(ids)}")
@@ -22,7 +22,11 @@ def perplexity(engine: Engine, ids: list[int], bos: bool) -> float:
     ) as bar:
         for start, first, stop in _windows(len(ids), engine.longest):
             sequence = Sequence(
-                [ids[0 if bos else start], *ids[start + 1 : stop]], 0, Sampling(logprobs=0), scores=True
+                [ids[0 if bos else start], *ids[start + 1 : stop]],
+                0,
+                Sampling(logprobs=0),
+                scores=True,
+                adapter=adapter,
             )
             try:
                 engine.submit([sequence])

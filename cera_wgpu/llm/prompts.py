@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from cera_wgpu.errors import FormatError, LimitError, RowIndexError, ShapeError
+from cera_wgpu.errors import FormatError, LimitError, RowIndexError, ShapeError, did_you_mean
 from cera_wgpu.formats import host
 from cera_wgpu.llm.generation.engine import Engine
 from cera_wgpu.llm.generation.sampling import LogitBias
@@ -69,6 +69,7 @@ class Prompter:
         self._bias = LogitBias({id: NEVER for id in suppressed if 0 <= id < engine.vocabulary})
         tower, self._blind = engine.runner.tower, blind
         self.sight = Sight(tower, tokenizer, engine.vocabulary) if tower and tokenizer else None
+        self.adapters = tuple(filter(None, engine.runner.network.adapters.names))
         self._grammars: Grammars | None = None
         self._lock = threading.Lock()
 
@@ -78,6 +79,25 @@ class Prompter:
                 "this model has no tokenizer (a GGUF vocabulary or tokenizer.json), so it takes only ids"
             )
         return self.tokenizer
+
+    def adapter(self, name: object) -> int:
+        """Returns the number of the adapter that the option `lora` names, or -1."""
+        if name is None:
+            return -1
+        if not isinstance(name, str):
+            raise FormatError(
+                f"lora is an adapter's name or None, and only complete takes a list; got {name!r:.80}"
+            )
+        if name not in self.adapters:
+            known = (
+                f"it has {', '.join(self.adapters)}"
+                if self.adapters
+                else "load(lora={name: PATH}) names some"
+            )
+            raise FormatError(
+                f"this model has no adapter {name!r:.80}{did_you_mean(name, self.adapters)}; {known}"
+            )
+        return self.adapters.index(name)
 
     def checked_ids(self, ids: Any) -> list[int]:
         return list(map(int, id_array(ids, self._engine.vocabulary).tolist()))
@@ -158,6 +178,7 @@ class Prompter:
             scores=scores,
             cache_key=options.cache_salt,
             images=prompt.images,
+            adapter=self.adapter(options.lora),
         )
         self._engine.check(sequence)
         tokenizer = self.needed_tokenizer() if options.stops else self.tokenizer

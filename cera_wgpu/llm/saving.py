@@ -17,11 +17,14 @@ from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.table import F32
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.io.gguf_writer import save_gguf, target_path
+from cera_wgpu.llm.checkpoint.config import Checkpoint
 from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.llama_cpp import for_llama_cpp
+from cera_wgpu.llm.checkpoint.lora import ALWAYS
 from cera_wgpu.llm.checkpoint.pooling import pooling_of
-from cera_wgpu.llm.checkpoint.quantizing import KEPT, converted
+from cera_wgpu.llm.checkpoint.quantizing import KEPT, converted, quantized
 from cera_wgpu.llm.checkpoint.weights import byte_progress
+from cera_wgpu.llm.loading.adapters import merged
 from cera_wgpu.llm.loading.files import ModelFiles
 from cera_wgpu.llm.loading.projectors import mmproj_name
 from cera_wgpu.llm.text.tokenizers.to_gguf import gguf_vocabulary
@@ -41,7 +44,7 @@ def save_model(files: ModelFiles, path: str | os.PathLike[str]) -> Path | None:
     projector, second = files.checkpoint.projector, target_path(path).with_name(mmproj_name(path))
     if projector:
         _refuse_source(files, second)
-    checkpoint = for_llama_cpp(files.checkpoint)
+    checkpoint = for_llama_cpp(_with_adapter(files))
     metadata, tensors = dict(checkpoint.metadata.values), dict(checkpoint.tensors)
     if isinstance(files.place, Folder):
         metadata = _completed(replace(files, checkpoint=checkpoint), files.place)
@@ -68,6 +71,19 @@ def save_model(files: ModelFiles, path: str | os.PathLike[str]) -> Path | None:
 def _write(path: str | os.PathLike[str], tensors: Mapping[str, Entry], metadata: Mapping[str, Any]) -> None:
     with byte_progress("saving", tensors.values()) as bar:
         save_gguf(path, {name: _counted(entry, bar) for name, entry in tensors.items()}, metadata)
+
+
+def _with_adapter(files: ModelFiles) -> Checkpoint:
+    """GGUF has no place for an adapter beside the weights, so it is merged before they are quantized."""
+    if not (names := list(files.checkpoint.adapters)):
+        return files.checkpoint
+    if names != [ALWAYS]:
+        raise FormatError(
+            f"a saved model cannot have adapters to choose from, and this one has {', '.join(names)}; "
+            "load it with lora=PATH to save it with that one, or without lora to save the base model"
+        )
+    checkpoint = merged(files.unquantized, "to be saved, an adapter")
+    return quantized(checkpoint, files.quantize) if files.quantize else checkpoint
 
 
 def _refuse_source(files: ModelFiles, path: str | os.PathLike[str]) -> None:

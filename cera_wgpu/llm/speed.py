@@ -25,17 +25,17 @@ def _seconds(model: Model, prompts: list[list[int]], new: int, **options: Any) -
     return time.perf_counter() - start
 
 
-def prompt_rate(model: Model, tokens: int, depth: int = 0) -> float:
+def prompt_rate(model: Model, tokens: int, depth: int = 0, **options: Any) -> float:
     """Reading a prompt, after `depth` tokens that are read beforehand, up to the choice of the next token."""
     before = random_ids(model, depth, seed=0)
     if before:
-        _seconds(model, [before], 1)
-    return tokens / _seconds(model, [before + random_ids(model, tokens)], 1)
+        _seconds(model, [before], 1, **options)
+    return tokens / _seconds(model, [before + random_ids(model, tokens)], 1, **options)
 
 
 def decode_rate(model: Model, tokens: int, depth: int = 0, sequences: int = 1, **options: Any) -> float:
     """Generating for all the sequences together, each after `depth` tokens that are read beforehand."""
     prompts = [random_ids(model, max(depth, 1), seed) for seed in range(sequences)]
-    _seconds(model, prompts, 1)
+    _seconds(model, prompts, 1, lora=options.get("lora"))
     # The first token comes from the prompt's kept state, so it is timed and not counted.
     return sequences * tokens / _seconds(model, prompts, tokens + 1, **options)

@@ -41,6 +41,7 @@ class Span:
     source: int = NO_SLOT  # the slot with the recurrent state before the first token, unless that is zero
     stores: Mapping[int, int] | None = None  # slots for the recurrent states after tokens, by their offsets
     images: Sequence[Image] = ()  # all of its sequence's
+    adapter: int = -1  # the number of its sequence's LoRA adapter
 
     def rows(self, kind: str) -> Iterable[int]:
         """Returns the "pages", "window_pages" or "slots" that it writes to, among others that it reads."""
@@ -81,11 +82,13 @@ class Batch:
         self.slots = mutable(device, I32, 8 * padded(tokens) + 8 * sequences) if recurrent else None
         self.shape, self.offsets = BatchShape(0, 0, 0, 0, False), offsets
         self.images: list[tuple[int, Image, range]] = []
+        self.spans: list[Span] = []  # in the order of their tokens
 
     def describe(self, spans: Sequence[Span]) -> None:
         singles = [span for span in spans if len(span.ids) <= FEW_TOKENS]
         chunks = [span for span in spans if len(span.ids) > FEW_TOKENS]
         shape = shape_of([len(span.ids) for span in spans], _depth(spans))
+        self.spans = singles + chunks
         self.images = _images(singles + chunks) if any(span.images for span in spans) else []
         self.shape = shape = replace(shape, images=True) if self.images else shape
         start = 4 * (shape.tokens * (1 + shape.images) + shape.chunks)  # of the block tables

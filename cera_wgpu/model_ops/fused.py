@@ -59,6 +59,16 @@ def gated_mlp(
     return result
 
 
+def normed_gated(
+    x: Tensor, norm: Tensor, gate: Tensor, up: Tensor, *, activation: str, eps: float, precision: str
+) -> Tensor:
+    """Returns act(gate(n)) * up(n), where n is rms_norm(x, norm)."""
+    result: Tensor = launch(
+        plan_normed_gated, (x, norm, gate, up), activation, eps, checks.is_fast(precision)
+    )
+    return result
+
+
 def check_norm(x: View, weight: View) -> None:
     checks.floats(x=x, gains=weight)
     if not x.shape or weight.shape != x.shape[-1:]:

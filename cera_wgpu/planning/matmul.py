@@ -11,7 +11,7 @@ from cera_wgpu.formats.table import F32
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.helpers import Reduce
 from cera_wgpu.kernels.matmul import Direct, Matmul
-from cera_wgpu.kernels.operands import Epilogue, Form, Operand
+from cera_wgpu.kernels.operands import Epilogue, Form, LowRank, Operand
 from cera_wgpu.planning import defaults, rounding, rows
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import whole_rows, zeros
@@ -29,6 +29,7 @@ class Options:
     window: tuple[int, int] | None = None  # makes w an image, whose patches are the rows
     parameters: dict[str, int | float] = field(default_factory=dict)
     constant_weights: bool = True  # so that what is derived from them can be kept
+    low_rank: LowRank | None = None  # whose operands are the views "shrunk" and "expansion"
     # What has been made of x, for the other matmuls that get these options.
     normed: dict[View, View] = field(default_factory=dict)
     rounded: dict[tuple[View, int], dict[str, int]] = field(default_factory=dict)
@@ -100,6 +101,7 @@ def form_of(views: Views, options: Options) -> Form:
         residual=addends.get("residual"),
         activation=options.activation,
         gated="up" in views,
+        low_rank=options.low_rank,
     )
     return Form(views["x"].operand, weights, epilogue, len(shape_of(views)) + M)
 

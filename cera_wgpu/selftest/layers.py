@@ -19,6 +19,7 @@ from cera_wgpu.model_ops.recurrent import gated_delta_rule, short_conv
 from cera_wgpu.model_ops.sampling import CHOSEN, RowSettings, encoded, sample
 from cera_wgpu.ops.copies import concat
 from cera_wgpu.ops.take import take
+from cera_wgpu.selftest.low_rank import low_rank_cases
 from cera_wgpu.selftest.survey import RMS, Case, Check, Inputs, against
 from cera_wgpu.tensor import Tensor, array
 from cera_wgpu.tuning.reference import BOUNDS, normed, row_error, silu, softmax
@@ -142,7 +143,7 @@ _PLAIN: dict[str, Callable[[Inputs], Check]] = {
     "delta_rule": _delta_rule,
     "sampling": _sampling,
 }
-LAYERS = ("mixture", *_PLAIN)
+LAYERS = ("mixture", "lora", *_PLAIN)
 
 
 def layer_cases() -> Iterator[Case]:
@@ -151,5 +152,6 @@ def layer_cases() -> Iterator[Case]:
         for size, tokens in ("1 row", 1), ("few", 7), ("many", 150):
             prepare = partial(_mixture, tokens, precision)
             yield Case("mixture", f"{size} {precision}", f"{tokens} tokens, {precision}", 3 * bound, prepare)
+    yield from low_rank_cases()
     for row, prepare_plain in _PLAIN.items():
         yield Case(row, "other", row, BOUNDS["exact"] * (10 if row == "delta_rule" else 1), prepare_plain)

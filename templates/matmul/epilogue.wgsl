@@ -8,6 +8,7 @@
    reduce.wgsl. #}
 {% import "lib/dense.wgsl" as dense %}
 {% import "matmul/batch.wgsl" as batch %}
+{% import "matmul/low_rank.wgsl" as lora %}
 
 {% macro output(epilogue, axes, partial, experts=false) %}
 alias Sum = {{ "vec2<f32>" if epilogue.gated else "f32" }};
@@ -24,6 +25,9 @@ fn store(starts: vec4<u32>, m: u32, n: u32, value: Sum) { out[starts.x + m * p.n
 {% for name, format in epilogue.addends.items() %}
 {{ dense.scalars(name, format) }}
 {% endfor %}
+{% if epilogue.low_rank %}
+{{ lora.sum(epilogue.low_rank) }}
+{% endif %}
 var<storage, read_write> out: array<f32>;
 
 {% if epilogue.activation %}
@@ -45,6 +49,13 @@ fn result(starts: vec4<u32>, m: u32, n: u32, sum: Sum) -> f32 {
     var multiplier = sum.y;
     {% else %}
     var value = sum;
+    {% endif %}
+    {% if epilogue.low_rank and epilogue.gated %}
+    let added = low_rank_sum(m, n);
+    value += added.x;
+    multiplier += added.y;
+    {% elif epilogue.low_rank %}
+    value += low_rank_sum(m, n);
     {% endif %}
     {% if epilogue.bias %}
     value += bias_at(starts.y + m * p.bias_m_stride + n * p.bias_n_stride);

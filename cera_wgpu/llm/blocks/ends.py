@@ -1,6 +1,7 @@
 """From ids to states, and from states to logits."""
 
 from cera_wgpu.llm.blocks.linear import Linear
+from cera_wgpu.llm.blocks.low_rank import LowRank, LowRankTable
 from cera_wgpu.llm.blocks.norms import RMSNorm
 from cera_wgpu.llm.checkpoint.config import Config
 from cera_wgpu.llm.checkpoint.pooling import CLASSIFIER
@@ -16,9 +17,13 @@ class Embedding:
     def __init__(self, config: Config, weights: Weights, scale: float = 1.0) -> None:
         self.scale = scale
         self.table = weights.matrix("token_embd.weight", weights.rows("token_embd.weight"), config.width)
+        loras = weights.take_loras("token_embd.weight")
+        self.low_rank = LowRankTable(weights, "token_embd", loras, self.table.shape) if any(loras) else None
 
     def __call__(self, ids: Tensor) -> Tensor:
         x = take(self.table, ids)
+        if self.low_rank and self.low_rank.selection.active:
+            x = x + self.low_rank.added(ids)
         return x if self.scale == 1 else x * self.scale
 
 
@@ -44,7 +49,9 @@ class Head:
         if "output.weight" in weights:
             self.output = Linear.load(weights, "output", *self.shape)
         else:
-            self.output = Linear({"output": self.shape[0]}, (embedding.table,), None, weights.precision)
+            rows = {"output": self.shape[0]}
+            low_rank = LowRank.load(weights, rows, config.width)
+            self.output = Linear(rows, (embedding.table,), None, weights.precision, low_rank=low_rank)
         self.classifier, self.features_width = None, config.width
         if f"{CLASSIFIER}.weight" in weights:
             self.features_width = min(weights.rows(f"{CLASSIFIER}.weight"), 2)

@@ -1,11 +1,12 @@
 """A language model: an embedding, a list of layers and a head, and the one loop that runs them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from cera_wgpu.llm.blocks.ends import Embedding, Head
 from cera_wgpu.model_ops.batch import Batch
+from cera_wgpu.model_ops.low_rank import Adapters, Selection
 from cera_wgpu.ops.elementwise import where
 from cera_wgpu.tensor import Tensor
 
@@ -55,6 +56,7 @@ class Network:
     layers: Sequence[Layer]
     head: Head
     layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
+    adapters: Adapters = field(default_factory=lambda: Adapters((), Selection(False), Selection(False)))
 
     def embed(self, ids: Tensor, images: Pictured | None = None) -> tuple[Tensor, ...]:
         """Returns the states of ids, and then the layers' own inputs if the network or an image has them."""

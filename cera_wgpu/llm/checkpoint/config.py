@@ -1,9 +1,10 @@
 """A model's settings and weights as GGUF lays them out, whichever kind of file they came from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from cera_wgpu.io.entry import Entry
+from cera_wgpu.llm.checkpoint.lora import Lora
 from cera_wgpu.llm.checkpoint.refusals import (
     GGUF,
     GGUF_POSITIONS,
@@ -89,6 +90,7 @@ class Checkpoint:
     tensors: Mapping[str, Entry]
     projector: "Checkpoint | None" = None  # the vision tower, as an mmproj file holds it
     blind: str = ""  # why a tower that the model has cannot be used
+    adapters: Mapping[str, Mapping[str, Lora]] = field(default_factory=dict)  # by name, and then by matrix
 
     @property
     def architecture(self) -> str:

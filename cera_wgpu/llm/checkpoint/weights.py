@@ -16,7 +16,9 @@ from cera_wgpu.formats.table import F32, Format
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.llm.checkpoint import entries
 from cera_wgpu.llm.checkpoint.entries import FLOATS, Indices
+from cera_wgpu.llm.checkpoint.lora import ALWAYS, Lora
 from cera_wgpu.llm.checkpoint.quantizing import converted
+from cera_wgpu.model_ops.low_rank import Adapters, Selection
 from cera_wgpu.runtime.ahead import placeholder
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor
@@ -68,8 +70,17 @@ class Weights:
     """
 
     def __init__(
-        self, tensors: Mapping[str, Entry], device: Device, precision: str, residence: Residence
+        self,
+        tensors: Mapping[str, Entry],
+        device: Device,
+        precision: str,
+        residence: Residence,
+        adapters: Mapping[str, Mapping[str, Lora]] = {},
     ) -> None:
+        self.adapters = Adapters(
+            tuple(adapters), Selection(ALWAYS in adapters), Selection(ALWAYS in adapters)
+        )
+        self._loras = [dict(loras) for loras in adapters.values()]
         self.device, self.precision, self.residence = device, precision, residence
         self.handed_out: list[HandedOut] = []
         # An input_scale is for hardware that rounds the activations to NVFP4 too, which is never done here.
@@ -87,6 +98,7 @@ class Weights:
     def discard(self, *starts: str) -> None:
         """Leaves out the tensors whose names start so, which the model's own code does not use either."""
         self._left = {name: entry for name, entry in self._left.items() if not name.startswith(starts)}
+        self._loras = [{k: v for k, v in each.items() if not k.startswith(starts)} for each in self._loras]
 
     def split(self, name: str, shape: tuple[int, ...], parts: Mapping[str, Indices]) -> None:
         """Replaces a tensor by others, each made of some of its rows."""
@@ -95,6 +107,9 @@ class Weights:
         if twice := parts.keys() & self._left.keys():
             raise FormatError(f"the model has both {name!r} and {min(twice)!r}")
         self._left |= {part: entries.rows(entry, indices) for part, indices in parts.items()}
+        for loras in self._loras:
+            if lora := loras.pop(name, None):
+                loras |= {part: lora.rows(indices) for part, indices in parts.items()}
         if scale := self._left.pop(name.removesuffix("weight") + "scale", None):
             self._left |= {part.removesuffix("weight") + "scale": scale for part in parts}
 
@@ -167,6 +182,14 @@ class Weights:
         """Returns values that were computed on the host, in f32."""
         return self._upload(name, entries.from_values(values))
 
+    def take_loras(self, name: str) -> list[Lora | None]:
+        """Returns each adapter's change to a matrix."""
+        return [loras.pop(name, None) for loras in self._loras]
+
+    def made(self, name: str, entry: Entry) -> Tensor:
+        """Returns a tensor that a block has put together."""
+        return self._upload(name, entry)
+
     def optional(self, name: str, *shape: int) -> Tensor | None:
         return self.floats(name, *shape) if name in self else None
 
@@ -188,6 +211,10 @@ class Weights:
 
     def close(self) -> None:
         self._progress.close()
+        if unapplied := [name for loras in self._loras for name in loras]:
+            raise FormatError(
+                f"an adapter of {unapplied[0]!r:.200} is not supported, since that is no projection"
+            )
         if self._left:
             raise FormatError(
                 f"this architecture has no use for the model's {', '.join(list(self._left)[:4])}"

@@ -43,6 +43,8 @@ class Runner:
         self._chosen = mutable(self.device, I32, limits.sequences, 4)
         self._settings, self._written = mutable(self.device, I32, 4096), b""
         self._biases = Biases(self.device)
+        self._head_adapters = self.network.adapters.head
+        self._head_adapters.allocate(self.device, limits.kept_rows.start)
         self.tower, self._images = tower, ImageStates(tower, self._home) if tower else None
 
     def forget(self) -> None:
@@ -55,12 +57,18 @@ class Runner:
             stage.prepare(step)
         if self._images and step.spans:
             self._images.prepare()
+        self._head_adapters.describe(self._adapters_of_states(step))
         # Every upload comes before the launches, because one would end their batch.
         states = array(step.state_copies, device=self.device) if step.state_copies else None
         if step.spans:
             self._across_devices() if self.stages[1:] else self._home.launch("all", self._forward)
         if states is not None:
             copy_rows(self._states, states)
+
+    def _adapters_of_states(self, step: Step) -> Iterator[int]:
+        drawn = [draw.sequence.adapter for draw in step.draws for _ in range(1 + len(draw.guesses))]
+        yield from drawn + [-1] * (self._limits.sequences - len(drawn))
+        yield from (read.sequence.adapter for read in step.reads for _ in range(read.tokens))
 
     def _embedded(self) -> tuple[Tensor, ...]:
         images = self._images.of_step() if self._images else None
@@ -88,6 +96,7 @@ class Runner:
         home.launch("last", partial(home.batch.keep, home.receive(x), self._states))
 
     def _logits(self, row: int, count: int) -> Tensor:
+        self._head_adapters.first = row
         return self.network.head(self._states[row : row + count, : self._width])
 
     def _chunks(self, count: int) -> Iterator[tuple[int, int]]:
@@ -116,7 +125,9 @@ class Runner:
         stages = self._configure(rows, count, alternatives)
         launches = partial(self._sample, 0, count, stages, alternatives, self._chosen)
         key = count, stages, alternatives, stages.adjusts and self._biases.tensor.nbytes  # which only grows
-        return self._results(self._home.steps.replay(key, launches), len(rows), stages)
+        return self._results(
+            self._home.steps.replay((key, self._head_adapters.active), launches), len(rows), stages
+        )
 
     def score(self, row: int, ids: list[int], alternatives: int) -> list[Token]:
         """Returns the ids with the log-probabilities that rows of the table give them."""

@@ -58,6 +58,7 @@ class Sequence:
     whichever thread drives the engine, so it must be quick, and must not wait for the engine. `renew` returns
     a constraint and a listener that have seen no token, for when those in use were interrupted.
 
+    `adapter` is the number of the LoRA adapter that it chooses, which becomes part of its `cache_key`.
     With `scores`, `prompt_tokens` receives the prompt's tokens but the first, with their log-probabilities.
     `logits`, of shape (len(prompt), vocabulary), is filled with the logits after each of the prompt's tokens.
     Sequences share what is cached only if their `cache_key`s are equal, and as far as their `images` are.
@@ -77,13 +78,15 @@ class Sequence:
         scores: bool = False,
         logits: NDArray[np.float32] | None = None,
         cache_key: Hashable = None,
+        adapter: int = -1,
         images: tuple[Image, ...] = (),
     ) -> None:
         self.ids = list(prompt)  # and then the reply's
         self.prompt_length, self.max_tokens, self.images = len(self.ids), max_tokens, images
         self.sampling, self.ends, self.constraint, self.listener = sampling, ends, constraint, listener
         self.renew: Callable[[], tuple[Constraint | None, Listener | None]] | None = None
-        self.cache_key, self.sampler = cache_key, Sampler(sampling, len(self.ids))
+        self.cache_key = cache_key if adapter < 0 else (cache_key, adapter)
+        self.adapter, self.sampler = adapter, Sampler(sampling, len(self.ids))
         self.readout = Readout(len(self.ids) if logits is not None else (len(self.ids) - 1) * scores, logits)
 
         self.tokens: list[Token] = []

@@ -56,6 +56,7 @@ class Stage:
             offsets=limits.short_context > 0 or limits.spatial,
             images=limits.images,
         )
+        network.adapters.tokens.allocate(self.device, self.rows)
         self._inboxes: dict[tuple[int, ...], Tensor] = {}
 
     def prepare(self, step: Step) -> None:
@@ -73,12 +74,13 @@ class Stage:
                     copy_rows(table.tensor, uploaded)
         if step.spans:
             self.batch.describe(step.spans)
+            self.network.adapters.tokens.describe(span.adapter for span in self.batch.spans for _ in span.ids)
 
     def launch(self, name: str, launches: Callable[[], T]) -> T:
         """Launches a part of the described step, from a recording if the step is small."""
         shape = self.batch.shape
         if shape.tokens * min(self.network.head.shape[1], 4096) <= LARGEST_REPLAY:
-            return self.steps.replay((name, shape), launches)
+            return self.steps.replay((name, shape, self.network.adapters.tokens.active), launches)
         return self.steps.run(launches)
 
     def through(self, x: Tensor, inputs: Tensor | None = None) -> Tensor:

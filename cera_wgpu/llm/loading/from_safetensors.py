@@ -26,7 +26,7 @@ from cera_wgpu.llm.checkpoint.refusals import (
     unread,
 )
 from cera_wgpu.llm.checkpoint.settings import Settings
-from cera_wgpu.llm.loading.adapters import CONFIG, merged, read_adapter
+from cera_wgpu.llm.loading.peft import CONFIG
 
 INDEX = "model.safetensors.index.json"
 # Encoders of images and sound, layers that only guess tokens ahead, and old checkpoints' RoPE frequencies.
@@ -45,7 +45,7 @@ def safetensors_config(folder: Folder) -> Conversion:
     if CONFIG in folder.files and "config.json" not in folder.files:
         base = folder.settings(CONFIG).get("base_model_name_or_path")
         raise FormatError(
-            f"{folder.name} holds only an adapter; put its files in the folder of its model, {base!r:.200}"
+            f"{folder.name} holds only an adapter; give it as lora= or --lora to its model, {base!r:.200}"
         )
     folder.path("config.json")
     outer = folder.settings("config.json")
@@ -80,15 +80,9 @@ def _refuse_window(conversion: Conversion) -> None:
 
 
 def safetensors_checkpoint(folder: Folder, conversion: Conversion) -> Checkpoint:
-    """Returns the folder's tensors in GGUF's layout, with its adapter added if it has one."""
-    tensors = _renamed(_stored(folder, conversion), folder, conversion)
+    """Returns the folder's tensors in GGUF's layout."""
     conversion.halve("gate_up_exps.weight", "gate_exps.weight", "up_exps.weight")
-    for endings, edit in conversion.edits:
-        for name in [name for name in tensors if name.endswith(endings)]:
-            for new, entry in edit(name, tensors.pop(name)).items():
-                _add(tensors, new, entry, folder)
-    tensors = {name: converted(name, e, F32) if len(e.shape) == 1 else e for name, e in tensors.items()}
-
+    tensors = in_gguf_layout(_stored(folder, conversion), folder.name, conversion)
     output, embedding = tensors.get("output.weight"), tensors.get("token_embd.weight")
     if not conversion.tied:
         if output is None:
@@ -102,9 +96,19 @@ def safetensors_checkpoint(folder: Folder, conversion: Conversion) -> Checkpoint
     return Checkpoint(Settings(metadata, conversion.config.origin), tensors | conversion.tensors)
 
 
-def _add(tensors: dict[str, Entry], name: str, entry: Entry, folder: Folder) -> None:
+def in_gguf_layout(stored: dict[str, Entry], origin: str, conversion: Conversion) -> dict[str, Entry]:
+    """Renames and edits tensors that have transformers' names."""
+    tensors = _renamed(stored, origin, conversion)
+    for endings, edit in conversion.edits:
+        for name in [name for name in tensors if name.endswith(endings)]:
+            for new, entry in edit(name, tensors.pop(name)).items():
+                _add(tensors, new, entry, origin)
+    return {name: converted(name, e, F32) if len(e.shape) == 1 else e for name, e in tensors.items()}
+
+
+def _add(tensors: dict[str, Entry], name: str, entry: Entry, origin: str) -> None:
     if tensors.setdefault(name, entry) is not entry:
-        raise FormatError(f"{folder.name}: tensor {name!r:.80} appears twice")
+        raise FormatError(f"{origin}: tensor {name!r:.80} appears twice")
 
 
 def _stored(folder: Folder, conversion: Conversion) -> dict[str, Entry]:
@@ -113,17 +117,18 @@ def _stored(folder: Folder, conversion: Conversion) -> dict[str, Entry]:
     def dtypes(name: str) -> Dtypes:
         return BYTES if name.endswith(conversion.packed) else FLOATS
 
-    adapter = read_adapter(folder, UNUSED.match)
     tensors: dict[str, Entry] = {}
     for file in shards(folder):
         entries = open_safetensors(folder.weights(file), dtypes)
         for name in entries:
             if not UNUSED.match(name):
-                _add(tensors, re.sub(r"(language|text)_model\.", "", name, count=1), entries[name], folder)
-    return merged(tensors, adapter, conversion.tied) if adapter else tensors
+                _add(
+                    tensors, re.sub(r"(language|text)_model\.", "", name, count=1), entries[name], folder.name
+                )
+    return tensors
 
 
-def _renamed(stored: dict[str, Entry], folder: Folder, conversion: Conversion) -> dict[str, Entry]:
+def _renamed(stored: dict[str, Entry], origin: str, conversion: Conversion) -> dict[str, Entry]:
     """Returns the tensors by their GGUF names, with each layer's experts stacked."""
     kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
     table = gguf.get_tensor_name_map(kinds[conversion.architecture], 1)
@@ -131,14 +136,12 @@ def _renamed(stored: dict[str, Entry], folder: Folder, conversion: Conversion) -
     stacks: dict[str, dict[str, Entry]] = defaultdict(dict)
     for name, entry in stored.items():
         renamed, expert = _gguf_name(name, table, conversion.names)
-        _add(stacks[renamed] if expert else tensors, expert or renamed, entry, folder)
+        _add(stacks[renamed] if expert else tensors, expert or renamed, entry, origin)
     for name, experts in stacks.items():
         found = [experts[str(i)] for i in range(len(experts)) if str(i) in experts]
-        if len({entry.format for entry in found}) > 1:  # as when an adapter changes only some
-            found = [converted(name, entry, F32) for entry in found]
         if len(found) < len(experts) or len({(e.format, e.shape) for e in found}) > 1:
-            raise FormatError(f"{folder.name}: the experts of {name!r:.80} differ in kind, or one is missing")
-        _add(tensors, name, joined([replace(entry, shape=(1, *entry.shape)) for entry in found]), folder)
+            raise FormatError(f"{origin}: the experts of {name!r:.80} differ in kind, or one is missing")
+        _add(tensors, name, joined([replace(entry, shape=(1, *entry.shape)) for entry in found]), origin)
     return tensors
 
 

@@ -1,12 +1,14 @@
 """A BERT or XLM-RoBERTa folder as GGUF's metadata and tensors."""
 
 import re
+from collections.abc import Mapping
 
 import gguf
 import numpy as np
 
 from cera_wgpu.errors import MissingTensorError
 from cera_wgpu.formats.table import F32
+from cera_wgpu.io.entry import Entry
 from cera_wgpu.io.safetensors import FLOATS, NUMBERS, open_safetensors
 from cera_wgpu.llm.checkpoint.config import Checkpoint
 from cera_wgpu.llm.checkpoint.entries import rows
@@ -14,7 +16,6 @@ from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.pooling import CLASSIFIER
 from cera_wgpu.llm.checkpoint.quantizing import converted
 from cera_wgpu.llm.checkpoint.settings import Settings
-from cera_wgpu.llm.loading.adapters import merged, read_adapter
 from cera_wgpu.llm.loading.modules import longest_text, modules_of, pooling_settings, prompt_settings
 from cera_wgpu.llm.loading.search_decoders import classifies_sequences
 from cera_wgpu.llm.text.tokenizers.encoder_files import encoder_vocabulary
@@ -35,7 +36,6 @@ def bert_checkpoint(folder: Folder) -> Checkpoint:
     roberta, modules = model.get("model_type") != "bert", modules_of(folder)
     ranks = classifies_sequences(model) and "Pooling" not in modules
     head = (ROBERTA_HEAD if roberta else BERT_HEAD) if ranks else {}
-    unused = UNUSED if head is BERT_HEAD else (*UNUSED, "pooler.")
     # XLM-RoBERTa's positions start after its padding token's id.
     first = 0 if not roberta else 1 if model.get("pad_token_id") == 0 else 1 + model.size("pad_token_id", 1)
     layers, trained = model.size("num_hidden_layers"), model.size("max_position_embeddings")
@@ -59,25 +59,25 @@ def bert_checkpoint(folder: Folder) -> Checkpoint:
         "tokenizer.ggml.token_type_count": model.size("type_vocab_size", 2)
     }
 
-    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, min(layers, MOST_LAYERS)), {}
-    adapter = read_adapter(folder, lambda name: name.startswith(unused))
     entries = open_safetensors(
         folder.weights("model.safetensors"), lambda name: NUMBERS if name.endswith("_ids") else FLOATS
     )
-    for stored, entry in (merged(entries, adapter) if adapter else entries).items():
-        name = re.sub(
-            r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", re.sub(r"^(bert|roberta)\.", "", stored))
-        )
-        if not name.startswith(unused):
-            module, _, kind = name.rpartition(".")
-            name = (
-                f"{head[module]}.{kind}"
-                if module in head
-                else names.get_name(name, (".weight", ".bias")) or name
-            )
-            tensors[name] = converted(stored, entry, F32) if len(entry.shape) == 1 else entry
+    tensors = in_bert_layout(entries, head, layers)
     if missing := [theirs for theirs, ours in head.items() if f"{ours}.weight" not in tensors]:
         raise MissingTensorError(f"{folder.name} has no tensor '{missing[0]}.weight'")
     if (table := tensors.get("position_embd.weight")) and table.shape[:1] == (trained,):
         tensors["position_embd.weight"] = rows(table, np.arange(first, first + context))
     return Checkpoint(Settings(metadata, model.origin), tensors)
+
+
+def in_bert_layout(entries: Mapping[str, Entry], head: Mapping[str, str], layers: int) -> dict[str, Entry]:
+    """Renames transformers' tensors. `head` has the names of a cross-encoder's."""
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, min(layers, MOST_LAYERS)), {}
+    for stored in entries:
+        name = re.sub(r"^(bert|roberta)\.", "", stored)
+        module, _, kind = name.rpartition(".")
+        kind = {"beta": "bias", "gamma": "weight"}.get(kind, kind)
+        if module in head or not name.startswith((*UNUSED, "pooler.")):
+            entry, module = entries[stored], head.get(module) or names.get_name(module) or module
+            tensors[f"{module}.{kind}"] = converted(stored, entry, F32) if len(entry.shape) == 1 else entry
+    return tensors

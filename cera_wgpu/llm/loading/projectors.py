@@ -16,8 +16,8 @@ from cera_wgpu.llm.checkpoint.config import Checkpoint
 from cera_wgpu.llm.checkpoint.folder import Folder
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import NOWHERE, Weights
-from cera_wgpu.llm.loading.adapters import merged, read_adapter
 from cera_wgpu.llm.loading.from_safetensors import shards
+from cera_wgpu.llm.loading.peft import Adapter, merged_into
 from cera_wgpu.llm.vision import MODEL_TYPES, TOWERS, built_tower, ollama, tower_tensors, tower_type
 from cera_wgpu.llm.vision.conversion import TOWER, TowerConversion
 from cera_wgpu.runtime.device import Device
@@ -49,7 +49,7 @@ def checked_tower(model: Checkpoint, device: Device) -> Checkpoint | None:
     return model.projector
 
 
-def in_folder(folder: Folder, model: Checkpoint) -> Checkpoint | None:
+def in_folder(folder: Folder, model: Checkpoint, adapter: Adapter | None = None) -> Checkpoint | None:
     config = folder.settings("config.json")
     if not config.get("vision_config"):
         return None
@@ -60,8 +60,8 @@ def in_folder(folder: Folder, model: Checkpoint) -> Checkpoint | None:
         tensors |= {name: entries[name] for name in entries if TOWER.match(name)}
     if not tensors:
         raise FormatError(f"{folder.name} has none of its vision tower's weights")
-    if adapter := read_adapter(folder, lambda name: not TOWER.match(name)):
-        tensors = merged(tensors, adapter)
+    if adapter:
+        tensors = merged_into(tensors, adapter, TOWER.match)
     convert(conversion := TowerConversion(folder, tensors))
     return _fitting(conversion.checkpoint(_width(model)), model)
 

@@ -33,7 +33,10 @@ def locate(
 
 
 def located(
-    source: str | os.PathLike[str], download: Download | None, remote: bool
+    source: str | os.PathLike[str],
+    download: Download | None,
+    remote: bool,
+    is_peft: Callable[[Folder], bool] = lambda _: False,
 ) -> tuple[Path | StoredFile | Folder, Folder | None]:
     """Returns what `locate` does, and the repository that it lies in."""
     if not isinstance(source, str | os.PathLike) or source == "":
@@ -41,7 +44,7 @@ def located(
     path = Path(os.path.expanduser(source)).absolute()
     if os.path.isdir(path):
         folder = _local(path)
-        return folder if _has_safetensors(folder) else _gguf(folder, list), None
+        return folder if is_peft(folder) or _has_safetensors(folder) else _gguf(folder, list), None
     if os.path.exists(path):
         if path.suffix == ".safetensors":
             raise FormatError(f"{path} holds weights only; give its folder, which also has config.json")
@@ -49,9 +52,21 @@ def located(
     if not (isinstance(source, str) and (named := repository_and_tag(source))):
         raise FormatError(f"{source}: no such file or folder, and not a repository's name (owner/name)")
     folder, tag = _repository(named[0], download, remote), named[1]
-    if tag is None and _has_safetensors(folder):
+    if tag is None and (is_peft(folder) or _has_safetensors(folder)):
         return folder, folder
     return _gguf(folder, lambda models: _tagged(models, tag) if tag else _default(models), tag), folder
+
+
+def locate_adapter(
+    source: str | os.PathLike[str], download: Download | None, remote: bool
+) -> Path | StoredFile | Folder:
+    """Returns PEFT's folder, also for one of its files, or else a GGUF file."""
+    path = Path(os.path.expanduser(source)).absolute()
+    if path.name in ("adapter_config.json", "adapter_model.safetensors") and os.path.exists(path):
+        return _local(path.parent)
+    if source == "":
+        raise FormatError("an adapter's source is a path or a repository's name, got ''")
+    return located(source, download, remote, lambda folder: "adapter_config.json" in folder.files)[0]
 
 
 def _has_safetensors(folder: Folder) -> bool:
@@ -119,8 +134,8 @@ def _gguf(
     _, files = min(copies[chosen[0]].items(), key=lambda c: (tag not in c[1], len(c[1]) < c[0], c[0]))
     if tag is None and "adapter_config.json" in folder.files:
         raise FormatError(
-            f"{folder.name} has an adapter (adapter_config.json), which cannot be applied to a GGUF model; "
-            f"name the file {files[0]} to load that alone"
+            f"{folder.name} has an adapter (adapter_config.json), which its GGUF model may lack; "
+            f"name the file {files[0]} to load that, and give lora= to add the adapter"
         )
     parts = [folder.weights(file) for file in files]
     return parts[0]

@@ -44,10 +44,11 @@ class Recipe(NamedTuple):
         cache = Cache(device, self.cache_dtype, counts, residence.layers)
         projector, tensors = self.checkpoint.projector, self.checkpoint.tensors
         tensors = {**tensors, **tower_tensors(projector)} if projector else tensors
-        weights = Weights(tensors, device, self.precision, residence)
+        weights = Weights(tensors, device, self.precision, residence, self.checkpoint.adapters)
         tower = built_tower(projector, weights, config.width) if projector else None
         cache.whole_images = bool(tower and tower.whole)
         network = ARCHITECTURES[self.checkpoint.architecture](config, weights, cache)
+        network.adapters = weights.adapters
         config.refuse_unread()
         weights.close()
         return network, weights, cache, tower

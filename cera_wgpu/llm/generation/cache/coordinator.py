@@ -78,6 +78,7 @@ class Coordinator:
         if sequence.images:
             span.images = sequence.images
             span.position_offset += shift_at(sequence.images, span.start)
+        span.adapter = sequence.adapter
         sequence.computed += len(ids)
         for manager in self.kinds:
             manager.commit(sequence, span, prompt)

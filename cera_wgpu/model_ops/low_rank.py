@@ -1,0 +1,222 @@
+"""Matmuls with LoRA adapters, where each token has its own adapter or none.
+
+One dispatch shrinks x to x @ A.T. For few tokens the matmul's epilogue multiplies that by B.T, so an adapter
+costs no other dispatch. For more, a second one does, and the matmul adds its result as a bias.
+"""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from cera_wgpu.errors import LimitError
+from cera_wgpu.formats.table import F32, I32
+from cera_wgpu.kernels.base import ceil_div
+from cera_wgpu.kernels.low_rank import Expand, Shrink
+from cera_wgpu.kernels.operands import LowRank
+from cera_wgpu.model_ops.buffers import in_one_binding, mutable, overwrite
+from cera_wgpu.ops import checks
+from cera_wgpu.ops.launch import launch
+from cera_wgpu.ops.linear import plan_linear
+from cera_wgpu.ops.swiglu import fusable
+from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.elementwise import as_f32, map_into, power_of_two, workgroup_size
+from cera_wgpu.planning.matmul import Options, multiply, spread
+from cera_wgpu.planning.rounding import Norm
+from cera_wgpu.planning.rows import rms_norm
+from cera_wgpu.planning.views import View, Views
+from cera_wgpu.runtime.device import Device
+from cera_wgpu.tensor import Tensor
+
+RANK_STEP = 8  # ranks are padded to a multiple of this
+FUSED_ROWS = 8  # the most for which the epilogue expands
+
+
+class Factors(NamedTuple):
+    """The adapters of one matmul, in f32 or bf16. B includes the scale. Shorter ranks are padded with 0."""
+
+    a: Tensor  # (adapters, rank, K rounded up to a multiple of 4)
+    b: Tensor  # (adapters, N, rank)
+    ranks: tuple[int, ...]  # the rank, or its parts for the gate and for up
+
+
+class Selection:
+    """The adapter of each row of a step, or -1, in a buffer that recorded steps read.
+
+    While it is not `active`, no row has one, and a step is that of a model without adapters.
+    """
+
+    def __init__(self, always: bool) -> None:
+        self.always, self.active = always, True
+        self.used = False  # by any block
+        self.first = 0  # the row of the table at which the next matmul's rows start
+        self._written = array("i")
+
+    def allocate(self, device: Device, rows: int) -> None:
+        if self.used:
+            self._table, self._written = mutable(device, I32, rows), array("i", [self.always - 1] * rows)
+            overwrite(self._table, memoryview(self._written))
+
+    @property
+    def rows(self) -> Tensor:
+        return self._table[self.first :] if self.first else self._table
+
+    def describe(self, adapters: Iterable[int]) -> None:
+        """Names the adapters of the first rows. Later rows keep theirs."""
+        if self.used and not self.always:
+            wanted = array("i", adapters)
+            self.active = max(wanted, default=-1) >= 0
+            if self.active and wanted != self._written:
+                self._written = array("i")
+                overwrite(self._table, memoryview(wanted))
+                self._written = wanted
+
+
+class Adapters(NamedTuple):
+    """A network's adapters on one device. The head's rows are final states, and the others' are tokens."""
+
+    names: tuple[str, ...]
+    tokens: Selection
+    head: Selection
+
+
+def shrink(x: Tensor, a: Tensor, adapters: Tensor, norm: Tensor | None = None, eps: float = 0) -> Tensor:
+    """Returns a row for each of x: four times its adapter's number, and then rms_norm(x) @ A.T.
+
+    `adapters` has each row's number, or -1. Without `norm`, x is taken as it is.
+    """
+    result: Tensor = launch(_plan_shrink, (x, a, adapters, norm), eps)
+    return result
+
+
+def expand(
+    shrunk: Tensor, b: Tensor, ranks: tuple[int, ...], bias: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """Returns shrunk @ B.T + bias. With two ranks it returns the gate's and up's, which take no bias."""
+    results = launch(_plan_expand, (shrunk, b, bias), ranks)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def adapted_linear(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    factors: Factors,
+    adapters: Tensor,
+    *,
+    norm: Tensor | None = None,
+    eps: float = 0,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    precision: str,
+) -> Tensor:
+    """Returns act(n @ W.T + n @ A.T @ B.T + bias) + residual, where n is rms_norm(x), or x without `norm`.
+
+    The results of several `weights` lie side by side. With two ranks they are a gate and up, and the result
+    is act(gate) * up.
+    """
+    shrunk = shrink(x, factors.a, adapters, norm, eps)
+    options = factors.ranks, activation, eps, checks.is_fast(precision)
+    result: Tensor = launch(_plan_linear, (x, norm, shrunk, factors.b, bias, residual, *weights), *options)
+    return result
+
+
+def _whole(stack: View) -> View:
+    if stack.cut():
+        raise LimitError(
+            f"the {stack.shape[0]} adapters of one matrix exceed one binding of the device; load fewer"
+        )
+    return stack
+
+
+def _plan_shrink(plan: Builder, x: View, a: View, adapters: View, norm: View | None, eps: float) -> View:
+    (m, k), (count, rank, _) = x.shape, a.shape
+    out = in_one_binding(plan.tensor(F32, (m, 4 + rank)))
+    # With few tokens, a workgroup takes few rows of A, and its many threads have all their loads in flight.
+    ranks = min(power_of_two(ceil_div(2 * m * rank, 3 * plan.device.full_grid)), RANK_STEP)
+    ranks = 4 if plan.device.cpu else ranks
+    width, loads = workgroup_size(plan, min(1024 // ranks, 512)), 32 // a.format.block_bytes
+    unroll = (
+        1 if plan.device.cpu else min(power_of_two(ceil_div(k, 4 * width)), loads // ranks, 4 if norm else 8)
+    )
+    kernel = Shrink(
+        format=a.format,
+        several=count > 1,
+        norm=norm is not None,
+        aligned=k % 4 == 0,
+        ranks=ranks,
+        unroll=unroll,
+        width=width,
+    )
+    bindings = {"x": in_one_binding(as_f32(plan, x)), "a": _whole(a), "adapters": adapters, "out": out}
+    bindings |= {"norm": as_f32(plan, norm)} if norm else {}
+    parameters = {"m": m, "k": k, "rank": rank, "first_token": adapters.base, "eps": float(eps)}
+    plan.launch(kernel, m * rank // ranks, bindings, parameters, work=16 * m * rank * k)
+    return out
+
+
+def _terms(shrunk: View, b: View, ranks: tuple[int, ...]) -> tuple[LowRank, Views, dict[str, int | float]]:
+    """Returns what low_rank.wgsl needs. The views give each output the start of its row of each operand."""
+    shape = shrunk.shape[0], b.shape[1]
+    views = {
+        "shrunk": shrunk.strided(shape, (shrunk.strides[0], 0)),
+        "expansion": _whole(b).strided(shape, (0, b.strides[1])),
+    }
+    return LowRank(b.format, ranks, b.shape[0] > 1), views, {"adapter_stride": b.strides[0]}
+
+
+def _plan_expand(
+    plan: Builder, shrunk: View, b: View, bias: View | None, ranks: tuple[int, ...]
+) -> tuple[View, ...]:
+    low_rank, views, parameters = _terms(shrunk, b, ranks)
+    for name, view in views.items():
+        parameters |= {f"{name}_{axis}_stride": stride for axis, stride in zip("mn", view.strides)}
+        parameters[f"{name}_base"] = view.base
+    m, n = views["shrunk"].shape
+    outputs = {name: in_one_binding(plan.tensor(F32, (m, n))) for name, _ in zip(("out", "up_out"), ranks)}
+    views |= outputs | ({"bias": as_f32(plan, bias)} if bias else {})
+    plan.launch_each(Expand(low_rank=low_rank, biased=bias is not None), m * n, views, parameters | {"n": n})
+    return tuple(outputs.values())
+
+
+def _plan_linear(
+    plan: Builder,
+    x: View,
+    norm: View | None,
+    shrunk: View,
+    b: View,
+    bias: View | None,
+    residual: View | None,
+    *rest: Any,
+) -> View:
+    *weights, ranks, activation, eps, fast = rest
+    out = plan.tensor(F32, (x.shape[0], b.shape[1]))
+    if ranks[1:] and not fusable(plan, *weights):
+        x, biases = rms_norm(plan, x, norm, eps) if norm else x, _plan_expand(plan, shrunk, b, None, ranks)
+        gate, up = (
+            plan_linear(plan, x, w, added, None, act, fast)
+            for w, added, act in zip(weights, biases, (activation, None))
+        )
+        return map_into(plan, "multiply", out, gate, up)
+    low_rank, addends, parameters = _terms(shrunk, b, ranks)
+    fused = x.shape[0] <= FUSED_ROWS
+    if not fused:
+        addends = dict(zip(("bias", "up_bias"), _plan_expand(plan, shrunk, b, bias, ranks)))
+    elif bias:
+        addends["bias"] = bias.broadcast(out.shape)
+    addends |= {"residual": residual.broadcast(out.shape)} if residual else {}
+    options = Options(
+        activation,
+        fast,
+        Norm(norm, eps) if norm else None,
+        parameters=parameters,
+        low_rank=low_rank if fused else None,
+    )
+    if ranks[1:]:
+        multiply(plan, spread(plan, out, x, weights, **addends), options)
+        return out
+    for w, end in zip(weights, accumulate(w.shape[0] for w in weights)):
+        columns = -1, end - w.shape[0], end
+        own = {name: view.slice(*columns) for name, view in addends.items()}
+        multiply(plan, spread(plan, out.slice(*columns), x, [w], **own), options)
+    return out
