@@ -8,6 +8,7 @@ from cera_wgpu import llm
 from cera_wgpu.cli.info import dawn_hint
 from cera_wgpu.errors import FormatError
 from cera_wgpu.llm.loading import sizes
+from cera_wgpu.llm.loading.files import model_files
 from cera_wgpu.llm.loading.placement import SHORTEST_DEFAULT_CONTEXT
 
 
@@ -18,7 +19,7 @@ def add_loading_arguments(parser: argparse.ArgumentParser, several: bool = False
     else:
         parser.add_argument("source", help=kinds)
     add = parser.add_argument_group("loading").add_argument
-    add("--quantize", metavar="DTYPE", help="for float weights, a draft model's too, such as q8_0")
+    add("--quantize", metavar="DTYPE", help="for float weights, also those of a draft model, such as q8_0")
     add("--context", type=int, metavar="N", help="tokens in the KV cache (default: as trained, or what fits)")
     add("--memory", metavar="SIZE", help="the most to take of each GPU, such as 6GiB (default: what is free)")
     add("--precision", choices=("fast", "exact"), default="fast", help="default: fast")
@@ -47,6 +48,8 @@ def options_with_draft(args: argparse.Namespace) -> dict[str, Any]:
     if draft not in (None, "ngram"):  # with a short context, which leaves the memory to the larger model
         own = {"device": options["device"][0], "context": args.context or SHORTEST_DEFAULT_CONTEXT}
         own["projector"] = False
+        if args.quantize and _is_quantized(draft):
+            own["quantize"] = None
         draft = generating(llm.load(draft, **options | own))
         if options["memory"]:
             options["memory"] = max(options["memory"] - draft.plan.device_bytes[0], 1)
@@ -55,6 +58,11 @@ def options_with_draft(args: argparse.Namespace) -> dict[str, Any]:
 
 def load_model(args: argparse.Namespace) -> llm.Model | llm.EmbeddingModel:
     return llm.load(args.source, **options_with_draft(args))
+
+
+def _is_quantized(source: str) -> bool:
+    tensors = model_files(source, projector=False).checkpoint.tensors
+    return any(entry.format.quantized for entry in tensors.values())
 
 
 def generating(model: llm.Model | llm.EmbeddingModel) -> llm.Model:

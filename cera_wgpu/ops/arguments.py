@@ -5,9 +5,11 @@ runs them on the array that it was called with.
 """
 
 from collections.abc import Callable
+from math import prod
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from numpy.typing import NDArray
 
 from cera_wgpu.errors import FormatError, RowIndexError
@@ -50,13 +52,33 @@ def check_exact(operand: Tensor | NDArray[Any]) -> None:
 
     def check(values: NDArray[Any]) -> None:
         if (integer := host.inexact_integer(values)) is not None:
-            raise FormatError(
-                f"the integer {integer} would be rounded to f32; write it as a float, "
-                "or compute with i32 Tensors, which cw.array makes of integers"
-            )
+            raise _rounding(integer)
 
     if not isinstance(operand, Tensor) or operand.layout.format is I32:
         check_on_host(operand, check)
+
+
+def check_exact_result(compute: np.ufunc, a: Tensor | NDArray[Any], b: Tensor | NDArray[Any]) -> None:
+    """Refuses a sum or a product of two host integers that f32 would round."""
+    sources = [source_of(each) if isinstance(each, Tensor) else each.view for each in (a, b)]
+
+    def check() -> None:
+        x, y = (np.asarray(source(), np.float64) for source in sources if source)
+        largest = [np.abs(each).max(initial=0) for each in (x, y)]
+        if max(sum(largest), prod(largest)) > host.F32_INTEGERS:
+            exact = np.asarray(compute(x, y))
+            if (rounded := exact[exact.astype(np.float32) != exact]).size:
+                raise _rounding(int(rounded[0]))
+
+    if all(sources):
+        effect(check) if Tensor in (type(a), type(b)) else check()
+
+
+def _rounding(integer: int) -> FormatError:
+    return FormatError(
+        f"the integer {integer} would be rounded to f32; write it as a float, "
+        "or compute with i32 Tensors, which cw.array makes of integers"
+    )
 
 
 def operand_for(format: Format, operand: Tensor | NDArray[Any], device: Device) -> Tensor:

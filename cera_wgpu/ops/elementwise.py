@@ -3,13 +3,15 @@
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from cera_wgpu.errors import FormatError
 from cera_wgpu.formats import host
 from cera_wgpu.formats.storage import lay_out
 from cera_wgpu.formats.table import BOOL, F32, I32, lookup
 from cera_wgpu.kernels.functions import TYPES, Function, overloads
 from cera_wgpu.ops import checks, fusion
-from cera_wgpu.ops.arguments import check_exact
+from cera_wgpu.ops.arguments import check_exact, check_exact_result
 from cera_wgpu.ops.launch import device_of, launch
 from cera_wgpu.ops.take import dequantized
 from cera_wgpu.planning.builder import Builder
@@ -17,6 +19,8 @@ from cera_wgpu.planning.elementwise import call_into
 from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Operand, Tensor, array
+
+_GROWING: dict[str, np.ufunc] = {"add": np.add, "subtract": np.subtract, "multiply": np.multiply}
 
 
 def exp(x: Operand) -> Tensor:
@@ -65,13 +69,15 @@ def apply(name: str, *operands: Operand) -> Tensor:
         result: Tensor = launch(_plan, operands, name)  # which checks only once for each signature
         return result
     device, values = device_of(operands), [checks.dense(name, operand) for operand in operands]
-    function = _overload(name, tuple(map(checks.kind_of, values)))
+    function = _overload(name, kinds := tuple(map(checks.kind_of, values)))
     shape = checks.broadcast("the shapes", *(value.shape for value in values))
     layout = lay_out(lookup(function.result), shape, device.profile.binding_bytes)
     if len(overloads(name)) > 1:  # integers have a version of their own, so they are expected to be exact
         for value, type_name in zip(values, function.arguments):
             if type_name == "f32":
                 check_exact(value)
+    if name in _GROWING and kinds == ("host integer", "host integer"):
+        check_exact_result(_GROWING[name], *values)
     arguments = [_argument(value, type, device) for value, type in zip(values, function.arguments)]
     return fusion.call(device, layout, function, arguments)
 

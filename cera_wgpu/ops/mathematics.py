@@ -115,6 +115,6 @@ def clip(x: Operand, min: "Operand | None" = None, max: "Operand | None" = None)
     """Returns x held between `min` and `max`, or NaN where any of them is NaN."""
     if max is None:
         return positive(x) if min is None else maximum(x, min)
-    if min is not None and not isinstance(x, Tensor) and not isinstance(min, Tensor):
+    if min is not None and isinstance(max, Tensor) and Tensor not in (type(x), type(min)):
         return maximum(minimum(x, max), minimum(min, max))  # `max` may be the only one with a device
     return minimum(x if min is None else maximum(x, min), max)

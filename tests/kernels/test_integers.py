@@ -8,6 +8,7 @@ import cera_wgpu as cw
 BIG = np.array([[2**24, 2**24 + 1]])
 CALLS = {
     "maximum": (lambda a: cw.maximum(a, 0), BIG),
+    "clip": (lambda a: cw.clip(a, 0, 2**25), BIG),
     "where": (lambda a: cw.where([1.0], a, 0), BIG),
     "concat": (lambda a: cw.concat([a, a]), [*BIG, *BIG]),
     "max": (cw.max, 2**24 + 1),
@@ -36,6 +37,14 @@ def test_a_host_integer_that_would_be_rounded_among_floats_is_refused():
             call()
     assert (x + 2**40).tolist() == [[2**40] * 2]
     assert (x / (2**24 + 1)).tolist() == [[0, 0]]
+
+
+def test_so_is_a_result_of_host_integers_that_would_be_rounded():
+    square = cw.compile(lambda a: a * a)
+    assert square(np.array([4096, -3])).tolist() == [2**24, 9]
+    for call in lambda: square(np.array([4097, 0])), lambda: cw.add(2**24, 1), lambda: cw.subtract([-1], 2**24):
+        with pytest.raises(cw.FormatError, match="would be rounded"):
+            call()
 
 
 def test_a_sum_that_does_not_fit_raises():
