@@ -169,7 +169,7 @@ def real() -> Rows:
 def tensors() -> Rows:
     if importlib.util.find_spec("torch"):
         worker("dawn"), worker("torch")  # for their versions
-        for script, *arguments in ("tensor_ops.py", "--json"), ("embeddings.py",):
+        for script, *arguments in ("tensor_ops.py", "--json"), ("embeddings.py",), ("vision.py",):
             command = [sys.executable, Path(__file__).with_name(script), *arguments]
             yield from map(json.loads, subprocess.check_output(command).splitlines())
 

@@ -32,6 +32,7 @@ QWEN_TOWER |= {"out_hidden_size": 128, "num_position_embeddings": 25}
 QWEN_ROPE = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [7, 5, 4]}
 QWEN_TEXT = {"head_dim": 32, "num_hidden_layers": 3, "rope_parameters": QWEN_ROPE}
 QWEN_SIZES = SCALING | {"patch_size": 16, "size": {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}}
+LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 GEMMA3_TEXT = GEMMA | {"num_hidden_layers": 6, "query_pre_attn_scalar": 32, "final_logit_softcapping": None}
 GEMMA4_TEXT = GEMMA | {"layer_types": ALTERNATING, "global_head_dim": 64, "hidden_size_per_layer_input": 32}
 GEMMA4_TEXT |= {"vocab_size_per_layer_input": VOCABULARY, "use_bidirectional_attention": "vision"}
@@ -48,7 +49,7 @@ def _qwen(kind, text, taps=None):
 # transformers' model type, the image's token, and settings of the text, tower, whole model and processor
 FAMILIES = {
     "smolvlm": (
-        *("idefics3", "<image>", {"model_type": "llama"}, SIGLIP | {"image_size": 32, "patch_size": 4}),
+        *("idefics3", "<image>", LLAMA, SIGLIP | {"image_size": 32, "patch_size": 4}),
         {"scale_factor": 2},
         SCALING | {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}},
     ),
@@ -76,7 +77,11 @@ FAMILIES = {
         *({"audio_config": {"audio_embed_dim": 16}}, GEMMA4_SIZES),
     ),
     "lfm2": (
-        *("lfm2_vl", "<image>", LFM2 | {"block_auto_adjust_ff_dim": False}),
+        *(
+            "lfm2_vl",
+            "<image>",
+            LFM2 | {"block_auto_adjust_ff_dim": False, "architectures": ["Lfm2ForCausalLM"]},
+        ),
         SIGLIP | {"num_patches": 36, "vision_use_head": False},
         {"projector_hidden_size": 96},
         SCALING | {"tile_size": 64, "min_image_tokens": 4, "max_image_tokens": 8, "max_tiles": 2},

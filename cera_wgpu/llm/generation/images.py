@@ -5,6 +5,7 @@ from collections import OrderedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from cera_wgpu.formats.host import natural_format
 from cera_wgpu.formats.table import F32
 from cera_wgpu.llm.blocks.network import Pictured
 from cera_wgpu.llm.generation.stage import Stage, outputs
@@ -48,8 +49,10 @@ class ImageStates:
     def _encoded(self, image: Image) -> NDArray[np.float32]:
         stage, kept = self._stage, self._kept
         if image.key not in kept:
-            inputs = [array(values, device=stage.device) for values in self._tower.inputs(image.tile.pixels)]
-            kept[image.key] = stage.read(*stage.steps.run(lambda: outputs(self._tower(*inputs))))
+            inputs = [array(values, device=stage.device) for values in self._tower.inputs(image.tile)]
+            kept[image.key] = stage.read(
+                *stage.steps.run(lambda: outputs(self._tower.encode(image.tile, *inputs)))
+            )
             while len(kept) > 1 and sum(states.nbytes for states in kept.values()) > KEPT_BYTES:
                 kept.popitem(last=False)
         kept.move_to_end(image.key)
@@ -57,5 +60,8 @@ class ImageStates:
 
     def trace(self) -> None:
         """Makes the calls that encode the largest tile. It must be traced, not run."""
-        inputs = self._tower.inputs(self._tower.largest_pixels())
-        self._tower(*(mutable(self._stage.device, F32, *values.shape) for values in inputs))
+        tile, device = self._tower.largest_tile(), self._stage.device
+        inputs = (
+            mutable(device, natural_format(values), *values.shape) for values in self._tower.inputs(tile)
+        )
+        self._tower.encode(tile, *inputs)

@@ -13,6 +13,7 @@ from cera_wgpu.io.entry import Entry
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.images import Tile
+from cera_wgpu.ops import fusion
 from cera_wgpu.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -52,7 +53,11 @@ class Tower(ABC):
         mean, spread = (np.array(settings.list_of(f"image_{key}", float, int)) for key in ("mean", "std"))
         if not mean.shape == spread.shape == (3,) or not spread.all():
             raise settings.error("image_mean and image_std need three numbers each, and image_std no 0")
-        self._factors = np.array([1 / (255 * spread), -mean / spread], np.float32)[..., None, None]
+        scales = np.array([1 / (255 * spread), -mean / spread])[..., None, None]
+        self._scales, self._shifts = (
+            weights.constant("v.scales", scales),
+            weights.constant("v.shifts", np.arange(4) * 8),
+        )
 
     @classmethod
     def prepared(cls, settings: Settings, tensors: Mapping[str, Entry]) -> dict[str, Entry]:
@@ -69,26 +74,35 @@ class Tower(ABC):
 
     @abstractmethod
     def __call__(self, patches: Tensor, *others: Tensor) -> Tensor:
-        """Takes `inputs`, and returns a row for each token, with 1 + `depth` states side by side."""
+        """Takes normalized patches, of shape (rows, columns, 3 * patch²), and `tables`.
 
-    def inputs(self, pixels: NDArray[np.uint8]) -> list[NDArray[Any]]:
-        """Returns the normalized patches, of shape (rows, columns, 3 * patch²), and then `tables`."""
-        size = self.patch
-        rows, columns = len(pixels) // size, pixels.shape[1] // size
-        patches = pixels.reshape(rows, size, columns, size, 3).transpose(0, 2, 4, 1, 3)
-        values = patches.astype(np.float32, order="C")
-        values *= self._factors[0]
-        values += self._factors[1]
-        return [values.reshape(rows, columns, -1), *self.tables(rows, columns)]
+        Returns a row for each token, with 1 + `depth` states side by side.
+        """
+
+    def inputs(self, tile: Tile) -> list[NDArray[Any]]:
+        """Returns what `encode` needs on the device: the pixels' bytes in fours, and the `tables`."""
+        words = np.pad(tile.pixels.ravel(), (0, -tile.pixels.size % 4)).view("<i4")
+        return [words[:, None], *self.tables(tile.rows * self.merge, tile.columns * self.merge)]
+
+    def encode(self, tile: Tile, words: Tensor, *tables: Tensor) -> Tensor:
+        rows, columns, size = tile.rows * self.merge, tile.columns * self.merge, self.patch
+        with fusion.fusing():
+            values = fusion.computed(((words >> self._shifts.astype("i32")) & 255).astype("f32"))
+        values = values.reshape(-1)[: tile.pixels.size].reshape(rows, size, columns, size, 3)
+        with fusion.fusing():
+            patches = fusion.computed(values.transpose(0, 2, 4, 1, 3) * self._scales[0] + self._scales[1])
+        del values  # so that its buffer can serve the layers
+        return self(patches.reshape(rows, columns, -1), *tables)
 
     def tables(self, rows: int, columns: int) -> list[NDArray[Any]]:
         """Returns what the network needs to know of a grid of patches."""
         return []
 
-    def largest_pixels(self) -> NDArray[np.uint8]:
+    def largest_tile(self) -> Tile:
         """Returns a tile that needs as much memory as any."""
         rows = floor(sqrt(self.most_tokens))
-        return np.zeros((rows * self.step, ceil(self.most_tokens / rows) * self.step, 3), np.uint8)
+        columns = ceil(self.most_tokens / rows)
+        return Tile(np.zeros((rows * self.step, columns * self.step, 3), np.uint8), rows, columns)
 
     def check_size(self, settings: Settings) -> None:
         if not 0 < self.most_tokens * self.merge**2 <= LARGEST_TILE or self.step > 256:
