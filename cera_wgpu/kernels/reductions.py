@@ -72,6 +72,7 @@ class Scan(BuiltIn):
     out: Access
     rank: int  # of the other axes
     started: bool
+    staged: bool  # results pass through workgroup memory, for rows that are not aligned
     width: int
 
     template = "lib/scan.wgsl"
@@ -86,7 +87,7 @@ class Scan(BuiltIn):
 
     @property
     def workgroup_bytes(self) -> int:
-        return 4 * self.threads
+        return (40 if self.staged else 4) * self.threads
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,9 @@ class Normalize(BuiltIn):
 class NormalizeParts(Normalize):
     """Its stage is "whole", though each workgroup holds only a part of its rows."""
 
+    subgroup: int = 0
+    chunk: int = 4
+
     template = "nn/normalize_parts.wgsl"
 
     @property

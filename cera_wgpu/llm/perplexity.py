@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from tqdm import tqdm
 
 from cera_wgpu.errors import ShapeError
 from cera_wgpu.llm.generation.engine import Engine
 from cera_wgpu.llm.generation.sampling import Sampling
 from cera_wgpu.llm.generation.sequence import Sequence
+from cera_wgpu.runtime.progress import progress_bar
 
 
 def perplexity(engine: Engine, ids: list[int], bos: bool, adapter: int = -1) -> float:
@@ -17,9 +17,7 @@ def perplexity(engine: Engine, ids: list[int], bos: bool, adapter: int = -1) -> 
     if min(len(ids), engine.longest) < 2:
         raise ShapeError(f"perplexity needs two tokens or more in the context, and the text has {len(ids)}")
     total = 0.0
-    with tqdm(
-        desc="perplexity", total=len(ids) - 1, unit="token", leave=False, disable=None, delay=0.5
-    ) as bar:
+    with progress_bar(desc="perplexity", total=len(ids) - 1, unit="token", leave=False, delay=0.5) as bar:
         for start, first, stop in _windows(len(ids), engine.longest):
             sequence = Sequence(
                 [ids[0 if bos else start], *ids[start + 1 : stop]],

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-from tqdm import tqdm
 
 from cera_wgpu.errors import FormatError, MissingTensorError
 from cera_wgpu.formats.layout import Bytes
@@ -28,6 +27,7 @@ from cera_wgpu.llm.loading.adapters import merged
 from cera_wgpu.llm.loading.files import ModelFiles
 from cera_wgpu.llm.loading.projectors import mmproj_name
 from cera_wgpu.llm.text.tokenizers.to_gguf import gguf_vocabulary
+from cera_wgpu.runtime.progress import Bar
 
 # Sizes that llama.cpp reads from keys, and this library from the columns of a tensor.
 WIDTHS = {
@@ -136,7 +136,7 @@ def _width(tensors: Mapping[str, Entry], kinds: tuple[str, ...], layers: int) ->
     return 0
 
 
-def _counted(entry: Entry, bar: "tqdm[Any]") -> Entry:
+def _counted(entry: Entry, bar: Bar) -> Entry:
     def read(start: int, stop: int) -> Bytes:
         bar.update(stop - start)
         return entry.read(start, stop)

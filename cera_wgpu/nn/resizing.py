@@ -56,7 +56,7 @@ def interpolate(
     steps = np.broadcast_to(1 / given if size is None else old / new, len(old)).astype(np.float32)
     x = x.astype("f32") if MODES[mode] or not x.layout.format.integral else x
     for axis in reversed(range(len(old))):
-        if new[axis] != old[axis]:
+        if new[axis] != old[axis] or (steps[axis] != 1 and "linear" not in mode):
             x = _resized(
                 x, axis + 2, np.arange(new[axis], dtype=np.float32), steps[axis], mode, align_corners
             )

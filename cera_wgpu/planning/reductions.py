@@ -14,6 +14,7 @@ from cera_wgpu.planning.views import View, Views, addressing, collapsed, counter
 
 GROUPS_A_CORE = 32  # several waves of workgroups, so that the last one matters little
 FEWEST_LOADS, MOST_LOADS = 32, 512  # of a thread. The upper bound keeps the error of an f32 sum small.
+FOLD_LOADS, FOLD_LANES = 16, 4  # a fold's lanes cost more to merge, so a row gets fewer
 
 
 class Reduction(NamedTuple):
@@ -127,7 +128,8 @@ def _launch(
     outputs, threads = 4 if vector and not rows else 1, workgroup_size(plan)
     loads = k if outputs == 4 else ceil_div(k, 4)  # of four elements
     if rows:  # short rows still get a few lanes, whose loads then fall in the same cache lines
-        lanes = min(max(power_of_two(ceil_div(loads, 4)), min(power_of_two(loads), 8)), threads)
+        each, fewest = (FOLD_LOADS, FOLD_LANES) if isinstance(how, str) and x.format is not STATE else (4, 8)
+        lanes = min(max(power_of_two(ceil_div(loads, each)), min(power_of_two(loads), fewest)), threads)
     else:
         lanes = min(power_of_two(ceil_div(loads, 4)), threads // min(power_of_two(shape[-1] // outputs), 32))
     tiles = ceil_div(count // outputs, threads // lanes)
@@ -165,7 +167,7 @@ def _launch(
         target, ending = plan.tensor(_partial(how), (count * parts,)), {"divisor": 1.0, "resumes": 0}
         target = (
             target.reshaped(*shape, parts)
-            if rows
+            if rows or isinstance(how, str)
             else target.reshaped(parts, *shape).permuted(*range(1, len(shape) + 1), 0)
         )
     views = {"x": x, "out": target}

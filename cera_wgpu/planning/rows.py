@@ -23,6 +23,8 @@ class Sharing(NamedTuple):
     lanes: int  # the threads that hold a part
     vectors: int
     rows: int = 1  # of a workgroup, which then loads a weight once for them all
+    subgroup: int = 0
+    chunk: int = 4
     polls: int = 256  # the looks at another part's statistics, before a workgroup works them out itself
     longer_than: int = 16384
 
@@ -81,6 +83,8 @@ def normalize(
             f"{name}_step": view.strides[-1] for name, view in views.items()
         }
         if sharing:
+            assert isinstance(kernel, NormalizeParts)
+            kernel = replace(kernel, subgroup=sharing.subgroup, chunk=sharing.chunk)
             unset = filled(plan, plan.tensor(I32, (2 * rows * parts,)), -1)
             groups, polls = ceil_div(rows, sharing.rows) * parts, {"polls": sharing.polls}
             plan.launch(kernel, groups, views | {"statistics": unset}, parameters | polls, work=rows * k)

@@ -61,6 +61,7 @@ def _scan_last_axis(plan: Builder, how: Combining, x: View, out: View, before: V
         out=Access(out.format, "vector" if out.aligned else "scalars"),
         rank=len(shape),
         started="starts" in views,
+        staged=out.strides[-1] == 1 and not out.aligned,
         width=threads,
     )
     sizes = {"k": k, "count": count, "lanes": lanes, "tiles": tiles, "part": part, "parts": parts}

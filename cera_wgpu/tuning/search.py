@@ -6,8 +6,6 @@ from math import inf
 from numbers import Real
 from typing import Any
 
-from tqdm import tqdm
-
 from cera_wgpu.errors import DeviceError, FormatError
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning import stored
@@ -15,6 +13,7 @@ from cera_wgpu.planning.space import Space
 from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.runtime.device import Device, opened
 from cera_wgpu.runtime.executor import recorder
+from cera_wgpu.runtime.progress import progress_bar
 from cera_wgpu.runtime.recording import Recording
 from cera_wgpu.tuning.climb import Climb
 from cera_wgpu.tuning.report import Report, Result
@@ -36,7 +35,7 @@ def tune(
     if not device:
         return report
     layout = "{l_bar}{bar}| {n:.0f}/{total:.0f} s"
-    with tqdm(total=seconds, disable=None if progress else True, bar_format=layout) as bar:
+    with progress_bar(total=seconds, hidden=not progress, bar_format=layout) as bar:
 
         def tick() -> None:
             bar.update(min(time.perf_counter() - start, seconds) - bar.n)

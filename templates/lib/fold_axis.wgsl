@@ -33,7 +33,7 @@ fn taken(state: State, value: {{ type }}, place: u32, inside: bool) -> State {
     let its = rank(bits{{ " ^ 0x80000000u" if fold == "argmin" }});
     let better = its > state.x;
     {% endif %}
-    return select(state, State(its, ~place, 0u, 0u), better & inside);
+    return select(state, State(its, ~place, 0u, 0u), better);  // what is not inside repeats an earlier element
 }
 
 fn merged(a: State, b: State) -> State { return select(a, b, (b.x > a.x) | ((b.x == a.x) & (b.y > a.y))); }

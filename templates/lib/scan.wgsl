@@ -1,7 +1,7 @@
 {# Running sums or products along p.count lines of p.k elements. A line is cut into parts of p.part elements, which
    go to different workgroups and begin with their value in `starts`. p.lanes neighbouring threads share a part, and
    each takes eight elements in a row at a time.
-   Parameters: function, x and out (how each is accessed), rank, started (there are `starts`). #}
+   Parameters: function, x and out (how each is accessed), rank, started (there are `starts`), staged. #}
 {% extends "lib/kernel.wgsl" %}
 {% import "lib/elements.wgsl" as elements %}
 {% import "lib/strided.wgsl" as strided %}
@@ -17,6 +17,10 @@ var<storage, read> starts: array<{{ type }}>;
 {% endif %}
 {{ elements.writer(out) }}
 var<workgroup> totals: array<{{ type }}, {{ kernel.threads }}>;
+{% if staged %}
+// Results change hands, so that neighbours store neighbours. The ninth word avoids bank conflicts.
+var<workgroup> stage: array<{{ type }}, {{ 9 * kernel.threads }}>;
+{% endif %}
 
 {{ strided.addresses(["x", "out"], rank) }}
 fn running(v: vec4<{{ type }}>) -> vec4<{{ type }}> {
@@ -61,10 +65,23 @@ fn after(total: {{ type }}, v: vec4<{{ type }}>) -> vec4<{{ type }}> {
         var before = carry;
         if lane > 0u { before = {{ combine }}(carry, totals[thread - 1u]); }
         carry = {{ combine }}(carry, totals[thread | (p.lanes - 1u)]);
+{% for j in range(2) %}
+        let y{{ j }} = after(before, own{{ j }});
+    {% for c in "xyzw" if staged %}
+        stage[9u * thread + {{ 4 * j + loop.index0 }}u] = y{{ j }}.{{ c }};
+    {% endfor %}
+{% endfor %}
         workgroupBarrier();
         if wanted_line < p.count {
 {% for j in range(2) %}
-            store(out_start + k{{ j }} * p.out_step, k{{ j }} < vec4(stop), to_{{ type }}(after(before, own{{ j }})));
+    {% if staged %}
+            let i{{ j }} = lane + p.lanes * ({{ 4 * j }}u + vec4(0u, 1u, 2u, 3u));
+            let at{{ j }} = 9u * (thread - lane) + i{{ j }} + i{{ j }} / 8u;
+            let moved{{ j }} = vec4({% for c in "xyzw" %}stage[at{{ j }}.{{ c }}], {% endfor %});
+            store(out_start + k + i{{ j }}, k + i{{ j }} < vec4(stop), to_{{ type }}(moved{{ j }}));
+    {% else %}
+            store(out_start + k{{ j }} * p.out_step, k{{ j }} < vec4(stop), to_{{ type }}(y{{ j }}));
+    {% endif %}
 {% endfor %}
         }
     }

@@ -14,6 +14,28 @@ var<workgroup> missing: u32;
 var<workgroup> last_missing: atomic<u32>;
 
 const UNSET = 0xffffffffu;
+
+{% for name, combine, across in (("sum", "add_ff", "subgroupAdd"), ("max", "max", "subgroupMax")) %}
+fn part_{{ name }}(thread: u32, values: vec4<f32>) -> f32 {
+    {% if subgroup %}
+    let own = {{ across }}({{ combine }}({{ combine }}(values.x, values.y), {{ combine }}(values.z, values.w)));
+    if thread % {{ subgroup }}u == 0u { exchange[thread / {{ subgroup }}u] = own; }
+    workgroupBarrier();
+    let first = thread / {{ lanes }}u * {{ lanes // subgroup }}u;
+    var total = exchange[first];
+        {% for i in range(1, lanes // subgroup) %}
+    total = {{ combine }}(total, exchange[first + {{ i }}u]);
+        {% endfor %}
+    workgroupBarrier();
+    return total;
+    {% else %}
+    return row_{{ name }}(thread, values);
+    {% endif %}
+}
+
+{% endfor %}
+// Which of four columns exist. A vector's do together.
+fn inside(k: vec4<u32>) -> vec4<bool> { return k{{ ".xxxx" if operands[0][1].kind == "vector" }} < vec4(p.k); }
 {% endblock %}
 
 {% block main %}
@@ -43,14 +65,14 @@ const UNSET = 0xffffffffu;
         var centres = vec4({{ "LOWEST" if exponential else "0.0" }});
         var spreads = vec4(0.0);
 {% for j in range(vectors) %}
-        let inside{{ j }} = k{{ j }} < vec4(p.k);
+        let inside{{ j }} = inside(k{{ j }});
     {% if exponential %}
         centres = max(centres, x{{ j }});
     {% else %}
         centres += select(vec4(0.0), x{{ j }}, inside{{ j }});
     {% endif %}
 {% endfor %}
-        own_centre = {{ "row_max(thread, centres)" if exponential else "row_sum(thread, centres) / part_length(part)" }};
+        own_centre = {{ "part_max(thread, centres)" if exponential else "part_sum(thread, centres) / part_length(part)" }};
 {% for j in range(vectors) %}
         let shifted{{ j }} = {{ "exp4" if exponential }}(x{{ j }} - own_centre);
         spreads += select(vec4(0.0), shifted{{ j }}{{ " * shifted%d" % j if not exponential }}, inside{{ j }});
@@ -58,7 +80,7 @@ const UNSET = 0xffffffffu;
         x{{ j }} = shifted{{ j }};
     {% endif %}
 {% endfor %}
-        let words = min(bitcast<vec2<u32>>(vec2(own_centre, row_sum(thread, spreads))), vec2(UNSET - 1u));
+        let words = min(bitcast<vec2<u32>>(vec2(own_centre, part_sum(thread, spreads))), vec2(UNSET - 1u));
         if lane == part {
             known = words;
             atomicStore(&statistics[slot], words.x);
@@ -77,13 +99,13 @@ const UNSET = 0xffffffffu;
 
     let its = bitcast<vec2<f32>>(known);
 {% if exponential %}
-    let centre = row_max(thread, vec4(its.x));
-    let spread = row_sum(thread, vec4(its.y * exp_f(its.x - centre), 0.0, 0.0, 0.0));
+    let centre = part_max(thread, vec4(its.x));
+    let spread = part_sum(thread, vec4(its.y * exp_f(its.x - centre), 0.0, 0.0, 0.0));
 {% else %}
     let size = select(0.0, part_length(lane), lane < p.parts);
-    let centre = row_sum(thread, vec4(its.x * size, 0.0, 0.0, 0.0)) / f32(p.k);
+    let centre = part_sum(thread, vec4(its.x * size, 0.0, 0.0, 0.0)) / f32(p.k);
     let gap = select(0.0, its.x - centre, lane < p.parts);
-    let spread = row_sum(thread, vec4(its.y + gap * gap * size, 0.0, 0.0, 0.0));
+    let spread = part_sum(thread, vec4(its.y + gap * gap * size, 0.0, 0.0, 0.0));
 {% endif %}
     if wanted_row >= p.rows { return; }
 {% if function == "softmax" %}
@@ -94,7 +116,9 @@ const UNSET = 0xffffffffu;
     let factor = inverseSqrt(spread / f32(p.k) + bitcast<f32>(p.eps));
 {% endif %}
     let out_start = out_address(row);
-{% for j in range(vectors) %}
+{# A few at a time, so that weights take few registers. #}
+{% for few in range(vectors) | batch(chunk) %}
+{% for j in few %}
     let wanted{{ j }} = columns + own * {{ part_size }}u + {{ 4 * j * lanes }}u;
     let k{{ j }} = min(wanted{{ j }}, vec4(p.k - 1u));
     x{{ j }} = (x{{ j }}{{ " - centre" if function != "softmax" }}) {{ "- shift" if function == "log_softmax" else "* factor" }};
@@ -102,7 +126,8 @@ const UNSET = 0xffffffffu;
     x{{ j }} {{ operator }} vec4<f32>({{ name }}_values(p.{{ name }}_base + k{{ j }} * p.{{ name }}_step));
     {% endfor %}
 {% endfor %}
-{% for j in range(vectors) %}
-    store(out_start + k{{ j }}, wanted{{ j }} < vec4(p.k), to_f32(x{{ j }}));
+{% for j in few %}
+    store(out_start + wanted{{ j }}, inside(wanted{{ j }}), to_f32(x{{ j }}));
+{% endfor %}
 {% endfor %}
 {% endblock %}

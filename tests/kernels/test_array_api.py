@@ -177,7 +177,7 @@ def test_statistics_of_integers_are_exact_or_raise():
 def test_workgroups_that_share_a_long_row(polls, together, monkeypatch, open_device):
     """With no polls, each workgroup works out every part by itself."""
     device = open_device(max_storage_buffer_binding_size=(1 << 20) + 16 * polls)  # with plans of its own
-    monkeypatch.setattr(rows, "_sharing", lambda *_: rows.Sharing(16, 2, together, polls))
+    monkeypatch.setattr(rows, "_sharing", lambda *_: rows.Sharing(16, 2, together, polls=polls))
     a, gains = normal(5, 1000 + polls // 4), normal(1000 + polls // 4)
     x = cw.array(a + 50, device=device)
     assert "layer_norm_parts" in str(cw.explain(cw.nn.layer_norm, x))

@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from cera_wgpu.errors import FormatError, MissingTensorError
 from cera_wgpu.formats.storage import LARGEST, lay_out
@@ -21,6 +20,7 @@ from cera_wgpu.llm.checkpoint.quantizing import converted
 from cera_wgpu.model_ops.low_rank import Adapters, Selection
 from cera_wgpu.runtime.ahead import placeholder
 from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.progress import Bar, progress_bar
 from cera_wgpu.tensor import Tensor
 
 _LAYER = re.compile(r"blk\.(\d+)\.")
@@ -54,11 +54,11 @@ class HandedOut(NamedTuple):
     tensor: Tensor
 
 
-def byte_progress(label: str, tensors: Iterable[Entry], hidden: bool = False) -> "tqdm[Any]":
-    """Returns a bar over the tensors' bytes, which shows only on a terminal."""
+def byte_progress(label: str, tensors: Iterable[Entry], hidden: bool = False) -> Bar:
+    """Returns a bar over the tensors' bytes."""
     size = sum(entry.nbytes for entry in tensors)
-    return tqdm(
-        desc=label, total=size, unit="B", unit_scale=True, leave=False, delay=0.5, disable=hidden or None
+    return progress_bar(
+        desc=label, total=size, unit="B", unit_scale=True, leave=False, delay=0.5, hidden=hidden
     )
 
 
