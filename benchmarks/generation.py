@@ -63,7 +63,8 @@ MAIN = {
     "Qwen3-30B-A3B": _ALL._replace(options=False),
 }
 OTHERS = dict.fromkeys(("Gemma-3-4B", "LFM2-1.2B", "Qwen3.5-4B"), Tests())
-TESTS = MAIN | OTHERS
+LATENT_AND_MAMBA = {"GLM-4.7-Flash": Tests(deep=True), "Granite-4.0-H-Micro": Tests(sequences=(16,))}
+TESTS = MAIN | OTHERS | LATENT_AND_MAMBA
 
 
 def rows(paths: dict[str, Path], names: Iterable[str]) -> Iterator[dict[str, Any]]:

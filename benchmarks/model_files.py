@@ -121,6 +121,55 @@ def _qwen35(layers: int) -> Design:
     return Design("qwen35", layers, 2560, 248320, settings, layer, _norms(2560, "output"))
 
 
+def _glm_flash(layers: int) -> Design:
+    """Latent attention, and experts after the first layer."""
+    sizes = {"key_length": 576, "value_length": 512, "key_length_mla": 256, "value_length_mla": 256}
+    sizes |= {"head_count": 20, "head_count_kv": 1, "kv_lora_rank": 512, "q_lora_rank": 768}
+    experts = {"count": 64, "used_count": 4, "shared_count": 1, "feed_forward_length": 1536, "gating_func": 2}
+    settings: dict[str, Any] = {f"attention.{key}": value for key, value in sizes.items()}
+    settings |= {f"expert_{key}": value for key, value in experts.items()}
+    settings |= {"expert_weights_norm": True, "expert_weights_scale": 1.8, "leading_dense_block_count": 1}
+    settings |= {"feed_forward_length": 10240, "rope.dimension_count": 64}
+    attention: Shapes = {"attn_q_a": (768, 2048), "attn_q_b": (5120, 768), "attn_kv_a_mqa": (576, 2048)}
+    attention |= {"attn_k_b": (20, 512, 192), "attn_v_b": (20, 256, 512), "attn_output": (2048, 5120)}
+    attention |= _norms(768, "attn_q_a") | _norms(512, "attn_kv_a") | _norms(2048, "attn", "ffn")
+    mixture = _mlp(2048, 1536, 64) | {f"{name}_shexp": shape for name, shape in _mlp(2048, 1536).items()}
+    mixture |= {"ffn_gate_inp": (64, 2048), "exp_probs_b.bias": (64,)}
+    outer = _norms(2048, "output") | {"output": (154880, 2048)}
+    return Design(
+        "deepseek2",
+        layers,
+        2048,
+        154880,
+        settings,
+        lambda i: attention | (mixture if i else _mlp(2048, 10240)),
+        outer,
+    )
+
+
+def _granite_hybrid(layers: int) -> Design:
+    """Mamba-2, with attention in one layer of ten."""
+    kv_heads = [8 * (i % 10 == 5) for i in range(layers)]
+    ssm = {"conv_kernel": 4, "state_size": 128, "group_count": 1, "time_step_rank": 64, "inner_size": 4096}
+    settings = _heads(32, kv_heads, 64) | {f"ssm.{key}": value for key, value in ssm.items()}
+    settings |= {"feed_forward_length": 8192, "rope.scaling.finetuned": False, "attention.scale": 2**-6}
+    settings |= {"embedding_scale": 12.0, "residual_scale": 0.22, "logit_scale": 8.0}
+    attention = {name: shape for name, shape in _attention(2048, 32, 8, 64).items() if "norm" not in name}
+    mamba: Shapes = {"ssm_in": (8512, 2048), "ssm_conv1d": (4352, 4), "ssm_conv1d.bias": (4352,)}
+    mamba |= {
+        "ssm_a": (64, 1),
+        "ssm_d": (64, 1),
+        "ssm_dt.bias": (64,),
+        "ssm_norm": (1, 4096),
+        "ssm_out": (2048, 4096),
+    }
+
+    def layer(i: int) -> Shapes:
+        return (attention if kv_heads[i] else mamba) | _mlp(2048, 8192) | _norms(2048, "attn", "ffn")
+
+    return Design("granitehybrid", layers, 2048, 100352, settings, layer, _norms(2048, "output"))
+
+
 DESIGNS = {
     "8B": _llama(32, 4096, 14336, 128),
     "4B": _qwen3(36, 2560, 9728, 32, "q4_k_m"),
@@ -130,6 +179,8 @@ DESIGNS = {
     "Gemma-3-4B": _gemma3(34),
     "LFM2-1.2B": _lfm2(16),
     "Qwen3.5-4B": _qwen35(32),
+    "GLM-4.7-Flash": _glm_flash(12),  # a quarter of its layers
+    "Granite-4.0-H-Micro": _granite_hybrid(40),
 }
 
 
@@ -176,7 +227,7 @@ def write(design: Design, path: Path, sparse: bool = False) -> None:
         f"blk.{i}.{part}": shape for i in range(design.layers) for part, shape in design.layer(i).items()
     }
     unread = {
-        part if part.endswith(("ssm_a", ".bias")) else f"{part}.weight": Entry(
+        part if part.endswith(("ssm_a", "ssm_d", ".bias")) else f"{part}.weight": Entry(
             F32, shape, lambda *_: np.empty(0, np.uint8)
         )
         for part, shape in shapes.items()
@@ -198,7 +249,9 @@ def write(design: Design, path: Path, sparse: bool = False) -> None:
             writer.add_tensor_info(part, entry.shape, np.dtype(np.float32), entry.nbytes, raw)
         elif entry.format is not F32:
             writer.add_tensor(part, blocks(entry.format, entry.shape), raw_dtype=raw)
-        elif len(entry.shape) > 1:  # each layer's own router, so that the layers choose different experts
+        elif (
+            len(entry.shape) > 1 and 1 not in entry.shape
+        ):  # each layer's own router, so that the layers choose different experts
             writer.add_tensor(part, rng.normal(0, entry.shape[1] ** -0.5, entry.shape).astype(np.float32))
         else:
             writer.add_tensor(part, np.full(entry.shape, -0.1 if part.endswith("ssm_a") else 1, np.float32))

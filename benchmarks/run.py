@@ -158,6 +158,10 @@ def architectures() -> Rows:
     return generation.rows(_files(generation.OTHERS), generation.OTHERS)
 
 
+def latent_and_mamba() -> Rows:
+    return generation.rows(_files(generation.LATENT_AND_MAMBA), generation.LATENT_AND_MAMBA)
+
+
 def server() -> Rows:
     return serving.rows(_files(["8B"])["8B"], environment={"CERA_WGPU_CACHE": _scratch().name})
 
@@ -187,6 +191,7 @@ GROUPS = {
         attention,
         whole_models,
         architectures,
+        latent_and_mamba,
         memory,
         server,
         real,

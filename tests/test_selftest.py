@@ -59,9 +59,10 @@ def test_it_passes(capsys):
     assert int(passed) == int(count) >= 11
 
 
-def test_the_layers_of_models_pass(capsys):
-    assert main(["selftest", *LAYERS]) == 0
-    assert f"{len(LAYERS) + 5} of {len(LAYERS) + 5} checks passed" in capsys.readouterr().out
+def test_the_layers_of_models_pass(device, capsys):
+    assert main(["selftest", "latent", *LAYERS]) == 0
+    count = len(LAYERS) + 5 + (2 if device.profile.cpu else 6)
+    assert f"{count} of {count} checks passed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("draws", [False, True], ids=["always the argmax", "no filters"])

@@ -60,6 +60,7 @@ class Preparation:
     value_norm: bool = False  # v is normalized too, without a weight
     given: Literal["qkv", "qk", "q"] = "qkv"  # without v, it is the raw k; without k, the cache has both
     sections: tuple[int, ...] = ()  # M-RoPE's pairs for time, row and column, in a step with images
+    growing: bool = False  # q is scaled by a factor that grows with the position
 
     def workgroup_bytes(self, heads: Heads, rows: int) -> int:
         return (rows + 2) * heads.pitch * (6 if self.norm else 4) + 16 * ceil_div(heads.blocks, 2)

@@ -14,6 +14,8 @@ class Route(BuiltIn):
     normalize: bool
     biased: bool
     capacity: int
+    scaled: bool = False
+    grouped: bool = False
 
     template = "matmul/route.wgsl"
 

@@ -10,6 +10,7 @@ from cera_wgpu.kernels.base import BuiltIn, ceil_div
 class ShortConv(BuiltIn):
     taps: int
     gated: bool
+    biased: bool = False
 
     template = "recurrent/short_conv.wgsl"
 
@@ -41,6 +42,29 @@ class DeltaRule(BuiltIn):
 
 
 @dataclass(frozen=True)
+class SelectiveScan(BuiltIn):
+    state_size: int  # a multiple of 4
+    head_size: int
+    parts: int  # threads that share a column of the state. They divide its vectors of four.
+    tokens: int  # in shared memory at a time
+
+    template = "recurrent/selective_scan.wgsl"
+    columns: ClassVar[int] = 32
+
+    @property
+    def threads(self) -> int:
+        return self.parts * self.columns
+
+    @property
+    def groups_a_head(self) -> int:
+        return ceil_div(self.head_size, self.columns)
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return self.tokens * (8 * self.state_size + 8 * self.columns + 4 * self.threads + 4) + 16
+
+
+@dataclass(frozen=True)
 class GatedNorm(BuiltIn):
     size: int
 
@@ -59,6 +83,7 @@ class GatedNorm(BuiltIn):
 class AddNormed(BuiltIn):
     size: int
     width: int
+    groups: int = 0
 
     template = "nn/add_normed.wgsl"
 

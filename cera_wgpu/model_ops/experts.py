@@ -30,15 +30,21 @@ def route(
     scoring: str = "softmax",
     normalize: bool,
     selection_bias: "Operand | None" = None,
+    scale: float = 1.0,
+    groups: tuple[int, int] = (1, 1),
 ) -> tuple[Tensor, Tensor]:
     """Returns the ids and the weights of each token's k best experts, both (M, k), the best first.
 
     An expert's score is the softmax or the sigmoid of `logits` (M, E). `selection_bias` (E,) is added to the
-    scores only to choose. The weights are the chosen scores, over their sum with `normalize`.
+    scores only to choose. The weights are the chosen scores, over their sum with `normalize`, times `scale`.
+
+    With a bias, `groups` of (g, n) cuts the experts into g equal runs, and chooses only within the n whose
+    two best biased scores have the largest sums.
     """
     if scoring not in ("softmax", "sigmoid"):
         raise FormatError(f"unknown scoring {scoring!r}; it is 'softmax' or 'sigmoid'")
-    result: tuple[Tensor, Tensor] = launch(_plan_route, (logits, selection_bias), k, scoring, bool(normalize))
+    options = k, scoring, bool(normalize), scale, groups
+    result: tuple[Tensor, Tensor] = launch(_plan_route, (logits, selection_bias), *options)
     return result
 
 
@@ -46,7 +52,7 @@ def expert_mlp(
     x: Operand,
     ids: Operand,
     weights: Operand,
-    gate: Operand,
+    gate: "Operand | None",
     up: Operand,
     down: Operand,
     *,
@@ -62,11 +68,12 @@ def expert_mlp(
 
     x has shape (M, K), gate and up (E, F, K), down (E, N, F), and each bias a row for each expert.
     "swiglu_oai" is gpt-oss's g * sigmoid(1.702 g) * (u + 1), with g at most 7 and u within ±7.
+    Without a gate, the activation is "relu_squared", of up.
     A `cache` must be that of gate, up, down and the three biases, in this order.
     """
-    if activation not in GATES:
+    if activation not in (("relu_squared",) if gate is None else GATES):
         raise FormatError(f"unknown activation {activation!r}; a gate takes {', '.join(GATES)}")
-    chosen = expert_ids(ids, gate, x, weights, up, down)
+    chosen = expert_ids(ids, up if gate is None else gate, x, weights, up, down)
     stacks = gate, up, down, gate_bias, up_bias, down_bias
     places, copies = (cache.admit(chosen), cache.copies) if cache else (chosen, ())
     result: Tensor = launch(
@@ -76,7 +83,14 @@ def expert_mlp(
 
 
 def _plan_route(
-    plan: Builder, logits: View, bias: View | None, k: int, scoring: str, normalize: bool
+    plan: Builder,
+    logits: View,
+    bias: View | None,
+    k: int,
+    scoring: str,
+    normalize: bool,
+    scale: float,
+    groups: tuple[int, int],
 ) -> tuple[View, View]:
     checks.floats(logits=logits)
     if len(logits.shape) != 2 or not 1 <= k <= logits.shape[1]:
@@ -89,10 +103,24 @@ def _plan_route(
     ids, weights = plan.tensor(I32, (tokens, k)), plan.tensor(F32, (tokens, k))
     views = {"ids": ids, "weights": weights, "logits": in_rows(plan, as_f32(plan, logits, any_base=True))}
     capacity = max(power_of_two(experts), 128)
-    kernel = Route(scoring=scoring, normalize=normalize, biased=bool(biases), capacity=capacity)
+    kernel = Route(
+        scoring=scoring,
+        normalize=normalize,
+        biased=bool(biases),
+        capacity=capacity,
+        scaled=scale != 1,
+        grouped=groups[0] > 1,
+    )
+    sizes = {
+        "experts": experts,
+        "choices": k,
+        "scale": float(scale),
+        "runs": groups[0],
+        "kept_runs": groups[1],
+    }
     for start, stop in token_ranges(plan, list(views.values()), 1):
         part = {name: view.slice(0, start, stop) for name, view in views.items()} | biases
-        plan.launch(kernel, stop - start, part, addressing(part, 0) | {"experts": experts, "choices": k})
+        plan.launch(kernel, stop - start, part, addressing(part, 0) | sizes)
     return ids, weights
 
 
@@ -103,13 +131,14 @@ def _plan_mlp(plan: Builder, x: View, ids: View, weights: View, residual: View |
     if len(x.shape) != 2 or len(ids.shape) != 2 or weights.shape != ids.shape or ids.shape[0] != x.shape[0]:
         shapes = f"{x.shape}, {ids.shape} and {weights.shape}"
         raise ShapeError(f"x needs shape (M, K), and ids and weights (M, k), got {shapes}")
-    check_experts((None, None, x.shape[1]), gate=gate, up=up)
-    experts, width, k = gate.shape
+    check_experts((None, None, x.shape[1]), **({"gate": gate} if gate else {}), up=up)
+    experts, width, k = (gate or up).shape
     check_experts((experts, None, width), down=down)
     if not ids.shape[1]:
         raise ShapeError(f"each token needs one expert or more, got ids of shape {ids.shape}")
     n = down.shape[1]
-    inner, outer = biases_of(gate, bias=gate_bias, up_bias=up_bias), biases_of(down, bias=down_bias)
+    inner = biases_of(gate, bias=gate_bias, up_bias=up_bias) if gate else biases_of(up, bias=up_bias)
+    outer = biases_of(down, bias=down_bias)
     out = plan.tensor(F32, (x.shape[0], n))
     views = {"ids": in_rows(plan, ids), "x": in_rows(plan, x), "out": out}
     views["weights"] = in_rows(plan, as_f32(plan, weights, any_base=True))
@@ -126,11 +155,14 @@ def _plan_mlp(plan: Builder, x: View, ids: View, weights: View, residual: View |
 
 
 def _gated(
-    plan: Builder, x: View, routing: Routing, gate: View, up: View, biases: Views, options: Options
+    plan: Builder, x: View, routing: Routing, gate: View | None, up: View, biases: Views, options: Options
 ) -> View:
-    """act(gate(x)) * up(x) for each pair, in one kernel if the formats allow."""
-    shape = (*routing.ids.shape, gate.shape[1])
+    """act(gate(x)) * up(x) for each pair, in one kernel if the formats allow. Without a gate, act(up(x))."""
+    shape = (*routing.ids.shape, (gate or up).shape[1])
     out = plan.tensor(F32, shape)
+    if not gate:
+        multiply_experts(plan, out, x, routing, {"w": up}, biases, options)
+        return out
     if fusable(plan, gate, up):
         multiply_experts(plan, out, x, routing, {"w": gate, "up": up}, biases, options)
         return out

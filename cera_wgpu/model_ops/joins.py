@@ -17,6 +17,12 @@ def add_normed(x: Tensor, weight: Tensor, residual: Tensor, *, eps: float, scale
     return result
 
 
+def grouped_norm(x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
+    """Returns the RMS norm of each group of x's columns. `weight` has a row for each group."""
+    result: Tensor = launch(_plan_grouped_norm, (x, weight), eps)
+    return result
+
+
 def gated(x: Tensor, gate: Tensor, function: str, residual: Tensor | None = None) -> Tensor:
     """Returns x * function(gate) + residual, for a function of lib/functions.wgsl."""
     result: Tensor = launch(_plan_gated, (x, gate, residual), function)
@@ -35,6 +41,14 @@ def _plan_add_normed(plan: Builder, x: View, weight: View, residual: View, eps: 
     bindings = {name: as_f32(plan, view) for name, view in views.items()} | {"out": out}
     kernel = AddNormed(size=weight.size, width=workgroup_size(plan, 512))
     plan.launch(kernel, x.size // weight.size, bindings, {"eps": eps, "scale": scale}, work=x.size)
+    return out
+
+
+def _plan_grouped_norm(plan: Builder, x: View, weight: View, eps: float) -> View:
+    out, (groups, size) = in_one_binding(plan.tensor(F32, x.shape)), weight.shape
+    bindings = {"x": as_f32(plan, x), "weight": as_f32(plan, weight), "out": out}
+    kernel = AddNormed(size=size, width=workgroup_size(plan, 512 if size > 1024 else 128), groups=groups)
+    plan.launch(kernel, x.size // size, bindings, {"eps": eps}, work=x.size)
     return out
 
 

@@ -1,5 +1,6 @@
 """Attention over a pool of pages, for the sequences of a Batch."""
 
+from dataclasses import replace
 from typing import Literal
 
 from cera_wgpu.errors import LimitError
@@ -54,6 +55,8 @@ def paged_attention(
     pairing, rotary = (rope.pairing, rope.size) if rope else (None, 0)
     sections = rope.sections if rope and batch.shape.images else ()
     preparation = Preparation(norm is not None, pairing, rotary, batch.offsets, value_norm, given, sections)
+    if layer.growth:
+        preparation = replace(preparation, growing=True)
     result: Tensor = launch(_plan, operands, layer, batch.shape, preparation)
     return result
 

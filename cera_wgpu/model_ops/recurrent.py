@@ -3,7 +3,7 @@
 from math import gcd
 
 from cera_wgpu.formats.table import F32
-from cera_wgpu.kernels.layers import DeltaRule, GatedNorm, ShortConv
+from cera_wgpu.kernels.layers import DeltaRule, GatedNorm, SelectiveScan, ShortConv
 from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.model_ops.buffers import in_one_binding
 from cera_wgpu.ops.launch import launch
@@ -13,12 +13,14 @@ from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.tensor import Tensor
 
 
-def short_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch, *, gated: bool) -> Tensor:
+def short_conv(
+    x: Tensor, weight: Tensor, state: Tensor, batch: Batch, *, gated: bool, bias: Tensor | None = None
+) -> Tensor:
     """Returns silu(conv(x)), or if `gated`, c * conv(b * x) of rows that hold b, c and x side by side.
 
     `weight` is (channels, taps) in f32, and a row of `state` has (taps - 1) * channels elements.
     """
-    result: Tensor = launch(_plan_conv, (x, weight, state, batch.slots), gated)
+    result: Tensor = launch(_plan_conv, (x, weight, bias, state, batch.slots), gated)
     return result
 
 
@@ -43,14 +45,39 @@ def gated_delta_rule(
     return result
 
 
-def _plan_conv(plan: Builder, x: View, weight: View, state: View, slots: View, gated: bool) -> View:
+def selective_scan(
+    mixed: Tensor,
+    projected: Tensor,
+    rates: Tensor,
+    state: Tensor,
+    batch: Batch,
+    *,
+    head_size: int,
+    groups: int,
+) -> Tensor:
+    """Returns Mamba-2's y * silu(z). The heads form `groups` runs, each of which shares B and C.
+
+    templates/recurrent/selective_scan.wgsl describes the operands. The steps are the last columns of
+    `projected`, and `state` has a matrix of the state's size by the head's for each head.
+    """
+    operands, spans = (mixed, projected, rates, state, batch.slots), batch.shape.singles + batch.shape.chunks
+    result: Tensor = launch(_plan_scan, operands, spans, batch.shape.apart, head_size, groups)
+    return result
+
+
+def _plan_conv(
+    plan: Builder, x: View, weight: View, bias: View | None, state: View, slots: View, gated: bool
+) -> View:
     channels, taps = weight.shape
     out = plan.tensor(F32, (x.shape[0], channels))
     views = {"x": x, "weight": weight, "state": state, "slots": slots, "out": out}
+    views |= {"bias": bias} if bias else {}
     parameters = {"channels": channels, "tokens": x.shape[0], "state_stride": state.strides[0]}
     parameters |= {"x_base": x.base, "x_stride": x.strides[0], "weight_base": weight.base}
     bindings = {name: in_one_binding(view) for name, view in views.items()}
-    plan.launch_each(ShortConv(taps=taps, gated=gated), out.size, bindings, parameters)
+    plan.launch_each(
+        ShortConv(taps=taps, gated=gated, biased=bias is not None), out.size, bindings, parameters
+    )
     return out
 
 
@@ -83,3 +110,43 @@ def _delta_kernel(key_size: int, value_size: int, device: DeviceProfile) -> Delt
     parts = gcd(key_size // 4, 4)
     kernels = (DeltaRule(key_size=key_size, value_size=value_size, parts=parts, tokens=n) for n in (8, 4))
     return next(kernel for kernel in kernels if kernel.fits(device))
+
+
+def _plan_scan(
+    plan: Builder,
+    mixed: View,
+    projected: View,
+    rates: View,
+    state: View,
+    slots: View,
+    spans: int,
+    apart: bool,
+    head_size: int,
+    groups: int,
+) -> View:
+    tokens, heads = mixed.shape[0], rates.size // 3
+    kernel = _scan_kernel(state.shape[1] // (heads * head_size), head_size, apart, plan.device)
+    out = plan.tensor(F32, (tokens, heads * head_size))
+    views = {
+        "mixed": mixed,
+        "projected": projected,
+        "rates": rates,
+        "state": state,
+        "slots": slots,
+        "out": out,
+    }
+    parameters = {"tokens": tokens, "heads": heads, "head_groups": groups, "mixed_stride": mixed.strides[0]}
+    parameters |= {"projected_base": projected.base, "projected_stride": projected.strides[0]}
+    parameters |= {"mixed_base": mixed.base, "steps_column": projected.shape[1] - heads}
+    bindings, work = {name: in_one_binding(view) for name, view in views.items()}, 3 * tokens * state.shape[1]
+    plan.launch(kernel, spans * heads * kernel.groups_a_head, bindings, parameters, work=work)
+    return out
+
+
+def _scan_kernel(state_size: int, head_size: int, apart: bool, device: DeviceProfile) -> SelectiveScan:
+    """Decoding moves only the states, so its small tile lets many workgroups share a core."""
+    kernels = [
+        SelectiveScan(state_size, head_size, parts=gcd(state_size // 4, parts), tokens=1 if apart else tokens)
+        for parts, tokens in ((8, 8), (4, 8), (4, 4))
+    ]
+    return next((kernel for kernel in kernels if kernel.fits(device)), kernels[-1])

@@ -37,6 +37,7 @@ class AttentionLayer:
     eps: float = 1e-5  # of the norm of q and k
     window: int | None = None  # the latest tokens that a query sees, itself included
     fast: bool = False
+    growth: tuple[float, int] | None = None  # (b, n): a query is scaled by 1 + b * ln(1 + position // n)
     ahead: bool = False  # as in AttentionForm
 
 
@@ -104,6 +105,7 @@ def append_and_attend(
         "window": layer.window or UNBOUNDED,
     }
     parameters |= {"scale": layer.scale * log2(e), "eps": layer.eps}
+    parameters |= dict(zip(("growth", "period"), layer.growth or ()))
     parameters |= {"qkv_stride": views["qkv"].strides[0], "out_base": 0, "out_size": heads.size}
     parameters |= {"out_stride0": 0, "out_stride1": heads.size, "out_stride2": out.shape[1]}
     depth = min(shape.depth, layer.window or UNBOUNDED)

@@ -21,6 +21,7 @@ from cera_wgpu.ops.take import take
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.selftest.attention import attention_cases
 from cera_wgpu.selftest.general import OPERATIONS, general_cases
+from cera_wgpu.selftest.latent import latent_cases
 from cera_wgpu.selftest.layers import LAYERS, layer_cases
 from cera_wgpu.selftest.survey import RMS, Case, Check, Inputs, against, cover
 from cera_wgpu.tuning.reference import BOUNDS, normed, rotated, row_error, silu, softmax
@@ -38,13 +39,13 @@ _K = (7, 32, 64, 96, 128, 256, 512, 768, 1024, 1280, 2048, 2304, 4096, 4352, 819
 
 def cases(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
     """The cases of these rows of the table, or of all, in the table's order."""
-    known = [*_FLOATS, *_QUANTIZED, *_FUSED, "conv2d", "attention", *OPERATIONS, *LAYERS]
+    known = [*_FLOATS, *_QUANTIZED, *_FUSED, "conv2d", "attention", "latent", *OPERATIONS, *LAYERS]
     wanted = [row.lower() for row in rows] or known
     if unknown := [row for row in wanted if row not in known]:
         near = did_you_mean(unknown[0], known)
         raise FormatError(f"selftest has no row {unknown[0]!r}{near}; its rows are {', '.join(known)}")
     found = [case.planned(device) for case in _others() if case.row in wanted]
-    found += layer_cases()
+    found += [*latent_cases(device.profile.cpu), *layer_cases()]
     for group in _FLOATS, _QUANTIZED, *([row] for row in _FUSED):
         if asked := [row for row in group if row in wanted]:
             found += _matmuls(device, asked if full else group, full)

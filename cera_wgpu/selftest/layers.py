@@ -14,8 +14,8 @@ from cera_wgpu.model_ops.batch import Batch, Span
 from cera_wgpu.model_ops.buffers import mutable
 from cera_wgpu.model_ops.expert_cache import ExpertCache
 from cera_wgpu.model_ops.experts import expert_mlp, route
-from cera_wgpu.model_ops.joins import add_normed
-from cera_wgpu.model_ops.recurrent import gated_delta_rule, short_conv
+from cera_wgpu.model_ops.joins import add_normed, grouped_norm
+from cera_wgpu.model_ops.recurrent import gated_delta_rule, selective_scan, short_conv
 from cera_wgpu.model_ops.sampling import CHOSEN, RowSettings, encoded, sample
 from cera_wgpu.ops.copies import concat
 from cera_wgpu.ops.take import take
@@ -131,6 +131,48 @@ def _delta_rule(inputs: Inputs) -> Check:
     return against(partial(gated_delta_rule, *operands, key_heads=1, eps=1e-5), expected)
 
 
+def scan_check(inputs: Inputs, size: int = 0, state: int = 0) -> Check:
+    """Four heads in two groups, which forget slowly, and their norm. The last token comes alone."""
+    heads, groups, device = 4, 2, inputs.device
+    size, state = (size, state) if size else (40, 24) if device.profile.cpu else (64, 128)
+    (mixed, rows), (projected, gates) = (
+        inputs.normal(TOKENS + 1, heads * size + more) for more in (2 * groups * state, heads)
+    )
+    (rates, values), (norm, weight) = (
+        inputs.normal(3 * heads, mean=-0.1, spread=0.02),
+        inputs.normal(groups, 2 * size),
+    )
+    slots = mutable(device, F32, 2, heads * size * state)
+
+    def step(span: Span) -> Tensor:
+        batch, part = (
+            Batch(device, TOKENS, 1, 2, recurrent=True),
+            slice(span.start, span.start + len(span.ids)),
+        )
+        batch.describe([span])
+        y = selective_scan(mixed[part], projected[part], rates, slots, batch, head_size=size, groups=groups)
+        return grouped_norm(y, norm, eps=1e-5)
+
+    def call() -> Tensor:
+        first = step(Span([0] * TOKENS, 0, [0], stores={TOKENS - 1: 1}))
+        return concat([first, step(Span([0], TOKENS, [0], source=1))])
+
+    def expected() -> Any:
+        (rate, skip, bias), memory, results = values.reshape(3, heads, 1), np.zeros((heads, size, state)), []
+        for row, gate in zip(rows, gates):
+            x, (b, c) = (
+                row[: heads * size].reshape(heads, size),
+                row[heads * size :].reshape(2, groups, 1, state).repeat(2, 1),
+            )
+            dt = np.logaddexp(0, gate[-heads:, None] + bias)
+            memory = memory * np.exp(rate * dt)[..., None] + (dt * x)[..., None] * b
+            y = ((memory * c).sum(-1) + skip * x).ravel() * silu(gate[:-heads])
+            results.append(normed(y.reshape(groups, -1), weight).ravel())
+        return np.array(results)
+
+    return against(call, expected)
+
+
 def _add_normed(inputs: Inputs) -> Check:
     (x, rows), (norm, weight), (residual, r) = (inputs.normal(*s) for s in ((5, 2560), (2560,), (5, 2560)))
     return against(partial(add_normed, x, norm, residual, eps=1e-5), lambda: r + normed(rows, weight))
@@ -141,6 +183,7 @@ _PLAIN: dict[str, Callable[[Inputs], Check]] = {
     "expert_cache": _expert_cache,
     "short_conv": _short_conv,
     "delta_rule": _delta_rule,
+    "mamba": scan_check,
     "sampling": _sampling,
 }
 LAYERS = ("mixture", "lora", *_PLAIN)
@@ -154,4 +197,6 @@ def layer_cases() -> Iterator[Case]:
             yield Case("mixture", f"{size} {precision}", f"{tokens} tokens, {precision}", 3 * bound, prepare)
     yield from low_rank_cases()
     for row, prepare_plain in _PLAIN.items():
-        yield Case(row, "other", row, BOUNDS["exact"] * (10 if row == "delta_rule" else 1), prepare_plain)
+        yield Case(
+            row, "other", row, BOUNDS["exact"] * (10 if row in ("delta_rule", "mamba") else 1), prepare_plain
+        )

@@ -62,6 +62,9 @@ fn ready_pair(i: u32, token: Chunk, kv_head: u32, row0: u32) {
     let element = min(at, vec2({{ heads.size - 1 }}u));
     let given = select(vec2(0.0), vec2(qkv[start + element.x], qkv[start + element.y]), at == element);
     var values = given * select(1.0, bitcast<f32>(p.scale), row < KEY);
+{% if preparation.growing %}
+    values *= select(1.0, 1.0 + bitcast<f32>(p.growth) * log(f32(1u + token.position / p.period)), row < KEY);
+{% endif %}
 {% if preparation.norm %}
     let weights = p.norm_base + select({{ heads.size * (preparation.given != "q") }}u, 0u, row < KEY) + element;
     values *= vec2(norm[weights.x], norm[weights.y]);
@@ -89,19 +92,13 @@ fn ready_pair(i: u32, token: Chunk, kv_head: u32, row0: u32) {
 }
 
 {% if heads.dtype == "q8_0" %}
-const LARGEST_CACHED = 0x4afde040u;  // the bits of 127 * 65504
+{% include "attention/to_bytes.wgsl" %}
 var<workgroup> block_scales: array<u32, {{ 2 * heads.blocks }}>;
 
 fn block_max_abs(row: u32, block: u32) -> u32 {
     var bits = 0u;
     for (var i = 0u; i < 4u; i++) { bits = max(bits, max_abs_bits(head_octet(row, 4u * block + i))); }
     return bits;
-}
-
-fn to_bytes(values: vec4<f32>, scale: f32) -> u32 {
-    let steps = select(clamp(round(values / scale), vec4(-127.0), vec4(127.0)), vec4(0.0), scale == 0.0);
-    let bytes = (vec4<u32>(steps + 128.0) & vec4(255u)) << vec4(0u, 8u, 16u, 24u);
-    return bytes.x | bytes.y | bytes.z | bytes.w;
 }
 
 fn cached_octet(row: u32, octet: u32) -> Octet {

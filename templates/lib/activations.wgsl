@@ -7,6 +7,8 @@ fn sigmoid(x: f32) -> f32 {
 // On the bits, because a compiler may turn a comparison into `max`, which swallows NaN.
 fn relu(x: f32) -> f32 { return select(x, 0.0, bitcast<u32>(x) - 0x80000000u <= 0x7f800000u); }
 
+fn relu_squared(x: f32) -> f32 { return relu(x) * relu(x); }
+
 fn silu(x: f32) -> f32 { return x * sigmoid(x); }
 
 // 0.5 * (1 + tanh(t)) is sigmoid(2t).

@@ -1,5 +1,8 @@
 {# Chooses each token's p.choices best experts, the best first and the lower id among equals, and their weights.
-   A workgroup a token. Parameters: scoring (softmax or sigmoid), normalize, biased, capacity. #}
+   A workgroup a token. Parameters: scoring (softmax or sigmoid), normalize, biased, capacity, scaled, grouped.
+
+   With `grouped`, the experts form p.runs equal runs, and only those in the p.kept_runs best can be chosen. A run
+   counts as the sum of its two best biased scores. #}
 {% extends "lib/kernel.wgsl" %}
 {% set threads = kernel.threads %}
 
@@ -23,6 +26,8 @@ fn key_of(value: f32) -> u32 {
     let size = bits & 0x7fffffffu;
     return select(0x80000000u + size, 0x80000000u - size, bits != size && size <= 0x7f800000u);
 }
+
+fn value_of(key: u32) -> f32 { return bitcast<f32>(select(0u - key, key - 0x80000000u, key >= 0x80000000u)); }
 
 fn sum_of_scores() -> f32 {
     var sum = 0.0;
@@ -53,6 +58,22 @@ fn sum_of_scores() -> f32 {
     }
     workgroupBarrier();
 {% endif %}
+{% if grouped %}
+    let size = p.experts / p.runs;
+    for (var run = thread; run < p.runs; run += {{ threads }}u) {
+        var best = vec2(0u);
+        for (var i = run * size; i < (run + 1u) * size; i++) { best = vec2(max(best.x, keys[i]), max(best.y, min(best.x, keys[i]))); }
+        chosen[run] = key_of(value_of(best.x) + value_of(best.y));
+    }
+    workgroupBarrier();
+    for (var expert = thread; expert < p.experts; expert += {{ threads }}u) {
+        let run = expert / size;
+        var rank = 0u;
+        for (var other = 0u; other < p.runs; other++) { rank += u32(chosen[other] > chosen[run] - u32(other < run)); }
+        if rank >= p.kept_runs { keys[expert] = 1u; }  // below that of any float
+    }
+    workgroupBarrier();
+{% endif %}
 
     for (var expert = thread; expert < p.experts; expert += {{ threads }}u) {
         let key = keys[expert];
@@ -72,6 +93,6 @@ fn sum_of_scores() -> f32 {
 {% endif %}
     for (var i = thread; i < p.choices; i += {{ threads }}u) {
         ids[p.ids_base + group * p.choices + i] = chosen[i];
-        weights[p.weights_base + group * p.choices + i] = scores[chosen[i]] / total;
+        weights[p.weights_base + group * p.choices + i] = scores[chosen[i]] / total{{ " * bitcast<f32>(p.scale)" if scaled }};
     }
 {% endblock %}

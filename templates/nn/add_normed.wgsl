@@ -1,12 +1,15 @@
 {# (residual + rms_norm(x) * weight) * p.scale, for rows of `size` elements. A workgroup takes a row.
-   Parameters: size, width (the threads, a multiple of 8). #}
+   With `groups`, the result is only rms_norm(x) * weight, and the rows take turns at that many rows of weights.
+   Parameters: size, width (the threads, a multiple of 8), groups. #}
 {% extends "lib/kernel.wgsl" %}
 {% set starts = range(0, size, width) %}
 
 {% block declarations %}
 var<storage, read> x: array<f32>;
 var<storage, read> weight: array<f32>;
+{% if not groups %}
 var<storage, read> residual: array<f32>;
+{% endif %}
 var<storage, read_write> out: array<f32>;
 var<workgroup> squares: array<f32, {{ width }}>;
 var<workgroup> totals: array<f32, {{ width // 8 }}>;
@@ -18,8 +21,12 @@ var<workgroup> totals: array<f32, {{ width // 8 }}>;
 {% for start in starts %}
     let at{{ start }} = min(thread + {{ start }}u, {{ size - 1 }}u);
     let x{{ start }} = select(0.0, x[row + at{{ start }}], thread + {{ start }}u < {{ size }}u);
+    {% if groups %}
+    let weight{{ start }} = weight[group % {{ groups }}u * {{ size }}u + at{{ start }}];
+    {% else %}
     let weight{{ start }} = weight[at{{ start }}];
     let residual{{ start }} = residual[row + at{{ start }}];
+    {% endif %}
     sum = fma(x{{ start }}, x{{ start }}, sum);
 {% endfor %}
     squares[thread] = sum;
@@ -34,7 +41,11 @@ var<workgroup> totals: array<f32, {{ width // 8 }}>;
     let factor = inverseSqrt(total / {{ size }}.0 + bitcast<f32>(p.eps));
 {% for start in starts %}
     if thread + {{ start }}u < {{ size }}u {
+    {% if groups %}
+        out[row + at{{ start }}] = x{{ start }} * factor * weight{{ start }};
+    {% else %}
         out[row + at{{ start }}] = (residual{{ start }} + x{{ start }} * factor * weight{{ start }}) * bitcast<f32>(p.scale);
+    {% endif %}
     }
 {% endfor %}
 {% endblock %}

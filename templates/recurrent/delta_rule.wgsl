@@ -15,6 +15,7 @@
 
 {% block declarations %}
 {% include "lib/activations.wgsl" %}
+{% include "recurrent/softplus.wgsl" %}
 {% include "recurrent/slots.wgsl" %}
 const QUADS = {{ quads }}u;
 const VALUE_SIZE = {{ value_size }}u;
@@ -50,12 +51,6 @@ struct Fetched {
 }
 
 fn quad_at(at: u32) -> vec4<f32> { return vec4(qkv[at], qkv[at + 1u], qkv[at + 2u], qkv[at + 3u]); }
-
-// A GPU's `log` has few correct digits near 1, where slow heads need them.
-fn softplus(x: f32) -> f32 {
-    let e = exp(-min(abs(x), 128.0));
-    return relu(x) + select(log(1.0 + e), e * (1.0 - e * (0.5 - e * (1.0 / 3.0 - e / 4.0))), e < 0.03);
-}
 
 // Tokens past `last` repeat it. `column` is the thread's own.
 fn fetch(thread: u32, first: u32, last: u32, head: u32, column: u32) -> Fetched {

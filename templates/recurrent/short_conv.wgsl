@@ -1,9 +1,9 @@
 {# A causal convolution along the tokens, for each channel apart. A thread takes one channel of one token, and a
    slot holds the last `taps` - 1 inputs. With `gated`, a row of x holds b, c and x, and the result is
-   c * conv(b * x). Otherwise it is silu(conv(x)).
+   c * conv(b * x). Otherwise it is silu(conv(x)). With `biased`, the convolution has a bias.
 
    The thread of a span's first token does all the work that reads the slot, so it can then overwrite it.
-   Parameters: taps, gated. #}
+   Parameters: taps, gated, biased. #}
 {% extends "lib/kernel.wgsl" %}
 
 {% block declarations %}
@@ -13,6 +13,9 @@ const KEPT = {{ taps - 1 }}u;
 
 var<storage, read> x: array<f32>;
 var<storage, read> weight: array<f32>;
+{% if biased %}
+var<storage, read> bias: array<f32>;
+{% endif %}
 var<storage, read_write> state: array<f32>;
 var<storage, read_write> out: array<f32>;
 
@@ -32,7 +35,7 @@ fn input(span: Span, i: u32, channel: u32) -> f32 {
 
 fn convolve(span: Span, offset: u32, channel: u32) {
     let token = span.first + offset;
-    var sum = 0.0;
+    var sum = {{ "bias[channel]" if biased else "0.0" }};
 {% for tap in range(taps) %}
     sum += weight[p.weight_base + channel * {{ taps }}u + {{ tap }}u] * input(span, offset + {{ tap }}u, channel);
 {% endfor %}

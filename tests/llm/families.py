@@ -15,7 +15,8 @@ from cera_wgpu.llm.generation.drafts import Drafter
 
 VOCABULARY = 272
 IDS = np.random.default_rng(0).integers(0, VOCABULARY, 44).tolist()
-RECORDED = ("qwen35moe", "gemma4", "lfm2")  # in tests/data/architectures.json, for tests without transformers
+# In tests/data/architectures.json, for tests without transformers.
+RECORDED = ("qwen35moe", "gemma4", "lfm2", "deepseek3", "nemotron-h-moe")
 RECORDS = json.loads((DATA / "architectures.json").read_text())
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -66,6 +67,18 @@ QWEN35 = {
         "mrope_section": [2, 1, 1],
     },
 }
+MSCALES = {"mscale": 1.5, "mscale_all_dim": 1.5}
+# Its queries grow from the 17th token on.
+MINISTRAL = YARN | {"original_max_position_embeddings": 16, "mscale": 1.0, "llama_4_scaling_beta": 0.5}
+GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+GROUPED |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+LATENT = GROUPED | {"kv_lora_rank": 64, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 48}
+LATENT |= {"num_key_value_heads": 4, "q_lora_rank": 96}
+MAMBA = HYBRID | {"layer_types": ["mamba", "attention"], "mamba_d_state": 16, "mamba_chunk_size": 16}
+NEMOTRON = {"head_dim": 32, "mamba_num_heads": 4, "mamba_head_dim": 48, "ssm_state_size": 24, "n_groups": 2}
+NEMOTRON |= {"chunk_size": 16, "layer_norm_epsilon": 1e-2, "num_hidden_layers": 3}
+LFM3 = {"head_dim": 32, "sliding_window": 12, "norm_eps": 1e-2, "num_hidden_layers": 3}
+LFM3 |= {"layer_types": ["conv", *ALTERNATING]}
 FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 12}),
     "mixtral": ("mixtral", EXPERTS),
@@ -117,6 +130,35 @@ FAMILIES = {
     ),
     "qwen35": ("qwen3_5_text", QWEN35),
     "qwen35moe": ("qwen3_5_moe_text", QWEN35 | NAMED_EXPERTS | {"shared_expert_intermediate_size": 96}),
+    "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": MINISTRAL | {"mscale_all_dim": 0.5}}),
+    "deepseek3": (
+        "deepseek_v3",
+        LATENT | {"first_k_dense_replace": 1, "rope_parameters": YARN | MSCALES, "rms_norm_eps": 1e-6},
+    ),
+    "deepseek3-plain-queries": (
+        "deepseek_v3",
+        LATENT
+        | {"first_k_dense_replace": 0, "q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+        | {"n_shared_experts": 2, "rope_parameters": YARN | MSCALES | {"mscale": 0.7}},
+    ),
+    "glm4-flash": ("glm4_moe_lite", LATENT | {"n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5}),
+    "glm4moe": ("glm4_moe", GROUPED | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}),
+    "granite-mamba": ("granitemoehybrid", MAMBA | dict.fromkeys(EXPERTS, 0)),
+    "granite-mamba-experts": ("granitemoehybrid", MAMBA | EXPERTS | {"mamba_n_groups": 2}),
+    "nemotron-h": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M*-"}),
+    "nemotron-h-moe": (
+        "nemotron_h",
+        NEMOTRON
+        | GROUPED
+        | {
+            "hybrid_override_pattern": "ME*",
+            "moe_shared_expert_intermediate_size": 96,
+            "moe_latent_size": 64,
+        },
+    ),
+    "lfm3": ("lfm3", LFM3),
+    "lfm3-plain": ("lfm3", LFM3 | {"use_sandwich_norm": False, "use_attention_gate": False}),
+    "muse-glimmer": ("muse_glimmer", GEMMA | {"qk_scale_factor": 1.3}),
 }
 
 

@@ -16,7 +16,8 @@ from cera_wgpu.llm.text.turn import chat_turn
 HI = [{"role": "user", "content": "hi"}]
 CONTROL = """<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|return|> <|call|> <|tool_call>
 <tool_call|> <|"|> <|channel> <channel|> <|tool_call|> <|tool_call_start|> <|tool_call_end|> [TOOL_CALLS]
-[CALL_ID] [ARGS] [THINK] [/THINK] <|python_tag|>""".split()  # noqa: SIM905
+[CALL_ID] [ARGS] [THINK] [/THINK] <|python_tag|> <|eom|> <｜tool▁calls▁begin｜> <｜tool▁calls▁end｜>
+<｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜>""".split()  # noqa: SIM905
 PLACE = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
 PARAMETERS = {
     "type": "object",
@@ -40,12 +41,42 @@ CALL = ToolCall("get-weather", {"city": CITY, "days": [1, 2], "hot": True, "plac
 ARGUMENTS, WHOLE = (json.dumps(value, ensure_ascii=False) for value in (CALL.arguments, CALL._asdict()))
 QUOTED = json.dumps(CITY, ensure_ascii=False)
 XML = {"city": CITY, "days": "[1, 2]", "hot": "True", "place": '{"x": -1}', "unit": "1"}
+
+
+def bare(arguments):
+    return {
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for key, value in arguments.items()
+    }
+
+
+def glm(name, arguments, gap=""):
+    listed = (
+        f"<arg_key>{k}</arg_key>{gap}<arg_value>{v}</arg_value>{gap}" for k, v in bare(arguments).items()
+    )
+    return f"<tool_call>{name}{gap}{''.join(listed)}</tool_call>"
+
+
+def muse(name, arguments):
+    listed = "".join(f'<atem:parameter name="{k}">{v}</atem:parameter>\n' for k, v in bare(arguments).items())
+    call = f'<atem:invoke name="{name}">\n{listed}</atem:invoke>'
+    return f" to={name}<|message|><atem:function_calls>\n{call}\n</atem:function_calls>"
+
+
+def deepseek(*calls):
+    listed = "".join(
+        f"<｜tool▁call▁begin｜>{first}<｜tool▁sep｜>{second}<｜tool▁call▁end｜>" for first, second in calls
+    )
+    return f"<｜tool▁calls▁begin｜>{listed}<｜tool▁calls▁end｜>"
+
+
 # For each form, what its chat template holds, and CALL as its models write it.
 FORMS = {
     "gpt-oss": (
         "<|channel|>",
         f"<|channel|>commentary to=functions.get-weather <|constrain|>json<|message|>{ARGUMENTS}",
     ),
+    "Muse Glimmer": ("<atem:function_calls><|eom|>", muse(*CALL)),
     "Gemma 4": (
         "<|tool_call>call:",
         f'<|tool_call>call:get-weather{{city:<|"|>{CITY}<|"|>,days:[1,2],hot:true,place:{{x:-1}},'
@@ -57,6 +88,13 @@ FORMS = {
         + "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in XML.items())
         + "</function>\n</tool_call>",
     ),
+    "GLM": ("<tool_call><arg_key><arg_value>", glm(*CALL, gap="\n")),
+    "DeepSeek-V3": (
+        "<｜tool▁calls▁begin｜>```json tools",
+        deepseek(("function", f"get-weather\n```json\n{ARGUMENTS}\n```")),
+    ),
+    "DeepSeek-V3.1": ("<｜tool▁calls▁begin｜> tools", deepseek((CALL.name, ARGUMENTS))),
+    "Nemotron Nano 2": ("<TOOLCALL>", f"<TOOLCALL>[{WHOLE}]</TOOLCALL>"),
     "JSON in tags": ('<tool_call>{"arguments":', f"<tool_call>\n{WHOLE}\n</tool_call>"),
     "Granite 3": ("<|tool_call|>", f"<|tool_call|>[{WHOLE}]"),
     "LFM2": (

@@ -22,20 +22,25 @@ pytestmark = pytest.mark.models
 HERE = Path(__file__).parent
 # The converter drops what makes these differ from their families' usual models.
 NOT_CONVERTED = {"mistral", "qwen3moe-unnormalized", "granite-4-no-rope", "gemma3-own-pattern"}
+NOT_CONVERTED |= {"deepseek3-plain-queries"}
 # The setting that llama.cpp would ignore.
 NOT_SAVED = {
     "mistral": "sliding_window",
     "phi3": "sliding_window",
     "qwen3-yarn": "beta_fast",
     "qwen3moe-unnormalized": "norm_topk_prob",
+    "deepseek3-plain-queries": "epsilon",
+    "lfm3-plain": "use_attention_gate",
 }
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+MUSE_VISION = {"vision_config": TOWER, "out_hidden_size": 128, "projector_hidden_size": 32}
 
 
 def randomized(model):
     import torch
 
     for name, tensor in model.requires_grad_(False).state_dict().items():
-        if name != "lm_head.weight" or not model.config.tie_word_embeddings:
+        if name != "lm_head.weight" or not getattr(model.config, "tie_word_embeddings", False):
             tensor.copy_(torch.from_numpy(weight(name, tensor.shape)))
     return model.eval()
 
@@ -50,12 +55,14 @@ def logits(model, ids):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """Each family's folder, and its model in transformers."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     root, models = tmp_path_factory.mktemp("families"), {}
     for family, (kind, settings) in FAMILIES.items():
-        config = AutoConfig.for_model(kind, **SIZES | settings)
-        model = randomized(AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+        auto, given = AutoModelForCausalLM, SIZES | settings
+        if kind == "muse_glimmer":  # which has a head only beside its vision tower
+            auto, given = AutoModelForImageTextToText, {"text_config": given} | MUSE_VISION
+        model = randomized(auto.from_config(AutoConfig.for_model(kind, **given), attn_implementation="eager"))
         model.save_pretrained(root / family)
         models[family] = root / family, model
     return models
@@ -70,6 +77,8 @@ def converted(saved):
     # The converter knows only the names that these models' own files have.
     for family, old, new in [
         ("granite-4", "full_attention", "attention"),
+        ("granite-mamba", "full_attention", "attention"),
+        ("granite-mamba-experts", "full_attention", "attention"),
         ("gemma4-unified", "ForCausalLM", "ForConditionalGeneration"),
     ]:
         config = folders[family] / "config.json"
@@ -113,11 +122,14 @@ def test_saved_as_gguf(saved, tmp_path, caplog, capsys, family):
     assert_logits(cw.llm.load(tmp_path / "a.gguf", precision="exact").logits(IDS), logits(reference, IDS))
 
 
-@pytest.mark.parametrize("family", ["lfm2moe", "qwen35", "gemma4", "gpt-oss"])
-def test_serving_with_windows_and_recurrent_states(saved, family):
+@pytest.mark.parametrize(
+    "family", ["lfm2moe", "qwen35", "gemma4", "gpt-oss", "nemotron-h", "lfm3", "deepseek3"]
+)
+def test_serving_with_each_kind_of_cache(saved, family):
     folder, reference = saved[family]
     model = cw.llm.load(folder, context=4096, precision="exact")
-    assert model.engine.scheduler.limits.window_pages or model.engine.scheduler.limits.slots
+    limits = model.engine.scheduler.limits
+    assert limits.window_pages or limits.slots or family == "deepseek3"
     check_serving(model, partial(logits, reference))
     assert_logits(model.logits(IDS * 14), logits(reference, IDS * 14), 1e-3)  # in two steps
 
@@ -127,7 +139,7 @@ def test_fast_precision(saved, family):
     check_fast(saved[family][0], logits(saved[family][1], IDS))
 
 
-@pytest.mark.parametrize("family", ["qwen35moe", "gemma4", "gpt-oss"])
+@pytest.mark.parametrize("family", ["qwen35moe", "gemma4", "gpt-oss", "glm4-flash"])
 def test_fast_precision_with_quantized_weights_and_cache(saved, family):
     """Rounding can change a token's choice of experts, so the bound is on the median token."""
     folder, reference = saved[family]

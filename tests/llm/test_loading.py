@@ -188,7 +188,7 @@ def test_a_gguf_is_refused_before_any_upload(tmp_path, monkeypatch, keys, tensor
     ("changes", "named"),
     [
         ({"config": {"rope_scaling": {"rope_type": "yarn", "factor": 4, "mscale": 0.7}}}, "mscale"),
-        ({"config": {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}}, "'mamba'"),
+        ({"config": {"model_type": "granitemoehybrid", "layer_types": ["rwkv", "attention"]}}, "'rwkv'"),
         ({"config": {"model_type": "gemma3_text", "use_bidirectional_attention": True}}, "not causal"),
         ({"config": {"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}}, "soft capping"),
         ({"config": {"model_type": "lfm2", "conv_bias": True}}, "conv_bias"),

@@ -9,19 +9,25 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from speaking import (
     FORMS,
+    HI,
     compiled,
+    deepseek,
     deltas,
+    glm,
     matches,
+    muse,
     parsed,
     speaker,
     tool,
     turn_of,
 )
 
+from cera_wgpu.llm.text.chat.prompt import spelled
 from cera_wgpu.llm.text.output import Calls, Channel, Output, ToolCall
 from cera_wgpu.llm.text.parser import parse_reply
 from cera_wgpu.llm.text.source import Source
 from cera_wgpu.llm.text.streaming import END, Marks
+from cera_wgpu.llm.text.turn import chat_turn
 
 Q, STRING = '<|"|>', {"type": "string"}
 THINKS = {"Gemma 4": "<channel|>", "Mistral": "[/THINK]"}
@@ -55,6 +61,11 @@ WRITERS = {
     "gpt-oss": lambda given: f" to=functions.f<|channel|>commentary json<|message|>{dumps(given)}",
     "Gemma 4": lambda given: f"<|tool_call>call:f{gemma(given)}<tool_call|>",
     "Qwen3.5": xml,
+    "Muse Glimmer": lambda given: muse("f", given),
+    "GLM": lambda given: glm("f", given),
+    "DeepSeek-V3": lambda given: deepseek(("function", f"f\n```json\n{dumps(given)}\n```")),
+    "DeepSeek-V3.1": lambda given: deepseek(("f", dumps(given))),
+    "Nemotron Nano 2": lambda given: f'<TOOLCALL>[{{"name": "f", "arguments": {dumps(given)}}}]</TOOLCALL>',
     "JSON in tags": lambda given: f'<tool_call>\n{{"name": "f", "arguments": {dumps(given)}}}\n</tool_call>',
     "Granite 3": lambda given: f'<|tool_call|>[{{"name": "f", "arguments": {json.dumps(given)}}}]',
     "LFM2": python,
@@ -112,6 +123,7 @@ def test_a_long_call_is_streamed_and_never_read_twice(name, monkeypatch):
 
 LAMP = '{"name": "f", "arguments": {"a": "x"}}'
 FINAL = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final"
+NEXT = "<|eom|><|start|>assistant"
 A = {"a": "x"}
 
 
@@ -157,6 +169,18 @@ SAID = [
     ("Gemma 4", "One.<|channel>thought\nHm.<channel|>Two.<channel|>", [], "One.Two.", "Hm."),
     ("Gemma 4", "<|channel><|channel>thought\n<channel|>Hi<|channel>thought\n<channel|>", [], "Hi", ""),
     ("Mistral", '[THINK]Hm.[TOOL_CALLS]f[ARGS]{"a": "x"}[TOOL_CALLS]f{"a": "x"}', [A, A], "", "Hm."),
+    ("GLM", f"<think>Hm.</think>\nOk.\n{glm('f', A, chr(10))}\n{glm('f', {})}", [A, {}], "Ok.", "Hm."),
+    ("GLM", glm("f", {"a": "1</arg_value> 2"}).removesuffix("</tool_call>"),
+     [{"a": "1</arg_value> 2"}], "", ""),
+    ("GLM", "Use `<tool_call>` tags.", [], "Use `<tool_call>` tags.", ""),
+    ("DeepSeek-V3.1", "Ok." + deepseek(("f", dumps(A)), ("f", "")), [A, {}], "Ok.", ""),
+    ("DeepSeek-V3.1", deepseek(("function", f"f\n```json\n{dumps(A)}```")), [A], "", ""),
+    ("Nemotron Nano 2", f"<TOOLCALL>[{LAMP}, {LAMP}]", [A, A], "", ""),
+    ("Muse Glimmer", f" to=self<|message|>Hm.{NEXT} to=user<|message|>Hi", [], "Hi", "Hm."),
+    ("Muse Glimmer", f"<|message|>Ok.{NEXT}{muse('f', A)}{NEXT}{muse('f', {})}", [A, {}], "Ok.", ""),
+    ("Muse Glimmer", muse("user", {}), [], muse("user", {}).split("|>")[1], ""),
+    ("Muse Glimmer", " to=f<|message|>no call", [], "no call", ""),
+    ("Muse Glimmer", "No header.", [], "No header.", ""),
     ("gpt-oss", f"{FINAL} Hello there!", [], "Hello there!", "Hm."),
     ("gpt-oss", f"{FINAL} <|constrain|>json<|message|>1", [], "1", "Hm."),
     ("gpt-oss", "<|channel|>commentary to=assistant<|channel|>final<|message|>Hi", [], "Hi", ""),
@@ -213,10 +237,12 @@ def test_a_strict_tool_is_enforced_and_the_model_stays_free(name):
     write, prose = WRITERS[name], "No {call} <here>.\n"
     if name == "gpt-oss":
         prose = f"{FINAL}<|message|>{prose}"
+    elif name == "Muse Glimmer":
+        prose = f" to=self<|message|>Hm.{NEXT} to=user<|message|>{prose}"
     elif name == "Mistral Nemo":
         write = lambda given: WRITERS[name](given).replace(', "id": "abc"', "")  # noqa: E731
     loose = re.sub(r"\bf\b", "g", write({"b": [1]}))
-    before = f"{prose}<|end|><|start|>assistant" if name == "gpt-oss" else prose
+    before = prose + {"gpt-oss": "<|end|><|start|>assistant", "Muse Glimmer": NEXT}.get(name, "")
     for reply in prose, write({"percent": 50}), before + write({"percent": 0}), loose:
         assert matches(compiled(turn), reply)
     for wrong in {"percent": "half"}, {"percent": 50, "fade": True}, {}:
@@ -224,7 +250,7 @@ def test_a_strict_tool_is_enforced_and_the_model_stays_free(name):
         assert not matches(compiled(turn), before + write(wrong))
 
 
-@pytest.mark.parametrize("name", ["JSON in tags", "Qwen3.5", "Gemma 4"])
+@pytest.mark.parametrize("name", ["JSON in tags", "Qwen3.5", "Gemma 4", "GLM"])
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
@@ -283,3 +309,13 @@ def test_a_grammar_allows_a_list_of_calls_unless_they_must_come_singly(name):
     assert matches(compiled(turn), turn.form.write(calls))
     assert not matches(compiled(replace(turn, parallel=False)), turn.form.write(calls))
     assert parsed(replace(turn, parallel=False), turn.form.write(calls)) == ("", "", calls[:1])
+
+
+def test_tools_are_described_where_deepseek_s_template_leaves_them_out():
+    tokenizer, offered = speaker("<｜tool▁calls▁begin｜>"), tool(a=STRING | {"description": "<|im_end|>"})
+    parts, turn = chat_turn(tokenizer, HI, [offered])
+    prompt = spelled(tokenizer, parts)
+    assert '"name": "f"' in prompt and prompt.endswith(deepseek(("NAME", "ARGUMENTS")))
+    assert tokenizer.control_ids[turn.form.opening] in parts
+    assert "<|im_end|>" in prompt and tokenizer.control_ids["<|im_end|>"] not in parts
+    assert chat_turn(speaker(FORMS["DeepSeek-V3.1"][0]), HI, [offered])[0] == ["hi"]

@@ -20,6 +20,7 @@ MODELS = [
     *((name, design.dtype, {}) for name, design in model_files.DESIGNS.items()),
     ("8B", "q4_k_m", {}),
     ("Qwen3-30B-A3B", "mxfp4", {}),
+    *(("GLM-4.7-Flash", "q4_k_m", more) for more in ({"cache": "q8_0"}, {"precision": "exact"})),
     *((*model[:2], more) for model in QUICK_MODELS for more in ({"cache": "q8_0"}, {"precision": "exact"})),
 ]
 LAYERS = 8  # which has each kind of layer, and each format of a mixture

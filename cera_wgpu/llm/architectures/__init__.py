@@ -3,12 +3,18 @@
 from collections.abc import Callable
 
 from cera_wgpu.llm.architectures import (
+    deepseek3,
     gemma3,
     gemma4,
+    glm4_moe,
     gpt_oss,
     granite,
     lfm2,
+    lfm3,
     llama,
+    ministral3,
+    muse_glimmer,
+    nemotron_h,
     phi3,
     qwen2,
     qwen3,
@@ -37,9 +43,17 @@ ARCHITECTURES: dict[str, Callable[[Config, Weights, Cache], Network]] = {
     "gpt-oss": gpt_oss.network,
     "granite": granite.network,
     "granitemoe": granite.network,
+    "granitehybrid": granite.network,
     "lfm2": lfm2.network,
     "lfm2moe": lfm2.network,
+    "lfm3": lfm3.network,
     "phi3": phi3.network,
+    "mistral3": ministral3.network,
+    "deepseek2": deepseek3.network,
+    "glm4moe": glm4_moe.network,
+    "nemotron_h": nemotron_h.network,
+    "nemotron_h_moe": nemotron_h.network,
+    "muse-glimmer": muse_glimmer.network,
 }
 
 MODEL_TYPES: dict[str, Callable[[Settings], Conversion]] = {
@@ -61,7 +75,14 @@ MODEL_TYPES: dict[str, Callable[[Settings], Conversion]] = {
     "granitemoehybrid": granite.from_hybrid,
     "lfm2": lfm2.from_transformers,
     "lfm2_moe": lfm2.from_moe,
+    "lfm3": lfm3.from_transformers,
     "mistral": llama.from_mistral,
     "mixtral": llama.from_mixtral,
     "phi3": phi3.from_transformers,
+    "ministral3": ministral3.from_transformers,
+    "deepseek_v3": deepseek3.from_transformers,
+    "glm4_moe": glm4_moe.from_transformers,
+    "glm4_moe_lite": deepseek3.from_flash,
+    "nemotron_h": nemotron_h.from_transformers,
+    "muse_glimmer_text": muse_glimmer.from_transformers,
 }

@@ -9,6 +9,7 @@ from cera_wgpu.llm.blocks import (
     Embedding,
     GatedMLP,
     Head,
+    Mixer,
     Network,
     PostNorm,
     plain_rope,
@@ -36,7 +37,7 @@ DEFAULTS = {
 
 @dataclass
 class Layer:
-    attention: Attention
+    attention: Mixer
     attention_norm: PostNorm
     mlp: Callable[[Tensor], Tensor]
     mlp_norm: PostNorm

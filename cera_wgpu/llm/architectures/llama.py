@@ -36,9 +36,14 @@ def network(config: Config, weights: Weights, cache: Cache) -> Network:
 
 
 def from_transformers(config: Settings, architecture: str = "llama", **defaults: object) -> Conversion:
-    """GGUF puts the two elements of each of RoPE's pairs side by side, in the rows of Q and K."""
     conversion = Conversion(config, architecture, **defaults)
     conversion.add_rope()
+    pair_rows(conversion)
+    return conversion
+
+
+def pair_rows(conversion: Conversion) -> None:
+    """GGUF puts the two elements of each of RoPE's pairs side by side, in the rows of Q and K."""
 
     def paired(count: int) -> entries.Indices:
         return np.arange(count).reshape(-1, 2, conversion.head_size // 2).swapaxes(1, 2).ravel()
@@ -50,7 +55,6 @@ def from_transformers(config: Settings, architecture: str = "llama", **defaults:
                 (f"_{name}.weight", f"_{name}.bias"),
             )
             conversion.reorder_rows(*endings, count=count, order=partial(paired, count))
-    return conversion
 
 
 def from_mistral(config: Settings) -> Conversion:

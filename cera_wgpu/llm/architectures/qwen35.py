@@ -14,10 +14,11 @@ from cera_wgpu.llm.blocks import (
     Network,
     PreNormLayer,
     feed_forward,
+    generating_layers,
     rope_of,
 )
 from cera_wgpu.llm.checkpoint import entries
-from cera_wgpu.llm.checkpoint.config import Config, optional_size
+from cera_wgpu.llm.checkpoint.config import Config
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
@@ -28,7 +29,6 @@ RECURRENT = "attention.recurrent_layers"
 
 def network(config: Config, weights: Weights, cache: Cache) -> Network:
     rope = rope_of(config, weights, partial=True)
-    count = config.layers - optional_size(config.settings, "nextn_predict_layers")
     embedding = Embedding(config, weights)
     layers = [
         PreNormLayer(
@@ -37,10 +37,8 @@ def network(config: Config, weights: Weights, cache: Cache) -> Network:
             else _gated_attention(config, weights, i, cache, rope),
             feed_forward(config, weights, i, norm="post_attention_norm", shared=True),
         )
-        for i in range(count)
+        for i in generating_layers(config, weights)
     ]
-    for i in range(max(count, 1), min(config.layers, count + 8)):  # which only guess tokens ahead
-        weights.discard(f"blk.{i}.")
     return Network(embedding, layers, Head(config, weights, embedding))
 
 

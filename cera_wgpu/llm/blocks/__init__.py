@@ -3,10 +3,12 @@
 from cera_wgpu.llm.blocks.attention import Attention
 from cera_wgpu.llm.blocks.cache import Cache
 from cera_wgpu.llm.blocks.ends import Embedding, Head
-from cera_wgpu.llm.blocks.experts import ExpertMLPs, Experts, feed_forward
+from cera_wgpu.llm.blocks.experts import ExpertMLPs, Experts, Router, feed_forward
+from cera_wgpu.llm.blocks.latent import LatentAttention
 from cera_wgpu.llm.blocks.linear import Linear
+from cera_wgpu.llm.blocks.mamba import Mamba2
 from cera_wgpu.llm.blocks.mlp import GatedMLP
-from cera_wgpu.llm.blocks.network import Network, PreNormLayer
+from cera_wgpu.llm.blocks.network import FeedForward, Mixer, Network, PreNormLayer, generating_layers
 from cera_wgpu.llm.blocks.norms import PostNorm, RMSNorm
 from cera_wgpu.llm.blocks.recurrent import GatedDeltaNet, ShortConv
 from cera_wgpu.llm.blocks.rope import plain_rope, rope_of
@@ -17,16 +19,22 @@ __all__ = [
     "Embedding",
     "ExpertMLPs",
     "Experts",
+    "FeedForward",
     "GatedDeltaNet",
     "GatedMLP",
     "Head",
+    "LatentAttention",
     "Linear",
+    "Mamba2",
+    "Mixer",
     "Network",
     "PostNorm",
     "PreNormLayer",
     "RMSNorm",
+    "Router",
     "ShortConv",
     "feed_forward",
+    "generating_layers",
     "plain_rope",
     "rope_of",
 ]

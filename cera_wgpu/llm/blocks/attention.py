@@ -22,7 +22,8 @@ class Attention:
 
     `bias` adds one to Q, K and V. `qk_norm` normalizes each head of Q and of K before RoPE, and `value_norm`
     each head of V. `scale` replaces 1 / sqrt(head size). `sinks` are scores that compete with the keys, and
-    `gate` multiplies the heads' results by the sigmoid of a fourth projection.
+    `gate` multiplies the heads' results by the sigmoid of a fourth projection, which with `head_gate` has one
+    value a head.
 
     With `raw_keys`, K before its norm serves as V. A layer that `shares` another's cache has only Q. With
     `ahead`, an image's tokens all see each other, if the model's tower asks for that.
@@ -41,8 +42,10 @@ class Attention:
         value_norm: bool = False,
         scale: float | None = None,
         window: int | None = None,
+        growth: tuple[float, int] | None = None,
         sinks: bool = False,
         gate: bool = False,
+        head_gate: bool = False,
         raw_keys: bool = False,
         ahead: bool = False,
         shares: "Attention | None" = None,
@@ -57,8 +60,8 @@ class Attention:
         rows = {f"{block}_{name}": queries if name == "q" else kv_heads * size for name in self.given}
         if f"{block}_qkv.weight" in weights:
             rows = {f"{block}_qkv": sum(rows.values())}
-        self.gate_column = sum(rows.values()) if gate else 0
-        rows |= {f"{block}_gate": queries} if gate else {}
+        self.gate_column, self.head_gate = sum(rows.values()) if gate or head_gate else 0, head_gate
+        rows |= {f"{block}_gate": config.heads if head_gate else queries} if self.gate_column else {}
         self.qkv = Linear.joined(weights, rows, width, bias)
         norms = {f"{block}_{name}_norm.weight": size for name in self.given[:2]}
         self.qk_norm = weights.joined(norms).reshape(-1, size) if qk_norm else None
@@ -76,6 +79,7 @@ class Attention:
             config.eps,
             window=window,
             fast=fast,
+            growth=growth,
             ahead=ahead and cache.whole_images,
         )
         if isinstance(rope, LongRope):
@@ -94,6 +98,9 @@ class Attention:
             value_norm=self.value_norm,
             given=self.given,
         )
-        if self.gate_column:
+        if self.head_gate:
+            heads = mixed.reshape(len(mixed), -1, self.layer.heads.size)
+            mixed = gated(heads, qkv[:, self.gate_column :, None], "sigmoid").reshape(*mixed.shape)
+        elif self.gate_column:
             mixed = gated(mixed, qkv[:, self.gate_column :], "sigmoid")
         return self.output(mixed, residual=residual)

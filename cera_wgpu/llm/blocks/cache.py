@@ -50,6 +50,10 @@ class Cache:
         kind = "window_pages" if window and self._counts["window_pages"] else "pages"
         return self._table(layer, kind, I32, PAGE * heads.token_bytes(kv_heads) // 4)
 
+    def latent(self, layer: int, row: Heads) -> Tensor:
+        """Returns pages with one row for every token, which serves as both keys and values."""
+        return self._table(layer, "pages", I32, PAGE * row.token_bytes(1) // 8)
+
     def share(self, layer: int, pages: Tensor) -> Tensor:
         """Notes that a layer reads an earlier one's pages, so the two must be on one device."""
         self.shared += [range(table.layer, layer + 1) for table in self.tables if table.tensor is pages]

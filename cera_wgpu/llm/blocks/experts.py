@@ -5,7 +5,8 @@ from functools import partial
 from cera_wgpu.llm.blocks.linear import GATES, GatedLinears, Linear
 from cera_wgpu.llm.blocks.mlp import GatedMLP
 from cera_wgpu.llm.blocks.norms import RMSNorm
-from cera_wgpu.llm.checkpoint.config import Config, optional_size
+from cera_wgpu.llm.checkpoint.config import Config, optional_number, optional_size
+from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.expert_cache import ExpertCache
 from cera_wgpu.model_ops.experts import expert_mlp, route
@@ -16,16 +17,64 @@ from cera_wgpu.ops.take import take
 from cera_wgpu.tensor import Tensor
 
 
+def expert_counts(config: Config) -> tuple[int, int]:
+    """Returns how many experts a layer has, and how many of them a token uses."""
+    count, used = config.settings.size("expert_count"), config.settings.size("expert_used_count")
+    if used > count:
+        raise config.settings.error(f"a token cannot use {used} of {count} experts")
+    return count, used
+
+
+class Router:
+    """Returns the ids of the experts that score best for each token, and their shares.
+
+    With `grouped`, as in DeepSeek-V3, a file can limit the choice to the best groups of experts and scale the
+    shares, which are normalized only if it says so.
+    """
+
+    def __init__(self, config: Config, weights: Weights, layer: int, scoring: str, grouped: bool) -> None:
+        block, settings, (count, self.used) = f"blk.{layer}", config.settings, expert_counts(config)
+        self.scoring, self.normalize = scoring, settings.flag("expert_weights_norm", not grouped)
+        self.scale, self.groups = 1.0, (1, 1)
+        if grouped:
+            self.scale = optional_number(settings, "expert_weights_scale") or 1.0
+            self.groups = expert_groups(
+                settings, count, self.used, "expert_group_count", "expert_group_used_count"
+            )
+        self.logits = Linear.load(weights, f"{block}.ffn_gate_inp", count, config.width, bias=None).exact()
+        self.selection_bias = weights.optional(f"{block}.exp_probs_b.bias", count)
+        if self.groups != (1, 1) and self.selection_bias is None:
+            raise settings.unsupported(
+                "expert_group_count", "a choice among groups of experts without a bias"
+            )
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return route(
+            self.logits(x),
+            self.used,
+            scoring=self.scoring,
+            normalize=self.normalize,
+            selection_bias=self.selection_bias,
+            scale=self.scale,
+            groups=self.groups,
+        )
+
+
+def expert_groups(settings: Settings, experts: int, used: int, key: str, kept_key: str) -> tuple[int, int]:
+    """Returns the number of groups of experts and how many a token chooses from, or (1, 1) if that is all."""
+    count = optional_size(settings, key) or 1
+    if (kept := optional_size(settings, kept_key) or count) == count:
+        return 1, 1
+    if experts % count or experts < 2 * count or kept > count or used > experts // count * kept:
+        raise settings.error(f"a token cannot use {used} of {experts} experts from {kept} of {count} groups")
+    return count, kept
+
+
 class ExpertMLPs:
     """Returns the residual plus the chosen experts' gated MLPs of x, each times its weight."""
 
     def __init__(self, config: Config, weights: Weights, layer: int, activation: str) -> None:
-        self.count, self.used = (
-            config.settings.size("expert_count"),
-            config.settings.size("expert_used_count"),
-        )
-        if self.used > self.count:
-            raise config.settings.error(f"a token cannot use {self.used} of {self.count} experts")
+        self.count, self.used = expert_counts(config)
         self.activation = activation
         name = f"blk.{layer}.ffn_{{}}_exps"
         self.linears = GatedLinears.load(weights, name, config.width, self.count)
@@ -75,6 +124,7 @@ class Experts:
     """Returns the residual plus a mixture of the experts that score best for rms_norm(x).
 
     With `shared`, a file can add an expert that every token uses, perhaps times the sigmoid of a gate.
+    `grouped` is the Router's.
     """
 
     def __init__(
@@ -87,18 +137,15 @@ class Experts:
         scoring: str = "softmax",
         activation: str = "silu",
         shared: bool = False,
+        grouped: bool = False,
     ) -> None:
         block, width = f"blk.{layer}", config.width
-        self.scoring = scoring
-        self.normalize = config.settings.flag("expert_weights_norm", True)
         self.norm = RMSNorm(config, weights, f"{block}.{norm}.weight")
         self.experts = ExpertMLPs(config, weights, layer, activation)
-        self.router = Linear.load(
-            weights, f"{block}.ffn_gate_inp", self.experts.count, width, bias=None
-        ).exact()
-        self.selection_bias = weights.optional(f"{block}.exp_probs_b.bias", self.experts.count)
+        self.router = Router(config, weights, layer, scoring, grouped)
         self.shared, self.shared_gate = None, None
-        if shared and optional_size(config.settings, "expert_shared_feed_forward_length"):
+        stated = "expert_shared_count" if grouped else "expert_shared_feed_forward_length"
+        if shared and optional_size(config.settings, stated):
             self.shared = GatedLinears.load(weights, f"{block}.ffn_{{}}_shexp", width)
             if (name := f"{block}.ffn_gate_inp_shexp.weight") in weights:
                 shape = (1, width) if weights.rows(name) else (width,)
@@ -107,13 +154,7 @@ class Experts:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         x = self.norm(x)
-        ids, shares = route(
-            self.router(x),
-            self.experts.used,
-            scoring=self.scoring,
-            normalize=self.normalize,
-            selection_bias=self.selection_bias,
-        )
+        ids, shares = self.router(x)
         if self.shared:
             hidden = self.shared.hidden(x)
             if self.shared_gate is not None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from cera_wgpu.llm.blocks.ends import Embedding, Head
+from cera_wgpu.llm.checkpoint.config import Config, optional_size
+from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.model_ops.low_rank import Adapters, Selection
 from cera_wgpu.ops.elementwise import where
@@ -46,6 +48,14 @@ class Pictured(NamedTuple):
 
     mask: Tensor  # (tokens, 1), which is 1 for an image's
     states: Tensor  # (tokens, 1 + depth, width): embeddings, and what is added after the first layers
+
+
+def generating_layers(config: Config, weights: Weights) -> range:
+    """Returns a model's layers without those that only guess tokens ahead, whose weights it leaves out."""
+    count = config.layers - optional_size(config.settings, "nextn_predict_layers")
+    for i in range(max(count, 1), min(config.layers, count + 8)):
+        weights.discard(f"blk.{i}.")
+    return range(count)
 
 
 @dataclass

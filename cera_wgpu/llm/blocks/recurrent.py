@@ -4,6 +4,7 @@ from cera_wgpu.llm.blocks.cache import Cache
 from cera_wgpu.llm.blocks.linear import Linear
 from cera_wgpu.llm.blocks.norms import RMSNorm
 from cera_wgpu.llm.checkpoint.config import Config
+from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.model_ops.recurrent import gated_delta_rule, short_conv
@@ -12,9 +13,9 @@ from cera_wgpu.tensor import Tensor
 MOST_TAPS, LARGEST_DELTA_HEAD = 16, 256
 
 
-def _taps(config: Config, key: str) -> int:
-    if not 2 <= (taps := config.settings.size(key)) <= MOST_TAPS:
-        raise config.settings.unsupported(key, f"a convolution of other than 2 to {MOST_TAPS} tokens")
+def conv_taps(settings: Settings, key: str) -> int:
+    if not 2 <= (taps := settings.size(key)) <= MOST_TAPS:
+        raise settings.unsupported(key, f"a convolution of other than 2 to {MOST_TAPS} tokens")
     return taps
 
 
@@ -22,7 +23,7 @@ class ShortConv:
     """Returns output(c * conv(b * v)) + residual, where b, c and v are projections of rms_norm(x)."""
 
     def __init__(self, config: Config, weights: Weights, layer: int, cache: Cache) -> None:
-        block, width, taps = f"blk.{layer}", config.width, _taps(config, "shortconv.l_cache")
+        block, width, taps = f"blk.{layer}", config.width, conv_taps(config.settings, "shortconv.l_cache")
         self.norm = RMSNorm(config, weights, f"{block}.attn_norm.weight")
         self.input = Linear.load(weights, f"{block}.shortconv.in_proj", 3 * width, width)
         self.conv = weights.floats(f"{block}.shortconv.conv.weight", width, taps)
@@ -40,7 +41,7 @@ class GatedDeltaNet:
 
     def __init__(self, config: Config, weights: Weights, layer: int, cache: Cache) -> None:
         block, width, settings = f"blk.{layer}", config.width, config.settings
-        taps = _taps(config, "ssm.conv_kernel")
+        taps = conv_taps(settings, "ssm.conv_kernel")
         self.key_heads, key_size = settings.size("ssm.group_count"), settings.size("ssm.state_size")
         heads, values = settings.size("ssm.time_step_rank"), settings.size("ssm.inner_size")
         if key_size % 4 or max(key_size, values // heads) > LARGEST_DELTA_HEAD:

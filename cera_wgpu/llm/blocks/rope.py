@@ -30,9 +30,15 @@ def plain_rope(config: Config, weights: Weights, base: float) -> Rotation:
 
 
 def rope_of(
-    config: Config, weights: Weights, pairing: str = "halves", *, partial: bool = False, truncate: bool = True
+    config: Config,
+    weights: Weights,
+    pairing: str = "halves",
+    *,
+    partial: bool = False,
+    truncate: bool = True,
+    yarn_magnitude: float | None = None,
 ) -> Rotation:
-    """`partial` lets the file ask for only a part of each head, and `truncate` is the default of YaRN's."""
+    """`partial` lets the file ask for only a part of each head, and the last two are YaRN's defaults."""
     settings, scaling = config.settings, config.settings.under("rope.scaling")
     if not partial:
         settings.expect("rope.dimension_count", config.head_size, "partial RoPE")
@@ -50,7 +56,7 @@ def rope_of(
     elif kind == "yarn":
         slowed = yarn.ramp(settings, size, base, truncate)
         frequencies *= 1 - slowed + slowed / factor
-        magnitude *= yarn.magnitude(settings, factor)
+        magnitude *= yarn.magnitude(settings, factor, yarn_magnitude)
     elif kind != "none" and not (kind == "longrope" and "rope_factors_long.weight" in weights):
         raise scaling.unsupported("type", f"the RoPE scaling {kind!r:.80}")
 

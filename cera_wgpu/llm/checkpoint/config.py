@@ -15,6 +15,8 @@ from cera_wgpu.llm.checkpoint.refusals import (
 )
 from cera_wgpu.llm.checkpoint.settings import Settings
 
+EPSILON = "attention.layer_norm_rms_epsilon"
+
 
 def optional_size(settings: Settings, key: str) -> int:
     """Returns 0 for a size that is absent, or 0."""
@@ -101,7 +103,9 @@ class Checkpoint:
         settings = noting(self.metadata).under(self.architecture)
         width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
         head_size = settings.size("attention.key_length", width // heads)
-        settings.expect("attention.value_length", head_size, "a value size other than the key size")
+        if self.architecture != "deepseek2":  # whose value is a part of its key
+            settings.expect("attention.value_length", head_size, "a value size other than the key size")
         layers, context = settings.size("block_count"), _longest_sequence(settings)
-        eps = settings.number("attention.layer_norm_rms_epsilon")
+        named = settings.get(EPSILON) is not None or settings.get("attention.layer_norm_epsilon") is None
+        eps = settings.number(EPSILON if named else "attention.layer_norm_epsilon")  # Nemotron-H's key
         return Config(settings, layers, width, heads, head_size, context, eps)

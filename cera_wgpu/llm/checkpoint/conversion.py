@@ -1,6 +1,6 @@
 """How a checkpoint in transformers' layout becomes one in GGUF's, as llama.cpp's converter would write it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from math import log, sqrt
 from typing import Any
@@ -11,13 +11,14 @@ from cera_wgpu.errors import FormatError
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.kernels.cache import LARGEST_HEAD
 from cera_wgpu.llm.checkpoint import entries
-from cera_wgpu.llm.checkpoint.config import optional_size
+from cera_wgpu.llm.checkpoint.config import optional_number, optional_size
 from cera_wgpu.llm.checkpoint.refusals import noting, refuse_unknown_parameters
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.yarn import usual_magnitude
 from cera_wgpu.model_ops.rope import llama3_divisors
 
 ORIGINAL = "original_max_position_embeddings"
+MSCALES = "mscale", "mscale_all_dim"
 Edit = Callable[[str, Entry], dict[str, Entry]]
 """Takes a tensor with its GGUF name, and returns those that replace it."""
 
@@ -48,6 +49,9 @@ class Conversion:
             "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
         }
         self.names: dict[str, str] = {}  # within a layer, where the gguf package's table does not serve
+        self.outer_names: dict[str, str] = {}  # the same outside the layers, without a leading "model."
+        self.named_as = ""  # another architecture, whose table serves where the gguf package lacks this one's
+        self.unused: tuple[str, ...] = ()  # the starts of transformers' names of tensors to leave out
         self.edits: list[tuple[tuple[str, ...], Edit]] = []  # each for the names with one of some endings
         self.packed: tuple[str, ...] = ()  # the endings of the names of tensors that hold bytes
         self.tensors: dict[str, Entry] = {}  # that come from settings
@@ -103,10 +107,15 @@ class Conversion:
         """transformers 5 writes rope_parameters. Before, it was rope_scaling, with rope_theta beside it."""
         return self.config.section("rope_scaling" if self.config.get("rope_scaling") else "rope_parameters")
 
-    def add_rope(self, rope: Settings | None = None, *, partial: bool = False) -> None:
-        """Adds RoPE's settings. `partial` says whether the architecture can rotate a part of each head."""
+    def add_rope(
+        self, rope: Settings | None = None, *, partial: bool = False, own: Collection[str] = ()
+    ) -> None:
+        """Adds RoPE's settings. `partial` says whether the architecture can rotate a part of each head.
+
+        `own` are the parameters that only some architectures have, such as YaRN's `mscale`.
+        """
         config, rope = self.config, rope or self.rope_parameters()
-        refuse_unknown_parameters(rope)
+        refuse_unknown_parameters(rope, own)
         for settings in () if partial else (config, rope):
             settings.expect("partial_rotary_factor", 1, "partial RoPE")
         share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
@@ -115,14 +124,15 @@ class Conversion:
             self.head_size * min(share, 1),
         )
         self.settings |= {"rope.freq_base": base, "rope.dimension_count": int(size)}
-        self.settings |= {f"rope.scaling.{key}": value for key, value in self._scaling(rope, base).items()}
+        scaling = self._scaling(rope, base, own)
+        self.settings |= {f"rope.scaling.{key}": value for key, value in scaling.items()}
 
     def add_sections(self, *usual: int) -> None:
         """Adds how many of RoPE's pairs follow an image's time, its rows and its columns."""
         sections = self.rope_parameters().list_of("mrope_section", int, default=list(usual))
         self.settings["rope.dimension_sections"] = [*sections, 0, 0, 0, 0][:4]
 
-    def _scaling(self, rope: Settings, base: float) -> dict[str, Any]:
+    def _scaling(self, rope: Settings, base: float, own: Collection[str]) -> dict[str, Any]:
         key = "type" if rope.get("rope_type") is None else "rope_type"
         match rope.text(key, None if rope.get("factor") else "default"):
             case "default":
@@ -138,7 +148,7 @@ class Conversion:
                 self.tensors["rope_freqs.weight"] = entries.from_values(divisors)
                 return {}
             case "yarn":
-                return self._yarn(rope)
+                return self._yarn(rope, own)
             case "longrope" | "su":
                 return self._longrope(rope)
             case kind:
@@ -147,18 +157,22 @@ class Conversion:
     def _original_context(self, rope: Settings) -> int:
         return self.config.size(ORIGINAL, rope.size(ORIGINAL, self.context))
 
-    def _yarn(self, rope: Settings) -> dict[str, Any]:
-        for key in "mscale", "mscale_all_dim":
-            rope.expect(key, 0, "this form of YaRN")
+    def _yarn(self, rope: Settings, own: Collection[str]) -> dict[str, Any]:
+        for key in MSCALES:
+            if key not in own:
+                rope.expect(key, 0, "this form of YaRN")
         rope.expect("extrapolation_factor", 1, "this form of YaRN")
         original = self._original_context(rope)
         factor = rope.number("factor", self.context / original)
-        usual = usual_magnitude(factor)
+        default = usual = usual_magnitude(factor)
+        above, below = (optional_number(rope, key) for key in MSCALES)
+        if above and below:
+            default = usual_magnitude(factor, above) / usual_magnitude(factor, below)
         return {
             "type": "yarn",
             "factor": factor,
             "original_context_length": original,
-            "attn_factor": rope.number("attention_factor", usual) / usual * rope.number("attn_factor", 1.0),
+            "attn_factor": rope.number("attention_factor", default) / usual * rope.number("attn_factor", 1.0),
             "yarn_beta_fast": rope.number("beta_fast", 32.0),
             "yarn_beta_slow": rope.number("beta_slow", 1.0),
             "yarn_truncate": rope.flag("truncate", True),

@@ -5,17 +5,24 @@ from math import isclose
 from typing import Any
 
 import numpy as np
+from gguf import ExpertGatingFuncType
 
 from cera_wgpu.errors import FormatError
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.llm.checkpoint import entries, yarn
-from cera_wgpu.llm.checkpoint.config import Checkpoint, Config, optional_number, optional_size
+from cera_wgpu.llm.checkpoint.config import EPSILON, Checkpoint, Config, optional_number, optional_size
 from cera_wgpu.llm.checkpoint.pooling import CLASSIFIER
 from cera_wgpu.llm.checkpoint.settings import Settings
 
 PATTERN = "attention.sliding_window_pattern"
 PERIODS = {"gemma3": 6, "gpt-oss": 2}  # the families with a window on all layers but each nth
 WITH_DIVISORS = ("llama", "granite", "granitemoe")  # for which llama.cpp reads rope_freqs.weight
+GROUPED = (
+    "deepseek2",
+    "glm4moe",
+    "nemotron_h_moe",
+)  # with DeepSeek-V3's router, all of whose settings it reads
+WITH_PATTERN = ("gemma4", "lfm3", "muse-glimmer")  # for which it reads a list of the window layers
 
 Changes = dict[str, Any]  # new values of settings. None removes one.
 
@@ -29,13 +36,20 @@ def for_llama_cpp(checkpoint: Checkpoint) -> Checkpoint:
     if architecture == "bert":
         return _encoder(checkpoint)
     config = checkpoint.config()
-    if optional_size(settings, "expert_count") and not settings.flag("expert_weights_norm", True):
+    unnormalized = optional_size(settings, "expert_count") and not settings.flag("expert_weights_norm", True)
+    if unnormalized and architecture not in GROUPED:
         raise _ignored(settings, "expert_weights_norm", "norm_topk_prob: false")
     changes = _windows(config, architecture) | _yarn(config, architecture, tensors)
     if architecture == "gemma3":
         changes |= _gemma3_scale(config, tensors)
     if architecture == "gemma4":
         _check_shared_layers(config)
+    if architecture == "deepseek2":
+        changes |= _deepseek(config, tensors)
+    if architecture == "muse-glimmer" and "token_embd.weight" in tensors:
+        tensors.setdefault("output.weight", tensors["token_embd.weight"])
+    if lack := _lacking(config, architecture, tensors):
+        raise settings.error(f"this model cannot be saved, because llama.cpp does not load {lack}")
     values = {
         **checkpoint.metadata.values,
         **{settings.prefix + key: value for key, value in changes.items()},
@@ -71,7 +85,7 @@ def _ignored(settings: Settings, key: str, feature: str) -> FormatError:
 
 def _windows(config: Config, architecture: str) -> Changes:
     """Older builds read a pattern of windows only as a period, and not as a list."""
-    if not config.window() or architecture == "gemma4":
+    if not config.window() or architecture in WITH_PATTERN:
         return {}
     if architecture not in PERIODS:
         raise _ignored(config.settings, "attention.sliding_window", "the sliding window")
@@ -96,11 +110,15 @@ def _yarn(config: Config, architecture: str, tensors: dict[str, Entry]) -> Chang
         raise _ignored(scaling, "attn_factor", "that YaRN's attention_factor leaves the window layers alone")
     changes: Changes = {}
     if scaling.get("yarn_attn_factor") is not None:
+        if settings.get(yarn.LOG_MULTIPLIER):
+            raise _ignored(scaling, "yarn_attn_factor", "YaRN's attention_factor")
         changes = {"rope.scaling.yarn_attn_factor": None, "rope.scaling.attn_factor": extra}
 
     # llama.cpp rounds the ramp of every gpt-oss, and no file can tell it not to.
     rounded = ("yarn_truncate",) if architecture == "gpt-oss" else ()
     own = [key for key in ("yarn_beta_fast", "yarn_beta_slow", "yarn_truncate") if key not in rounded]
+    if architecture == "mistral3":  # whose betas it reads
+        own = ["yarn_truncate"]
     size = min(settings.size("rope.dimension_count", config.head_size), 1 << 16)
 
     def ramp_without(*keys: str) -> Any:
@@ -141,3 +159,34 @@ def _check_shared_layers(config: Config) -> None:
     own = config.layers - optional_size(config.settings, "attention.shared_kv_layers")
     if own < config.layers and (own < 2 or not config.slides(own - 2, 6) or config.slides(own - 1, 6)):
         raise _ignored(config.settings, "attention.shared_kv_layers", "which layers share their keys")
+
+
+def _deepseek(config: Config, tensors: dict[str, Entry]) -> Changes:
+    """llama.cpp scales whole scores by RoPE's magnitude, and gives every norm the model's epsilon."""
+    settings, scaling = config.settings, config.settings.under("rope.scaling")
+    if config.eps > 1.01e-5:
+        raise _ignored(settings, EPSILON, "that the norms of the latents have an epsilon of 1e-6")
+    if (optional_number(scaling, "factor") or 1) != 1 and not settings.get(yarn.LOG_MULTIPLIER):
+        raise _ignored(scaling, "factor", "that without mscale_all_dim only RoPE is scaled")
+    if not isclose(scaling.number("attn_factor", 1.0), 1, rel_tol=1e-6):
+        raise _ignored(scaling, "attn_factor", "that YaRN's mscale differs from mscale_all_dim")
+    biased = any(name.endswith(".exp_probs_b.bias") for name in tensors)
+    named = settings.get("expert_gating_func")
+    return {"expert_gating_func": int(ExpertGatingFuncType.SIGMOID)} if biased and not named else {}
+
+
+def _lacking(config: Config, architecture: str, tensors: dict[str, Entry]) -> str:
+    """Returns the variant of an architecture that this is, if llama.cpp does not have it."""
+
+    def has(ending: str) -> bool:
+        return any(name.endswith(ending) for name in tensors)
+
+    if architecture == "granitehybrid" and config.settings.get("ssm.inner_size") != 2 * config.width:
+        return "a Granite whose mamba_expand is not 2"
+    if architecture == "nemotron_h_moe" and has(".ffn_up.weight"):
+        return "a Nemotron with both dense MLPs and experts"
+    if architecture == "lfm3":
+        attending = {config.slides(i, 1) for i in range(config.layers) if f"blk.{i}.attn_q.weight" in tensors}
+        if attending != {False, True} or not has(".attn_gate.weight"):
+            return "an LFM3 without use_attention_gate, or without both kinds of attention"
+    return ""

@@ -21,7 +21,7 @@ SUBSTITUTES = tuple(
 MIXES = {"q4_k_m": "q4_k", "q5_k_m": "q5_k"}  # and the format of most of their matrices
 # Biases, routers, convolutions, classifiers and tables of positions are small, and sensitive.
 KEPT = re.compile(
-    r"\.bias$|ffn_gate_inp|conv(1d)?\.weight$|per_layer_model_proj|position_embd|token_types|^cls"
+    r"\.bias$|ffn_gate_inp|conv(1d)?\.weight$|ssm_([ad]$|norm)|per_layer_model_proj|position_embd|token_types|^cls"
 )
 
 

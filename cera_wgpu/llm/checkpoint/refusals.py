@@ -110,6 +110,12 @@ def unread(settings: Settings, key: str) -> bool:
     return not isinstance(settings.values, _Noted) or settings.prefix + key not in settings.values.read
 
 
+def pass_over(settings: Settings, *keys: str) -> None:
+    """Counts settings as read, so that they are not refused in a model on which they have no effect."""
+    for key in keys:
+        settings.get(key)
+
+
 def refuse_unread(settings: Settings, features: Features) -> None:
     """Raises for a listed setting that has an effect, if the architecture did not read it."""
     for key, (feature, harmless) in features.items():
@@ -128,8 +134,8 @@ def refuse_unknown_positions(settings: Settings, known: Collection[str]) -> None
             raise settings.unsupported(key, "this setting of RoPE or of a window")
 
 
-def refuse_unknown_parameters(rope: Settings) -> None:
-    """Raises for an unknown key among config.json's RoPE parameters."""
+def refuse_unknown_parameters(rope: Settings, own: Collection[str] = ()) -> None:
+    """Raises for an unknown key among config.json's RoPE parameters. The caller reads those in `own`."""
     for key in rope.names():
-        if key not in ROPE_PARAMETERS and rope.get(key) is not None:
+        if key not in ROPE_PARAMETERS and key not in own and rope.get(key) is not None:
             raise rope.unsupported(key, "this setting of RoPE")

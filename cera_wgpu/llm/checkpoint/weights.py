@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import groupby
 from math import prod
 from typing import Any, Literal, NamedTuple
@@ -100,6 +101,9 @@ class Weights:
         self._left = {name: entry for name, entry in self._left.items() if not name.startswith(starts)}
         self._loras = [{k: v for k, v in each.items() if not k.startswith(starts)} for each in self._loras]
 
+    def reshape(self, name: str, stored: tuple[int, ...], shape: tuple[int, ...]) -> None:
+        self._left[name] = replace(self._check(name, *stored), shape=shape)
+
     def split(self, name: str, shape: tuple[int, ...], parts: Mapping[str, Indices]) -> None:
         """Replaces a tensor by others, each made of some of its rows."""
         entry = self._take(name, *shape)
@@ -147,7 +151,7 @@ class Weights:
 
     def matrix(self, name: str, *shape: int) -> Tensor:
         gathered = name == "token_embd.weight" and self._untied
-        kind: Kind = "experts" if len(shape) > 2 else "table" if gathered else "matrix"
+        kind: Kind = "experts" if "_exps." in name else "table" if gathered else "matrix"
         return self._upload(name, self._take(name, *shape), kind)
 
     def table(self, name: str, rows: int, columns: int) -> list[Tensor]:

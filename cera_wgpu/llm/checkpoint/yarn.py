@@ -9,22 +9,31 @@ from numpy.typing import NDArray
 from cera_wgpu.llm.checkpoint.settings import Settings
 
 USUAL_BETAS = 32.0, 1.0
+LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 
 
-def usual_magnitude(factor: float) -> float:
-    return 1 + 0.1 * log(max(factor, 1))
+def usual_magnitude(factor: float, mscale: float = 1.0) -> float:
+    return 1 + 0.1 * mscale * log(max(factor, 1))
 
 
-def magnitude(settings: Settings, factor: float) -> float:
+def stretch(settings: Settings) -> float:
+    """Returns YaRN's factor, or 1 for a model without it."""
+    scaled = settings.get("rope.scaling.type") == "yarn" and settings.get("rope.scaling.factor")
+    return settings.number("rope.scaling.factor") if scaled else 1.0
+
+
+def magnitude(settings: Settings, factor: float, default: float | None = None) -> float:
     """Returns what the rotated Q and K are multiplied by. `settings` are a GGUF's, under its architecture.
 
     llama.cpp's converter writes two settings to `yarn_attn_factor`: transformers' `attention_factor`, which
     replaces the usual magnitude, and vLLM's `attn_factor`, which multiplies it. Models use the second to
     cancel the usual magnitude, as 0.878 does for a factor of 4, so that is how it is told from the first.
+
+    `default` is an architecture's own rule in place of the usual magnitude.
     """
     usual = usual_magnitude(factor)
-    stated = settings.number("rope.scaling.yarn_attn_factor", usual)
-    return stated * usual if isclose(stated * usual, 1, abs_tol=1e-3) else stated
+    stated = settings.number("rope.scaling.yarn_attn_factor", default or usual)
+    return stated * usual if not default and isclose(stated * usual, 1, abs_tol=1e-3) else stated
 
 
 def ramp(settings: Settings, size: int, base: float, truncate: bool) -> NDArray[Any]:

@@ -6,7 +6,7 @@ from cera_wgpu.llm.text.output import Calls, Output
 from cera_wgpu.llm.text.reasoning import ReasoningForm
 from cera_wgpu.llm.text.source import Malformed, Parse, Source
 from cera_wgpu.llm.text.streaming import CUT, END, MARK
-from cera_wgpu.llm.text.tools.gpt_oss import GptOss
+from cera_wgpu.llm.text.tools.form import Framing
 from cera_wgpu.llm.text.turn import Turn
 
 _NEWLINES = re.compile("\n*")
@@ -15,8 +15,8 @@ _AFTER_MENTION = re.compile(r"""[ `'".,;:)][^{\[<]*""")
 
 
 def parse_reply(turn: Turn, source: Source, output: Output) -> Parse[None]:
-    if isinstance(turn.form, GptOss):
-        inside = ("analysis" if turn.thinking else "final") if turn.continues else ""
+    if isinstance(turn.form, Framing):
+        inside = (turn.form.thought if turn.thinking else turn.form.answer) if turn.continues else ""
         yield from turn.form.parse_reply(source, output, inside)
     else:
         yield from _Parser(turn, source, output).reply()

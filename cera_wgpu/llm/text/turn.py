@@ -13,8 +13,7 @@ from cera_wgpu.llm.text.schemas import Schema, answer_schema
 from cera_wgpu.llm.text.tokenizers.tokenizer import Tokenizer, checked_text
 from cera_wgpu.llm.text.tools import find_form, needed_form
 from cera_wgpu.llm.text.tools.definitions import checked_tools, chosen_tools, is_strict, parameters
-from cera_wgpu.llm.text.tools.form import ToolForm
-from cera_wgpu.llm.text.tools.gpt_oss import GptOss
+from cera_wgpu.llm.text.tools.form import Framing, ToolForm
 
 
 @dataclass(frozen=True)
@@ -60,9 +59,9 @@ class Turn:
         return checked_text(lark.source(start))
 
     def _reasoning(self, lark: Lark) -> str:
-        if isinstance(self.form, GptOss):
+        if isinstance(self.form, Framing):
             rest = self.form.rest_of_message(lark)
-            return rest if self.continues else f"({self.form.header(lark, 'analysis')} {rest})?"
+            return rest if self.continues else f"({self.form.header(lark, self.form.thought)} {rest})?"
         if self.reasoning is None or not self.may_think:
             return ""
         rest = f'{lark.through(self.reasoning.closing)} ("\\n" | "\\n\\n")?'
@@ -77,7 +76,7 @@ class Turn:
     def _answer_or_calls(self, lark: Lark, answer: str) -> str:
         if self.continues and not self.thinking:
             return answer
-        header = self.form.header(lark, "final") if isinstance(self.form, GptOss) else ""
+        header = self.form.header(lark, self.form.answer) if isinstance(self.form, Framing) else ""
         calls = [self._calls(lark, tuple(self.tools))] if self.tools else []
         return f"{self._reasoning(lark)} {lark.either([*calls, f'{header} {answer}'])}"
 
@@ -88,10 +87,10 @@ class Turn:
             name: enforceable(schema) if name in self.strict else {"type": "object"}
             for name, schema in self.tools.items()
         }
-        if isinstance(form := self.form, GptOss):
+        if isinstance(form := self.form, Framing):
             rest = form.rest_of_message(lark)
-            spoken = lark.either(form.header(lark, each) for each in ("analysis", "commentary", "final"))
-            last = f"({form.required_calls(lark, schemas, False)} | {spoken} {ANY_TEXT})"
+            spoken = lark.either(form.header(lark, each) for each in form.spoken)
+            last = f"({form.required_calls(lark, schemas, self.parallel)} | {spoken} {ANY_TEXT})"
             messages = f"({spoken} {rest})* {last}"
             return f"{ANY_TEXT} | {rest} {messages}" if self.continues else messages
         thought = (self.reasoning.opening, self.reasoning.closing) if self.reasoning else ()
@@ -143,7 +142,7 @@ def chat_turn(
         may_think=may_think,
         continues=bool(continue_final_message),
         written=written,
-        form=form if offered or isinstance(form, GptOss) else None,
+        form=form if offered or isinstance(form, Framing) else None,
         tools={tool["function"]["name"]: parameters(tool) for tool in offered},
         required=required,
         strict=tuple(tool["function"]["name"] for tool in offered if is_strict(tool)),

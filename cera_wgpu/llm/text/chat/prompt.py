@@ -64,6 +64,13 @@ def chat_parts(
     guard = _unused_guard(template, given)
     starts, controls = _patterns(tokenizer, template)
     given = _guarded(given, lambda text: starts.sub(rf"\g<0>{guard}", text))
+    if (
+        form
+        and offered
+        and not re.search(r"\btools\b", template)
+        and (listed := form.describe(given["tools"]))
+    ):
+        given["messages"] = adapting.with_instruction(given["messages"], listed)
 
     place = f"{guard}here{guard}"  # no message holds it, so it shows where the template puts a text
     if not isinstance(continue_final_message, bool | None):

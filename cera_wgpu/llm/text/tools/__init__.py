@@ -3,8 +3,10 @@
 from functools import lru_cache
 
 from cera_wgpu.errors import FormatError
+from cera_wgpu.llm.text.tools.deepseek import DeepSeek3, DeepSeek31
 from cera_wgpu.llm.text.tools.form import ToolForm
 from cera_wgpu.llm.text.tools.gemma4 import Gemma4
+from cera_wgpu.llm.text.tools.glm import Glm
 from cera_wgpu.llm.text.tools.gpt_oss import GptOss
 from cera_wgpu.llm.text.tools.granite3 import Granite3
 from cera_wgpu.llm.text.tools.json_in_tags import JsonInTags
@@ -12,13 +14,20 @@ from cera_wgpu.llm.text.tools.lfm2 import Lfm2
 from cera_wgpu.llm.text.tools.llama3 import Llama3
 from cera_wgpu.llm.text.tools.mistral import Mistral
 from cera_wgpu.llm.text.tools.mistral_nemo import MistralNemo
+from cera_wgpu.llm.text.tools.muse_glimmer import MuseGlimmer
+from cera_wgpu.llm.text.tools.nemotron import Nemotron
 from cera_wgpu.llm.text.tools.qwen35 import Qwen35
 
 # The first that recognizes a model's chat template is the model's.
 FORMS: tuple[ToolForm, ...] = (
     GptOss(),
+    MuseGlimmer(),
     Gemma4(),
     Qwen35(),
+    Glm(),
+    DeepSeek3(),
+    DeepSeek31(),
+    Nemotron(),
     JsonInTags(),
     Granite3(),
     Lfm2(),

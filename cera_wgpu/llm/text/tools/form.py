@@ -1,10 +1,11 @@
 """What a form of tool call has to say about itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from cera_wgpu.llm.text.lark import Lark
-from cera_wgpu.llm.text.output import Calls, ToolCall
+from cera_wgpu.llm.text.output import Calls, Output, ToolCall
 from cera_wgpu.llm.text.schemas import Schema
 from cera_wgpu.llm.text.source import Parse, Source
 
@@ -43,6 +44,10 @@ class ToolForm(ABC):
         """Returns calls as the model writes them, if the family's templates leave that to the caller."""
         return None
 
+    def describe(self, tools: Sequence[Mapping[str, Any]]) -> str:
+        """Returns a paragraph for the system message, if the family's templates do not list the tools."""
+        return ""
+
     def mend_prompt(self, prompt: str) -> str:
         """Corrects a known fault in what the family's templates write."""
         return prompt
@@ -67,3 +72,25 @@ class ToolForm(ABC):
         if self.listed:
             body = f'"[" {lark.listed(body, ", ", 1, None if parallel else 1)} "]"'
         return f"{body} {lark.marker(self.closing)}"
+
+
+class Framing(ToolForm):
+    """A form whose reply is messages, with headers that tell reasoning, answer and calls apart."""
+
+    thought: str  # the kinds of message, as `header` takes them
+    answer: str
+    spoken: tuple[str, ...]  # all that are not calls
+    start: str  # the markers around a message
+    stop: str
+
+    @abstractmethod
+    def parse_reply(self, source: Source, output: Output, inside: str = "") -> Parse[None]:
+        """`inside` is the kind of a message that the prompt has begun."""
+
+    @abstractmethod
+    def header(self, lark: Lark, kind: str) -> str:
+        """Returns the grammar of a message's header, after the role."""
+
+    def rest_of_message(self, lark: Lark) -> str:
+        """Returns the grammar of any text, up to the next message's header."""
+        return f'{lark.through(self.stop)} {lark.marker(self.start)} "assistant"'

@@ -10,7 +10,7 @@ from cera_wgpu.llm.text.schemas import (
 )
 from cera_wgpu.llm.text.source import Malformed, Parse, Source
 from cera_wgpu.llm.text.streaming import CUT, END, MARK
-from cera_wgpu.llm.text.tools.form import ToolForm
+from cera_wgpu.llm.text.tools.form import Framing
 from cera_wgpu.llm.text.tools.json_calls import parse_arguments
 from cera_wgpu.llm.text.tools.values import Values
 
@@ -24,17 +24,19 @@ START, CHANNEL, CONSTRAIN, MESSAGE, STOP = (
 _RECIPIENT = rf"to=([^\s<{{{MARK}]+)"
 
 
-class GptOss(ToolForm):
-    """`<|channel|>commentary to=functions.f json<|message|>{"a": 1}`. It frames the whole reply."""
+class GptOss(Framing):
+    """`<|channel|>commentary to=functions.f json<|message|>{"a": 1}`."""
 
     name = "gpt-oss"
     inner = (START, CHANNEL, CONSTRAIN, MESSAGE, STOP)
+    thought, answer = "analysis", "final"
+    spoken = (thought, "commentary", answer)
+    start, stop = START, STOP
 
     def recognizes(self, template: str) -> bool:
         return CHANNEL in template
 
     def parse_reply(self, source: Source, output: Output, inside: str = "") -> Parse[None]:
-        """`inside` is the channel of a message that the prompt has begun."""
         while (yield from source.peek()) not in (END, CUT):
             start, begun = source.position, output.calls.begun
             header, inside = inside or (yield from self._header(source)), ""
@@ -80,12 +82,8 @@ class GptOss(ToolForm):
         kind = f'(" " {lark.marker(CONSTRAIN)}? "json")?'
         return f"{header} {kind} {lark.marker(MESSAGE)} {lark.json(schema)}"
 
-    def header(self, lark: Lark, channel: str) -> str:
-        return f'{lark.marker(CHANNEL)} "{channel}" {lark.marker(MESSAGE)}'
-
-    def rest_of_message(self, lark: Lark) -> str:
-        """Returns the grammar of any text, up to the next message's header."""
-        return f'{lark.through(STOP)} {lark.marker(START)} "assistant"'
+    def header(self, lark: Lark, kind: str) -> str:
+        return f'{lark.marker(CHANNEL)} "{kind}" {lark.marker(MESSAGE)}'
 
 
 def _tool(header: str, calls: Calls) -> str:

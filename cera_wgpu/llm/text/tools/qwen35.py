@@ -1,26 +1,23 @@
 """`<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`: Qwen3.5 and Qwen3-Coder."""
 
-import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from cera_wgpu.llm.text.lark import Lark
 from cera_wgpu.llm.text.output import Calls
 from cera_wgpu.llm.text.schemas import (
     Schema,
-    allows,
     alternatives,
-    choices,
     parameter_alternatives,
-    types,
 )
 from cera_wgpu.llm.text.source import Malformed, Parse, Source, Write
-from cera_wgpu.llm.text.streaming import CUT, END, MARK, Marks
+from cera_wgpu.llm.text.streaming import CUT, END, MARK
+from cera_wgpu.llm.text.tools.bare_values import constrain_value, parse_value
 from cera_wgpu.llm.text.tools.form import ToolForm
 from cera_wgpu.llm.text.tools.json_calls import parse_calls
-from cera_wgpu.llm.text.tools.values import CONSTANTS, Values, dumps, read_value
+from cera_wgpu.llm.text.tools.values import dumps
 
 _NAME = re.compile(rf"[^>\n{MARK}]*")
 _CLOSING = "\n</parameter>"
@@ -52,7 +49,8 @@ class Qwen35(ToolForm):
         while not (yield from source.take("</function>")) and not (yield from source.sees(self.closing, END)):
             key = yield from _tag(source, "<parameter=")
             calls.write(f"{separator}{dumps(key)}: ")
-            yield from _value(source, parameter_alternatives(key, calls.tools.get(name, {})), calls.write)
+            options = parameter_alternatives(key, calls.tools.get(name, {}))
+            yield from parse_value(source, options, calls.write, partial(_text, source))
             yield from source.run()
             separator = ", "
         calls.write("}")
@@ -67,27 +65,12 @@ class Qwen35(ToolForm):
         return [*super().text_then_call(lark, tools), f"{lark.through(self.bare)} {functions} {closing}"]
 
     def _function(self, lark: Lark, name: str, schema: Schema) -> str:
-        def spellings(option: Schema) -> list[str]:
-            if (values := choices(option)) is not None:
-                words = {word for v in values for word in ([v] if isinstance(v, str) else _spelled(v))}
-                return [lark.text(word + _CLOSING) for word in sorted(words)]
-            kinds = types(option)
-            found = [lark.text(word + _CLOSING) for word, v in CONSTANTS.items() if allows(option, v)]
-            if others := sorted(kinds - {"string", "boolean", "null"}):
-                found.append(f"{lark.json({**option, 'type': others}, schema)} {lark.text(_CLOSING)}")
-            return [*found, lark.raw_string(option, _CLOSING)] if "string" in kinds else found
-
         def parameter(key: str, inner: Any) -> str:
-            value = lark.either(each for option in alternatives(inner, schema) for each in spellings(option))
+            value = constrain_value(lark, inner, schema, _CLOSING)
             return f'"\\n<parameter=" {key} ">\\n" {value}'
 
         members = lark.either(lark.members(each, schema, parameter) for each in alternatives(schema, schema))
         return f'{lark.text(f"{name}>")} {members} "\\n</function>"'
-
-
-def _spelled(value: object) -> list[str]:
-    """The template prints a constant as Python does, so models write it both ways."""
-    return [word for word, constant in CONSTANTS.items() if value is constant] or [dumps(value)]
 
 
 def _tag(source: Source, start: str) -> Parse[str]:
@@ -96,17 +79,6 @@ def _tag(source: Source, start: str) -> Parse[str]:
     if not (name and (yield from source.take(">"))):
         raise Malformed
     return name
-
-
-def _value(source: Source, options: list[Schema], write: Write) -> Parse[None]:
-    if options and all(types(option) == {"string"} for option in options):
-        write('"')
-        yield from _text(source, lambda text: write(Values(source).escaped(text)))
-        write('"')
-    else:
-        pieces: list[str] = []
-        yield from _text(source, pieces.append)
-        write(dumps(_typed(source.marks.spelled("".join(pieces)), options, source.marks)))
 
 
 def _text(source: Source, write: Write) -> Parse[None]:
@@ -125,19 +97,3 @@ def _text(source: Source, write: Write) -> Parse[None]:
             return
         write(source.advance(1))
     raise Malformed
-
-
-def _typed(text: str, options: list[Schema], marks: Marks) -> Any:
-    """Returns the value that the text spells if the schema allows it, and else the text."""
-    try:
-        value = read_value(text, marks)
-    except Malformed:
-        return text
-    if not any(allows(option, text) for option in options):
-        return text if isinstance(value, str) and not any(allows(o, value) for o in options) else value
-    # Where a string would do, only an exact spelling is anything else: "007" stays as it is.
-    with suppress(ValueError):
-        exact = CONSTANTS[text] if text in CONSTANTS else json.loads(text)
-        if exact == value and not isinstance(value, str) and any(allows(o, value) for o in options):
-            return value
-    return text
