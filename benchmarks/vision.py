@@ -50,7 +50,7 @@ def our_encoder(weights: dict[str, torch.Tensor], layers: int):
 
     settings = {"embedding_length": WIDTH, "block_count": layers, "patch_size": PATCH}
     settings |= {"attention.head_count": HEADS, "attention.layer_norm_epsilon": EPS}
-    settings |= dict.fromkeys(("image_mean", "image_std"), [0.5] * 3)  # noqa: RUF024
+    settings |= dict.fromkeys(("image_mean", "image_std"), [0.5] * 3)
     projector = mmproj("gemma3", settings, {name: entry(w) for name, w in weights.items()}, "the benchmark")
     tower = built_tower(
         projector, Weights(tower_tensors(projector), cw.default_device(), "fast", Residence()), TEXT_WIDTH

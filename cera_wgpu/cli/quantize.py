@@ -13,11 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "out", metavar="OUT", help="the file to write; an older one stays until that is whole"
     )
     parser.add_argument("--to", required=True, metavar="FORMAT", help="such as q8_0, q4_0, q4_k_m or q5_k_m")
-    parser.add_argument(
-        "--context", type=int, metavar="N", help="lets a Mistral or Phi-3 be saved, if N is within its window"
-    )
 
 
 def main(args: argparse.Namespace) -> None:
-    projector = save_model(model_files(args.source, target_format(args.to)), args.out, args.context)
+    projector = save_model(model_files(args.source, target_format(args.to)), args.out)
     print("Wrote", args.out, *(["and", projector] if projector else []))

@@ -92,4 +92,4 @@ class LoadedModel(ABC):
         self._check_open()
         if self.files is None:
             raise FormatError("only a model that `load` returned can be saved")
-        save_model(self.files, path, self.context)
+        save_model(self.files, path)

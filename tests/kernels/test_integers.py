@@ -42,7 +42,11 @@ def test_a_host_integer_that_would_be_rounded_among_floats_is_refused():
 def test_so_is_a_result_of_host_integers_that_would_be_rounded():
     square = cw.compile(lambda a: a * a)
     assert square(np.array([4096, -3])).tolist() == [2**24, 9]
-    for call in lambda: square(np.array([4097, 0])), lambda: cw.add(2**24, 1), lambda: cw.subtract([-1], 2**24):
+    for call in (
+        lambda: square(np.array([4097, 0])),
+        lambda: cw.add(2**24, 1),
+        lambda: cw.subtract([-1], 2**24),
+    ):
         with pytest.raises(cw.FormatError, match="would be rounded"):
             call()
 

@@ -146,7 +146,7 @@ def test_ctrl_c_in_another_call_leaves_a_reply_as_it_is_alone(
 ):
     """It arrives just before or just after a change to the reply's own state."""
     expected, real = model.complete(["hi"], 6, **options), getattr(kind, method)
-    generation = model._generation("hi", checked_options(6, 0, **options), 0)
+    (generation,) = model.prepare(["hi"], checked_options(6, 0, **options))
     model.engine.submit([generation.sequence])
     model.engine.wait(generation.sequence, 2)
 

@@ -114,7 +114,9 @@ def merged_into(
 ) -> dict[str, Entry]:
     """Returns a vision tower's tensors with the adapter's changes to them, which `own` knows by name."""
     result, stored = dict(tensors), {plain_name(name): name for name in tensors}
-    for name, change in (*adapter.base.items(), *adapter.trained.items(), *adapter.loras.items()):
+    changes: list[tuple[str, Entry | Lora]] = [*adapter.base.items(), *adapter.trained.items()]
+    changes += adapter.loras.items()
+    for name, change in changes:
         if not own(name):
             continue
         if name not in stored or result[stored[name]].shape != change.shape:
