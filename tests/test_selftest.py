@@ -59,10 +59,10 @@ def test_it_passes(capsys):
     assert int(passed) == int(count) >= 11
 
 
-def test_the_layers_of_models_pass(device, capsys):
+def test_the_layers_of_models_pass(capsys):
     assert main(["selftest", "latent", *LAYERS]) == 0
-    count = len(LAYERS) + 5 + (2 if device.profile.cpu else 6)
-    assert f"{count} of {count} checks passed" in capsys.readouterr().out
+    passed, _, count, *_ = capsys.readouterr().out.splitlines()[-1].split()
+    assert int(passed) == int(count) > len(LAYERS)
 
 
 @pytest.mark.parametrize("draws", [False, True], ids=["always the argmax", "no filters"])

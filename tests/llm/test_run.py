@@ -46,12 +46,12 @@ def test_the_loading_flags_reach_load(device, monkeypatch):
     calls, model = [], loaded()
     monkeypatch.setattr(cw.llm, "load", lambda *given, **named: calls.append((given[:4], named)) or model)
     monkeypatch.setattr("cera_wgpu.cli.Device", lambda *given, **named: device)
-    flags = ["--quantize=q4_0", "--context=99", "--cache=q8_0", "--draft=small.gguf", "-pa", "-n0"]
+    flags = ["--quantize=q4_0", "--context=99", "--cache=q8_0", f"--draft={path()}", "-pa", "-n0"]
     assert main(["run", str(path()), "--memory=1GiB", *flags]) == 0
     both = {"quantize": "q4_0", "context": 99, "precision": "fast", "cache": "q8_0"}
     left = (1 << 30) - model.plan.device_bytes[0]
     assert calls == [
-        (("small.gguf",), both | {"memory": 1 << 30, "device": device, "projector": False}),
+        ((str(path()),), both | {"memory": 1 << 30, "device": device, "projector": False}),
         ((str(path()),), both | {"memory": left, "device": [device], "draft": model, "projector": None}),
     ]
 

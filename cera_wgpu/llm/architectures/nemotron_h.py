@@ -175,6 +175,7 @@ def from_transformers(config: Settings) -> Conversion:
         taps=config.size("mamba_d_conv", config.size("conv_kernel", 4)),
     )
     add_mamba(conversion, "mixer", sizes)
+    llama.pair_rows(conversion)  # as the converter does, though without RoPE their order changes nothing
     hidden = {
         "-": optional_size(config, "intermediate_size"),
         "E": optional_size(config, "moe_intermediate_size"),
@@ -188,7 +189,6 @@ def from_transformers(config: Settings) -> Conversion:
         deepseek3.add_experts(conversion, "mixer")
         settings["moe_latent_size"] = optional_size(config, "moe_latent_size")
     pass_over(config, "num_local_experts", "routed_scaling_factor")
-    llama.pair_rows(conversion)  # as the converter does, though without RoPE their order changes nothing
     conversion.names |= {f"{theirs}.weight": f"{ours}.weight" for theirs, ours in NAMES.items()}
     conversion.outer_names = {"embeddings.weight": "token_embd.weight", "norm_f.weight": "output_norm.weight"}
     return conversion

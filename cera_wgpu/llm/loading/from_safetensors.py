@@ -34,7 +34,8 @@ UNUSED = re.compile(
     r"(model\.)?(visual|(vision|audio)_(tower|model|embedder)|embed_(vision|audio)|multi_modal_projector|connector|mtp)\."
     r"|.*rotary_emb\.inv_freq$"
 )
-LAYER = re.compile(r"(?:model\.)?layers\.(\d{1,9})\.(.+)")
+BODY = re.compile(r"^(model|backbone)\.")
+LAYER = re.compile(r"layers\.(\d{1,9})\.(.+)")
 EXPERT = re.compile(r"(?:\w+\.)?experts\.(?:(\d{1,9})\.)?(w[123]|\w+_proj)(?:[._](weight|bias))?")
 SAMPLE_BYTES = 4096  # of two remote matrices, which count as equal if they start alike
 MIXTRAL_NAMES = {"w1": "gate", "w2": "down", "w3": "up"}
@@ -121,7 +122,7 @@ def _stored(folder: Folder, conversion: Conversion) -> dict[str, Entry]:
     for file in shards(folder):
         entries = open_safetensors(folder.weights(file), dtypes)
         for name in entries:
-            if not UNUSED.match(name):
+            if not UNUSED.match(name) and not name.startswith(conversion.unused):
                 _add(
                     tensors, re.sub(r"(language|text)_model\.", "", name, count=1), entries[name], folder.name
                 )
@@ -131,11 +132,11 @@ def _stored(folder: Folder, conversion: Conversion) -> dict[str, Entry]:
 def _renamed(stored: dict[str, Entry], origin: str, conversion: Conversion) -> dict[str, Entry]:
     """Returns the tensors by their GGUF names, with each layer's experts stacked."""
     kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
-    table = gguf.get_tensor_name_map(kinds[conversion.architecture], 1)
+    table = gguf.get_tensor_name_map(kinds[conversion.named_as or conversion.architecture], 1)
     tensors: dict[str, Entry] = {}
     stacks: dict[str, dict[str, Entry]] = defaultdict(dict)
     for name, entry in stored.items():
-        renamed, expert = _gguf_name(name, table, conversion.names)
+        renamed, expert = _gguf_name(name, table, conversion)
         _add(stacks[renamed] if expert else tensors, expert or renamed, entry, origin)
     for name, experts in stacks.items():
         found = [experts[str(i)] for i in range(len(experts)) if str(i) in experts]
@@ -145,10 +146,12 @@ def _renamed(stored: dict[str, Entry], origin: str, conversion: Conversion) -> d
     return tensors
 
 
-def _gguf_name(name: str, table: gguf.TensorNameMap, own: dict[str, str]) -> tuple[str, str | None]:
+def _gguf_name(name: str, table: gguf.TensorNameMap, conversion: Conversion) -> tuple[str, str | None]:
     """Returns a tensor's GGUF name, and its number if it is one expert's. An unknown name stays as it is."""
-    suffixes = ".weight", ".bias"
-    if not (layer := LAYER.fullmatch(name)):
+    suffixes, inner, own = (".weight", ".bias"), BODY.sub("", name), conversion.names
+    if inner in conversion.outer_names:
+        return conversion.outer_names[inner], None
+    if not (layer := LAYER.fullmatch(inner)):
         return table.get_name(name, suffixes) or table.get_name(f"model.{name}", suffixes) or name, None
     block, rest = f"blk.{layer[1]}.", layer[2]
     if rest in own:
