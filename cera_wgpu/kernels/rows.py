@@ -42,10 +42,9 @@ class Normalize(BuiltIn):
 
 @dataclass(frozen=True)
 class NormalizeParts(Normalize):
-    """Its stage is "whole", though each workgroup holds only a part of its rows."""
+    """Its stage is "whole", though each workgroup holds only a part of a row."""
 
-    subgroup: int = 0
-    chunk: int = 4
+    subgroup: int  # its threads, which must be neighbours
 
     template = "nn/normalize_parts.wgsl"
 

@@ -1,6 +1,7 @@
 """Plans of the operations along each row of a tensor."""
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -22,14 +23,11 @@ class Sharing(NamedTuple):
 
     lanes: int  # the threads that hold a part
     vectors: int
-    rows: int = 1  # of a workgroup, which then loads a weight once for them all
-    subgroup: int = 0
-    chunk: int = 4
     polls: int = 256  # the looks at another part's statistics, before a workgroup works them out itself
     longer_than: int = 16384
 
 
-SHARING: dict[str, Sharing] = {}
+SHARING = {"NVIDIA": Sharing(lanes=128, vectors=8)}
 """For the GPU families on which workgroups are known to run side by side."""
 
 
@@ -68,7 +66,8 @@ def normalize(
             name: Access(view.format, "vector" if view.aligned and piece["x"].aligned else "scalars")
             for name, view in views.items()
         }
-        kernel = (NormalizeParts if sharing else Normalize)(
+        kind = partial(NormalizeParts, subgroup=plan.device.subgroup_sizes[0]) if sharing else Normalize
+        kernel = kind(
             function=function,
             stage="whole",
             out=access.pop("out"),
@@ -76,18 +75,16 @@ def normalize(
             rank=rank,
             lanes=lanes,
             vectors=vectors,
-            width=lanes * sharing.rows if sharing else max(lanes, workgroup_size(plan)),
+            width=lanes if sharing else max(lanes, workgroup_size(plan)),
         )
         parameters = {"k": k, "rows": rows, "parts": parts, "eps": eps, **addressing(piece, rank)}
         parameters |= addressing(addends, 0) | {
             f"{name}_step": view.strides[-1] for name, view in views.items()
         }
         if sharing:
-            assert isinstance(kernel, NormalizeParts)
-            kernel = replace(kernel, subgroup=sharing.subgroup, chunk=sharing.chunk)
             unset = filled(plan, plan.tensor(I32, (2 * rows * parts,)), -1)
-            groups, polls = ceil_div(rows, sharing.rows) * parts, {"polls": sharing.polls}
-            plan.launch(kernel, groups, views | {"statistics": unset}, parameters | polls, work=rows * k)
+            parameters["polls"] = sharing.polls
+            plan.launch(kernel, rows * parts, views | {"statistics": unset}, parameters, work=rows * k)
             continue
         if parts == 1:
             plan.launch(kernel, ceil_div(rows * lanes, kernel.threads), views, parameters, work=rows * k)
@@ -104,10 +101,10 @@ def normalize(
 def _sharing(plan: Builder, function: str, k: int, rows: int) -> Sharing | None:
     """It pays when the rows outgrow the cache, and needs all the parts of one to run at the same time."""
     device, sharing = plan.device, SHARING.get(plan.device.family)
-    if not sharing or function == "rms_norm" or k <= sharing.longer_than:
+    if not sharing or not device.subgroups or function == "rms_norm" or k <= sharing.longer_than:
         return None
     parts = ceil_div(k, 4 * sharing.lanes * sharing.vectors)
-    fits = parts <= min(sharing.lanes, device.cores) and sharing.lanes * sharing.rows <= device.threads
+    fits = parts <= min(sharing.lanes, device.cores) and sharing.lanes <= device.threads
     return sharing if fits and rows * parts > device.cores else None
 
 

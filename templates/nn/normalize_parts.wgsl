@@ -17,20 +17,15 @@ const UNSET = 0xffffffffu;
 
 {% for name, combine, across in (("sum", "add_ff", "subgroupAdd"), ("max", "max", "subgroupMax")) %}
 fn part_{{ name }}(thread: u32, values: vec4<f32>) -> f32 {
-    {% if subgroup %}
     let own = {{ across }}({{ combine }}({{ combine }}(values.x, values.y), {{ combine }}(values.z, values.w)));
     if thread % {{ subgroup }}u == 0u { exchange[thread / {{ subgroup }}u] = own; }
     workgroupBarrier();
-    let first = thread / {{ lanes }}u * {{ lanes // subgroup }}u;
-    var total = exchange[first];
-        {% for i in range(1, lanes // subgroup) %}
-    total = {{ combine }}(total, exchange[first + {{ i }}u]);
-        {% endfor %}
+    var total = exchange[0];
+    {% for i in range(1, lanes // subgroup) %}
+    total = {{ combine }}(total, exchange[{{ i }}]);
+    {% endfor %}
     workgroupBarrier();
     return total;
-    {% else %}
-    return row_{{ name }}(thread, values);
-    {% endif %}
 }
 
 {% endfor %}
@@ -39,10 +34,9 @@ fn inside(k: vec4<u32>) -> vec4<bool> { return k{{ ".xxxx" if operands[0][1].kin
 {% endblock %}
 
 {% block main %}
-    let lane = thread % {{ lanes }}u;
+    let lane = thread;
     let own = group % p.parts;
-    let wanted_row = group / p.parts * {{ kernel.threads // lanes }}u + thread / {{ lanes }}u;
-    let row = min(wanted_row, p.rows - 1u);
+    let row = group / p.parts;
     let start = x_address(row);
     let slot = 2u * (row * p.parts + lane);
 {% if operands[0][1].kind == "vector" %}
@@ -107,7 +101,6 @@ fn inside(k: vec4<u32>) -> vec4<bool> { return k{{ ".xxxx" if operands[0][1].kin
     let gap = select(0.0, its.x - centre, lane < p.parts);
     let spread = part_sum(thread, vec4(its.y + gap * gap * size, 0.0, 0.0, 0.0));
 {% endif %}
-    if wanted_row >= p.rows { return; }
 {% if function == "softmax" %}
     let factor = select(nan(), exp_f(own_centre - centre) / spread, spread > 0.0);
 {% elif function == "log_softmax" %}
@@ -117,7 +110,7 @@ fn inside(k: vec4<u32>) -> vec4<bool> { return k{{ ".xxxx" if operands[0][1].kin
 {% endif %}
     let out_start = out_address(row);
 {# A few at a time, so that weights take few registers. #}
-{% for few in range(vectors) | batch(chunk) %}
+{% for few in range(vectors) | batch(4) %}
 {% for j in few %}
     let wanted{{ j }} = columns + own * {{ part_size }}u + {{ 4 * j * lanes }}u;
     let k{{ j }} = min(wanted{{ j }}, vec4(p.k - 1u));

@@ -173,16 +173,19 @@ def test_statistics_of_integers_are_exact_or_raise():
     assert cw.sum(cw.array([2**30] * 4), dtype="f32").item() == 2**32
 
 
-@pytest.mark.parametrize(("polls", "together"), [(0, 1), (4, 2)])
-def test_workgroups_that_share_a_long_row(polls, together, monkeypatch, open_device):
+@pytest.mark.parametrize("polls", [0, 4])
+def test_workgroups_that_share_a_long_row(polls, monkeypatch, open_device):
     """With no polls, each workgroup works out every part by itself."""
     device = open_device(max_storage_buffer_binding_size=(1 << 20) + 16 * polls)  # with plans of its own
-    monkeypatch.setattr(rows, "_sharing", lambda *_: rows.Sharing(16, 2, together, polls=polls))
-    a, gains = normal(5, 1000 + polls // 4), normal(1000 + polls // 4)
+    smallest, largest = device.profile.subgroup_sizes
+    if not device.profile.subgroups or smallest != largest:
+        pytest.skip("it needs subgroups of one size")
+    monkeypatch.setattr(rows, "_sharing", lambda *_: rows.Sharing(2 * smallest, 1, polls))
+    a, gains = normal(5, length := 125 * smallest + polls // 4), normal(length)
     x = cw.array(a + 50, device=device)
     assert "layer_norm_parts" in str(cw.explain(cw.nn.layer_norm, x))
     close(cw.nn.layer_norm(x, gains, gains), normed(a - a.mean(1, keepdims=True), gains) + gains, 1e-4, 1e-4)
-    a[1, :300], a[2, 700], a[3], a[4, 5] = -np.inf, np.nan, -np.inf, np.inf
+    a[1, :300], a[2, 400], a[3], a[4, 5] = -np.inf, np.nan, -np.inf, np.inf
     expected = np.exp(a) / np.exp(a).sum(1, keepdims=True) * np.array([1, 1, 1, 1, np.nan])[:, None]
     x = cw.array(a, device=device)
     close(cw.nn.softmax(x), expected, 1e-5)
@@ -306,7 +309,9 @@ def test_interpolate_as_pytorch_does(mode):
     import torch
 
     x = normal(2, 3, *(7, 10, 5)[: cw.nn.resizing.MODES[mode] or 2])
-    targets = [{"size": n} for n in (1, 7, 13, 82)] + [{"scale_factor": f} for f in (0.5, 1.05, 1.7, 2, 2.05)]
+    # Where a size stays or doubles, some of PyTorch's "nearest" kernels ignore the factor, and some do not.
+    factors = (0.5, 1.7, 2) if mode == "nearest" else (0.5, 1.05, 1.7, 2, 2.05)
+    targets = [{"size": n} for n in (1, 7, 13, 82)] + [{"scale_factor": f} for f in factors]
     for target in targets:
         for corners in (False, True) if cw.nn.resizing.MODES[mode] else (None,):
             options = target | {"mode": mode, "align_corners": corners}

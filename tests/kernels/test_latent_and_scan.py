@@ -61,7 +61,7 @@ def test_a_late_score_far_above_the_first_ones(device, as_on_a_gpu):
 
 def test_more_queries_than_one_binding_holds(open_device):
     small = open_device(max_storage_buffer_binding_size=1 << 18)
-    assert error(partial(latent_check, 0, 48, "f32"), small) < BOUND["f32"]
+    assert error(partial(latent_check, 0, 48, "f32", rank=64), small) < BOUND["f32"]
 
 
 def test_the_scan_at_a_model_s_size(device, as_on_a_gpu):

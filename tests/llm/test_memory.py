@@ -68,7 +68,13 @@ def test_weights_in_host_memory_give_the_same_logits(folders, device, hosting, f
     assert logits.tolist() == cw.llm.load(folders[family], **EXACT).logits(IDS).tolist()
 
 
-def test_experts_go_first_and_are_cached(folders, hosting, caplog):
+@pytest.fixture
+def exact_sizes(device):
+    if not device.profile.cpu:
+        pytest.skip("a GPU's allocator rounds such small buffers up")
+
+
+def test_experts_go_first_and_are_cached(folders, hosting, exact_sizes, caplog):
     source, experts = folders["qwen35moe"], 2 * 4 * 3 * 96 * 128 * 4
     whole = cw.llm.load(source, **EXACT)
     with caplog.at_level(logging.INFO, "cera_wgpu"):
@@ -190,7 +196,7 @@ def test_an_embedding_model_is_planned_placed_and_closed(tmp_path, device, hosti
         model.embed(texts)
 
 
-def test_room_is_left_for_the_cache_of_a_loaded_model(tmp_path, device, monkeypatch):
+def test_room_is_left_for_the_cache_of_a_loaded_model(tmp_path, device, exact_sizes, monkeypatch):
     path = Tiny().gguf(tmp_path / "m", {"llama.context_length": 131072})
     make_room()
     free = cw.llm.plan(path, context=32768).device_bytes[0] * 4 // 3
