@@ -10,6 +10,7 @@ from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import PAGE, Heads
 from cera_wgpu.runtime.ahead import placeholder
 from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.footprints import DAWN_SHARED_BYTES
 from cera_wgpu.runtime.steps import Steps
 from cera_wgpu.tensor import Tensor
 
@@ -66,7 +67,10 @@ class Cache:
     def _table(self, layer: int, kind: str, format: Format, size: int) -> Tensor:
         layout = lay_out(format, (self._counts[kind], size), self.device.profile.binding_bytes)
         if layer in self._layers:
-            shards = [self.device.executor.allocate(self.rows[kind] * 4 * size, reusable=False)]
+            # Dawn would keep the memory of a smaller buffer once the table has outgrown it.
+            least = DAWN_SHARED_BYTES * (self.device.route == "dawn" and not self.device.profile.cpu)
+            rows = max(self.rows[kind], _size_for(ceil_div(least, 4 * size), self._counts[kind]))
+            shards = [self.device.executor.allocate(rows * 4 * size, reusable=False)]
         else:
             shards = [placeholder(nbytes) for nbytes in layout.shard_bytes()]
         self.tables.append(Table(layer, kind, 4 * size, Tensor(self.device, layout, tuple(shards))))
