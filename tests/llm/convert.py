@@ -27,7 +27,7 @@ if __name__ == "__main__":
         (folder / "tokenizer.json").write_text(f'{{"model": {{"vocab": {[0] * 999}}}, "added_tokens": []}}')
         kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), eager=True).write()
         (folder / "tokenizer.json").unlink()
-        if "vision_config" in settings:
+        if (folder / "preprocessor_config.json").exists():
             mmproj = conversion.ModelType.MMPROJ
             name = conversion.get_model_architecture(settings, mmproj)
             target = folder.with_name(f"mmproj-{folder.name}.gguf")
