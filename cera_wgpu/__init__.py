@@ -2,9 +2,10 @@
 
 import math as _math
 import typing as _typing
+from importlib import import_module as _import_module
 from importlib import metadata
 
-from cera_wgpu import llm, nn
+from cera_wgpu import nn
 from cera_wgpu.errors import DeviceError, Error, FormatError, LimitError, ShapeError
 from cera_wgpu.io.gguf import load_gguf
 from cera_wgpu.io.gguf_writer import save_gguf
@@ -148,9 +149,13 @@ __array_api_version__ = _API_VERSIONS[-1]
 float32, float16, bfloat16, int32, bool = "f32", "f16", "bf16", "i32", "bool"
 e, pi, inf, nan, newaxis = _math.e, _math.pi, _math.inf, _math.nan, None
 
-if not _typing.TYPE_CHECKING:  # which would then accept any name
+if _typing.TYPE_CHECKING:  # with __getattr__, it would accept any name
+    from cera_wgpu import llm
+else:
 
     def __getattr__(name: str) -> object:
+        if name == "llm":  # imported at first use, since the kernel library has no need of it
+            return _import_module("cera_wgpu.llm")
         raise _missing(name)
 
 

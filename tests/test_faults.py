@@ -42,8 +42,9 @@ def test_in_a_process_of_its_own(scenario):
     assert "Traceback" not in done.stderr
 
 
-def test_importing_prints_nothing_and_loads_no_driver():
-    done = python("-c", "import sys, cera_wgpu; assert not [m for m in sys.modules if m.startswith('wgpu')]")
+def test_importing_prints_nothing_and_loads_no_driver_and_no_models():
+    loaded = "[name for name in sys.modules if name.startswith(('wgpu', 'cera_wgpu.llm'))]"
+    done = python("-c", f"import sys, cera_wgpu; assert not {loaded}; cera_wgpu.llm.load")
     assert done.stdout + done.stderr == ""
 
 

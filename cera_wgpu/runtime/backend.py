@@ -4,8 +4,10 @@ import ctypes
 import importlib
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -50,7 +52,7 @@ _NAMES = (
     "GPU",
     "GPUShaderModule",
     "error_handler.log_error",
-    "ffi",
+    "ffi._parser._declarations",
     "lib.WGPUCallbackMode_AllowProcessEvents",
     "lib.WGPUMapAsyncStatus_Success",
     *(f"{library}.wgpu{function}" for library in ("lib", "libf") for function in _FUNCTIONS),
@@ -84,6 +86,17 @@ class _ThreadErrors(threading.local):
         return self.errors[index]
 
 
+def _parse_types_quickly(parser: Any) -> None:
+    """To parse one type's name, cffi declares every type again, which is slow with wgpu's hundreds."""
+
+    def parse(source: str) -> Any:
+        words, brief = set(re.findall(r"\w+", source)), copy(parser)
+        brief._declarations = {k: v for k, v in parser._declarations.items() if k.split()[-1] in words}
+        return type(parser)._parse(brief, source)
+
+    parser._parse = parse
+
+
 class Backend:
     """wgpu-native or Dawn."""
 
@@ -104,6 +117,7 @@ class Backend:
         self.require(self._api, _NAMES + _DAWN_NAMES * dawn)
         self.require(self._extras, ("set_instance_extras", "get_adapter_properties") * dawn)
         self._ffi, self._lib, self._checked = self._api.ffi, self._api.lib, self._api.libf
+        _parse_types_quickly(self._ffi._parser)
         self._signals: set[Signal] = set()  # the runtime holds only a pointer to each callback
         self._thread = threading.local()
         # These are called for every dispatch. ctypes without argument types takes 60% of cffi's time.
