@@ -52,7 +52,7 @@ _NAMES = (
     "GPU",
     "GPUShaderModule",
     "error_handler.log_error",
-    "ffi._parser._declarations",
+    "ffi",
     "lib.WGPUCallbackMode_AllowProcessEvents",
     "lib.WGPUMapAsyncStatus_Success",
     *(f"{library}.wgpu{function}" for library in ("lib", "libf") for function in _FUNCTIONS),
@@ -117,7 +117,8 @@ class Backend:
         self.require(self._api, _NAMES + _DAWN_NAMES * dawn)
         self.require(self._extras, ("set_instance_extras", "get_adapter_properties") * dawn)
         self._ffi, self._lib, self._checked = self._api.ffi, self._api.lib, self._api.libf
-        _parse_types_quickly(self._ffi._parser)
+        if hasattr(getattr(self._ffi, "_parser", None), "_declarations"):  # Dawn's types are precompiled
+            _parse_types_quickly(self._ffi._parser)
         self._signals: set[Signal] = set()  # the runtime holds only a pointer to each callback
         self._thread = threading.local()
         # These are called for every dispatch. ctypes without argument types takes 60% of cffi's time.
