@@ -41,9 +41,10 @@ def _cases(paths: dict[str, Path]) -> Iterator[tuple[str, str, int, dict[str, in
     layers = model_files(path, None).checkpoint.config().layers
     resident = ((2 << 30) - (_bytes(path, "") - experts - table)) * layers // experts
     yield EXPERTS, "in 2 GiB", 2 << 30, {"-ncmoe": layers - resident}
-    whole = _in_a_process("planned", path)["bytes"]
-    yield EXPERTS, "no expert on the GPU", whole - table - experts, {"-ncmoe": layers}
-    yield EXPERTS, "half of the experts on the host", whole - table - experts // 2, {"-ncmoe": layers // 2}
+    plan = _in_a_process("planned", path)
+    rest = plan["bytes"] - table - plan["experts"]
+    yield EXPERTS, "no expert on the GPU", rest, {"-ncmoe": layers}
+    yield EXPERTS, "half of the experts on the host", rest + experts // 2, {"-ncmoe": layers // 2}
 
     path = paths[DENSE]
     layers = model_files(path, None).checkpoint.config().layers
@@ -71,7 +72,10 @@ def _in_a_process(part: str, path: Path, memory: int = 0, context: int = CONTEXT
 
 
 def planned(path: Path, **options: Any) -> Figures:
-    return {"bytes": cw.llm.plan(path, **options).device_bytes[0]}
+    """The bytes of the whole model, and of its experts as the allocator rounds them."""
+    tensors, footprint = model_files(path, None).checkpoint.tensors, cw.default_device().footprint
+    experts = sum(footprint(entry.nbytes) for name, entry in tensors.items() if "_exps" in name)
+    return {"bytes": cw.llm.plan(path, **options).device_bytes[0], "experts": experts}
 
 
 def speeds(path: Path, **options: Any) -> Figures:
