@@ -1,7 +1,7 @@
 """The Plan that users see, and the budgets that it keeps to."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 
@@ -61,8 +61,11 @@ def budget_of(device: Device, given: int | None) -> Budget:
     return Budget(known - min(MARGIN, known // 4), host)
 
 
-def give_back(devices: Iterable[Device]) -> None:
+def give_back(devices: Sequence[Device]) -> None:
     """Frees the memory that no Tensor holds, which takes waiting until the GPU is done with it."""
+    for device in devices:  # the few bytes of a plan's parameters can keep a whole block of wgpu's
+        with device.stream.lock:
+            device.executor.programs.clear()
     make_room()
     for device in devices:
         if not device.stream.fault:
