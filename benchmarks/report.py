@@ -78,10 +78,11 @@ def grid(found: list[Row], down: str, across: str, cell: Callable[[Row], str], l
 
 @table
 def headline() -> Lines:
-    yield "Tokens a second", "Ours", *(f"llama.cpp on {name}" for name in PEERS.values())
+    peers = [peer for peer in PEERS if any(peer in row for row in rows("whole_models"))]
+    yield "Tokens a second", "Ours", *(f"llama.cpp on {PEERS[peer]}" for peer in peers)
     for model, test, label in HEADLINES:
         for row in rows("whole_models", model=model, test=test):
-            yield label, rate(row, "ours"), *(rate(row, peer) for peer in PEERS)
+            yield label, rate(row, "ours"), *(rate(row, peer) for peer in peers)
 
 
 @table
