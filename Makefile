@@ -46,7 +46,8 @@ test-dx12:
 test-models: VENV := $(TOOLS)/models
 test-models:
 	@scripts/setup dev,server,models
-	$(BIN)/pytest -m models $(ARGS)
+	@scripts/make-models >/dev/null && scripts/fetch-converter $(BIN)/python >/dev/null  # before two workers would
+	$(BIN)/pytest -m models -n 2 --dist loadfile $(ARGS)
 	$(BIN)/python scripts/run_examples.py --models
 
 bench:

@@ -82,7 +82,8 @@ FAMILIES = {
             "<image>",
             LFM2 | {"block_auto_adjust_ff_dim": False, "architectures": ["Lfm2ForCausalLM"]},
         ),
-        SIGLIP | {"num_patches": 36, "vision_use_head": False},
+        SIGLIP
+        | {"num_patches": 36, "vision_use_head": False, "num_hidden_layers": 3},  # the converter's fewest
         {"projector_hidden_size": 96},
         SCALING | {"tile_size": 64, "min_image_tokens": 4, "max_image_tokens": 8, "max_tiles": 2},
     ),

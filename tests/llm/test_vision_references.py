@@ -1,6 +1,8 @@
 """Every family that sees against transformers: from safetensors, from llama.cpp's converter, and as saved."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -162,20 +164,25 @@ def test_in_fast_precision(saved, expected, family):
 
 
 @pytest.fixture(scope="module")
-def converted(saved):
+def converted(saved, tmp_path_factory):
     converter = subprocess.check_output(
         [HERE.parents[1] / "scripts/fetch-converter", sys.executable], text=True
     )
-    folders = [folder for family, (folder, _) in saved.items() if family not in NOT_CONVERTED]
-    kept = [(folder / "tokenizer.json").read_text() for folder in folders]
+    root = tmp_path_factory.mktemp("converted")
+    folders = [shutil.copytree(saved[name][0], root / name) for name in saved if name not in NOT_CONVERTED]
+    # The converter knows only the names and layouts that these models' own files have.
+    for file in root / "gemma3/model.safetensors", root / "lfm2/model.safetensors":
+        names = r"vision_tower\.(?!vision_model)", "vision_tower.vision_model."
+        seeing.save_file({re.sub(*names, name): values for name, values in load_file(file).items()}, file)
+    tensors = load_file(file := root / "qwen3vl-moe/model.safetensors")
+    seeing.save_file(tensors | {k: v.mT.copy() for k, v in tensors.items() if ".experts." in k}, file)
     subprocess.run([sys.executable, HERE / "convert.py", converter.strip(), *folders], check=True)
-    for folder, text in zip(folders, kept):
-        (folder / "tokenizer.json").write_text(text)
+    return root
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in NOT_CONVERTED])
-def test_from_llama_cpps_converter(saved, converted, expected, tmp_path, family):
-    folder, (logits, ours, _) = saved[family][0], expected(family)
+def test_from_llama_cpps_converter(converted, expected, tmp_path, family):
+    folder, (logits, ours, _) = converted / family, expected(family)
     ours.save(tmp_path / "ours.gguf")
     assert_logits(chat_logits(cw.llm.load(tmp_path / "ours.gguf", precision="exact"), CHAT), logits)
 
