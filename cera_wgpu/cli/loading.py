@@ -1,6 +1,7 @@
 """The flags that say how a model is loaded, which `run`, `serve` and `inspect` share."""
 
 import argparse
+import os
 import sys
 from typing import Any
 
@@ -30,6 +31,25 @@ def add_loading_arguments(parser: argparse.ArgumentParser, several: bool = False
     )
     add("--draft", metavar="SOURCE", help="guess tokens ahead with `ngram`, or with this smaller model")
     add("--projector", metavar="PATH", help="a GGUF's mmproj file (default: the one beside it), or `none`")
+    add(
+        "--lora",
+        action="append",
+        default=[],
+        dest="loras",
+        metavar="[NAME=]PATH",
+        help="a LoRA adapter; `serve` takes several with names, and lists each as a model",
+    )
+
+
+def _adapters(arguments: list[str]) -> str | dict[str, str] | None:
+    """Returns `load`'s argument. A path that exists can have an = in it."""
+    plain = [text for text in arguments if "=" not in text or os.path.exists(os.path.expanduser(text))]
+    if plain and arguments[1:]:
+        raise FormatError(f"with several adapters, each needs a name, as in --lora NAME={plain[0]}")
+    named = {name: path for name, _, path in (text.partition("=") for text in arguments)}
+    if len(named) < len(arguments):
+        raise FormatError("two adapters have the same name")
+    return plain[0] if plain else named or None
 
 
 def loading_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -37,6 +57,7 @@ def loading_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in ("quantize", "context", "precision", "cache")}
     memory = None if args.memory is None else sizes.parsed(args.memory)
     options["projector"] = False if args.projector == "none" else args.projector
+    options["lora"] = _adapters(args.loras)
     return options | {"memory": memory, "device": args.open_devices()}
 
 
@@ -47,7 +68,7 @@ def options_with_draft(args: argparse.Namespace) -> dict[str, Any]:
         print(hint, file=sys.stderr)
     if draft not in (None, "ngram"):  # with a short context, which leaves the memory to the larger model
         own = {"device": options["device"][0], "context": args.context or SHORTEST_DEFAULT_CONTEXT}
-        own["projector"] = False
+        own |= {"projector": False, "lora": None}
         if args.quantize and _is_quantized(draft):
             own["quantize"] = None
         draft = generating(llm.load(draft, **options | own))

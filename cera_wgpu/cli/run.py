@@ -86,7 +86,10 @@ def main(args: argparse.Namespace) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="replace")
 
+    if args.loras[1:]:
+        raise FormatError("run takes one --lora; serve takes several")
     model = generating(load_model(args))
+    given["lora"] = next(iter(model.adapters), None)
     options = checked_options(args.max_tokens, **{"temperature": 0.0, **model.recommended_sampling, **given})
     chats = bool(model.prompter.needed_tokenizer().chat_template) and not args.raw
     if not chats and (not once or args.system is not None):

@@ -32,9 +32,11 @@ def served_models(sources: Mapping[str, str], options: Mapping[str, Any], templa
         return Models({name: load(name, **options) for name in sources})
     common = {key: options[key] for key in FOR_EVERY_KIND}
     own = {
-        name: common if pooling_of(model_files(source, remote=True).checkpoint) else dict(options)
+        name: dict(common if pooling_of(model_files(source, remote=True).checkpoint) else options)
         for name, source in sources.items()
     }
+    for place, given in enumerate(own.values()):  # an adapter fits only one model
+        given["lora"] = None if place else options.get("lora")
     room = [budget_of(device, options["memory"]).device for device in options["device"]]
     found = shares(
         list(sources),

@@ -16,13 +16,14 @@ class Summary(NamedTuple):
 
     longest: int  # prompt
     capabilities: list[str]
+    adapters: tuple[str, ...] = ()  # each of which is listed as a model too
 
 
 def summary(model: AnyModel) -> Summary:
     if isinstance(model, EmbeddingModel):
         return Summary(model.context, ["rerank" if model.ranks else "embeddings"])
     chats = bool(model.tokenizer and model.tokenizer.chat_template)
-    return Summary(model.longest, ["chat"] * chats + ["completions"])
+    return Summary(model.longest, ["chat"] * chats + ["completions"], model.adapters)
 
 
 class Models:
@@ -33,7 +34,19 @@ class Models:
             if not isinstance(name, str) or not isinstance(model, AnyModel):
                 raise FormatError(f"models maps names to what `load` returned, got {name!r}: {model!r:.80}")
         self._models = dict(models)  # those that are loaded
-        self._summaries = {name: summary(model) for name, model in models.items()}
+        self._list({name: summary(model) for name, model in models.items()})
+
+    def _list(self, summaries: Mapping[str, Summary]) -> None:
+        self._summaries, self._bases = dict(summaries), dict[str, str]()
+        for base, described in summaries.items():
+            for name in described.adapters:
+                if name in self._summaries:
+                    raise FormatError(f"the adapter {name!r} has the name of a model or of another adapter")
+                self._summaries[name], self._bases[name] = described, base
+
+    def base(self, name: str) -> str:
+        """Returns the name of an adapter's model, or a model's own."""
+        return self._bases.get(name, name)
 
     def summaries(self) -> dict[str, Summary]:
         return self._summaries

@@ -51,7 +51,7 @@ class OnDemand(Models):
                 self._models.pop(other).close()
             self._models[name], self._stays[name] = sources[name].load(), _Stay()
             summaries[name] = summary(self._models[name])
-        self._summaries = {name: summaries[name] for name in sources}
+        self._list({name: summaries[name] for name in sources})
 
     @asynccontextmanager
     async def using(self, name: str) -> AsyncIterator[AnyModel]:

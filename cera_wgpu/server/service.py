@@ -115,7 +115,7 @@ class Service:
             async with self._threads_for(exchange) as threads:
                 asked = await _on(threads, model_name, exchange.body)
         name = self._models.chosen(asked)
-        return name, await lease.enter_async_context(self._models.using(name))
+        return name, await lease.enter_async_context(self._models.using(self._models.base(name)))
 
     @asynccontextmanager
     async def _threads_for(self, exchange: Exchange) -> AsyncIterator[Executor]:
@@ -209,6 +209,7 @@ def _prepared(name: str, model: Model, body: GenerationBody, request: Request, c
     _refuse_paths(request)
     options: dict[str, Any] = {"temperature": 1.0, **model.recommended_sampling, **request.options}
     options["cache_salt"] = json.dumps([client.salt, body.cache_salt])
+    options["lora"] = name if name in model.adapters else None
     if body.ignore_eos:
         ends = (id for id in model.ends if 0 <= id < model.vocabulary)
         options["logit_bias"] = options.get("logit_bias", {}) | dict.fromkeys(ends, NEVER)

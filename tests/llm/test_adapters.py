@@ -6,14 +6,17 @@ from functools import cache
 import gguf
 import numpy as np
 import pytest
+import served
 import tiny_bert
 from safetensors.numpy import save_file
 from tiny import HEAD, HIDDEN, IDS, VOCABULARY, WIDTH, Tiny, assert_logits, decoded, rounding
 
 import cera_wgpu as cw
+from cera_wgpu.cli import main
 from cera_wgpu.llm.checkpoint.entries import floats
 from cera_wgpu.llm.loading.files import model_files
 from cera_wgpu.llm.saving import save_model
+from cera_wgpu.server import create_app
 
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.up_proj"
 EMBEDDING_PAIR = "lora_embedding_A", "lora_embedding_B"
@@ -94,6 +97,32 @@ def sources(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(sources):
     return cw.llm.load(sources[0], context=512, precision="exact", lora=sources[1])
+
+
+def test_the_server_lists_each_as_a_model(model):
+    with served.running(create_app({"base": model})) as (_, client):
+        assert [each.id for each in client.models.list()] == ["base", "all", "some"]
+        for name in "base", "all", "some":
+            reply = client.completions.create(model=name, prompt=IDS, max_tokens=1, temperature=0, logprobs=0)
+            (own,) = model.complete([IDS], 1, logprobs=0, lora=None if name == "base" else name)
+            assert reply.model == name
+            assert reply.choices[0].logprobs.token_logprobs == pytest.approx(own.logprobs, abs=1e-4)
+        assert served.fetch(client, "/v1/completions", {"model": "al", "prompt": IDS}).status == 404
+    with pytest.raises(cw.FormatError, match="'all' has the name of a model"):
+        create_app({"all": model})
+
+
+def test_the_flag(model, sources, capsys):
+    def run(*adapters):
+        flags = [f"--lora={each}" for each in adapters]
+        status = main(
+            ["run", str(sources[0]), "ab", "--raw", "-n4", "--precision=exact", "--context=512", *flags]
+        )
+        return capsys.readouterr()[status]
+
+    path, expected = sources[1]["all"], model.generate("ab", 4, lora="all")
+    assert run(path) == run(f"all={path}") == f"{expected}\n" != run()
+    assert "run takes one --lora" in run(f"a={path}", f"b={path}")
 
 
 @pytest.mark.parametrize("name", FINETUNES)

@@ -15,6 +15,7 @@ import cera_wgpu as cw
 from cera_wgpu.cli import main, sharing
 from cera_wgpu.server import exchange, listening, on_demand
 from cera_wgpu.server.errors import Refusal
+from cera_wgpu.server.models import Summary
 from cera_wgpu.server.on_demand import OnDemand, Source
 
 GiB = 1 << 30
@@ -58,7 +59,7 @@ class Fake:
 @pytest.fixture
 def fakes(monkeypatch):
     """`fakes(room, name=size, ...)` returns the models, and a list that notes each later load and close."""
-    monkeypatch.setattr(on_demand, "summary", lambda model: None)
+    monkeypatch.setattr(on_demand, "summary", lambda model: Summary(1, []))
 
     def fakes(room, **sizes):
         log = []

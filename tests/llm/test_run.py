@@ -48,7 +48,7 @@ def test_the_loading_flags_reach_load(device, monkeypatch):
     monkeypatch.setattr("cera_wgpu.cli.Device", lambda *given, **named: device)
     flags = ["--quantize=q4_0", "--context=99", "--cache=q8_0", f"--draft={path()}", "-pa", "-n0"]
     assert main(["run", str(path()), "--memory=1GiB", *flags]) == 0
-    both = {"quantize": "q4_0", "context": 99, "precision": "fast", "cache": "q8_0"}
+    both = {"quantize": "q4_0", "context": 99, "precision": "fast", "cache": "q8_0", "lora": None}
     left = (1 << 30) - model.plan.device_bytes[0]
     assert calls == [
         ((str(path()),), both | {"memory": 1 << 30, "device": device, "projector": False}),
