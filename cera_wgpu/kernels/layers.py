@@ -35,6 +35,11 @@ class DeltaRule(BuiltIn):
         return ceil_div(self.value_size, self.columns)
 
     @property
+    def registers(self) -> int:
+        """A thread has its part of a column of the state, of a key and of a query."""
+        return 3 * self.key_size // self.parts + 32
+
+    @property
     def workgroup_bytes(self) -> int:
         return (
             self.tokens * (8 * self.key_size + 4 * self.columns + 16 * self.shares + 32) + 16 * self.threads

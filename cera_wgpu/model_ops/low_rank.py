@@ -30,6 +30,7 @@ from cera_wgpu.tensor import Tensor
 
 RANK_STEP = 8  # ranks are padded to a multiple of this
 FUSED_ROWS = 8  # the most for which the epilogue expands
+FUSED_REGISTERS = 96  # that a thread then needs
 
 
 class Factors(NamedTuple):
@@ -199,7 +200,8 @@ def _plan_linear(
         )
         return map_into(plan, "multiply", out, gate, up)
     low_rank, addends, parameters = _terms(shrunk, b, ranks)
-    fused = x.shape[0] <= FUSED_ROWS
+    has_room = plan.device.core_registers >= FUSED_REGISTERS * plan.device.decoding_threads
+    fused = x.shape[0] <= FUSED_ROWS and has_room
     if not fused:
         addends = dict(zip(("bias", "up_bias"), _plan_expand(plan, shrunk, b, bias, ranks)))
     elif bias:

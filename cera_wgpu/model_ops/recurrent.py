@@ -8,6 +8,7 @@ from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.model_ops.buffers import in_one_binding
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.registers import fitted
 from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.capabilities import DeviceProfile
 from cera_wgpu.tensor import Tensor
@@ -109,7 +110,7 @@ def _plan_delta(
 def _delta_kernel(key_size: int, value_size: int, device: DeviceProfile) -> DeltaRule:
     parts = gcd(key_size // 4, 4)
     kernels = (DeltaRule(key_size=key_size, value_size=value_size, parts=parts, tokens=n) for n in (8, 4))
-    return next(kernel for kernel in kernels if kernel.fits(device))
+    return next(fitted(kernels, lambda kernel: kernel.fits(device), device))
 
 
 def _plan_scan(

@@ -12,6 +12,7 @@ from support import DTYPES
 import cera_wgpu as cw
 from benchmarks import model_files
 from cera_wgpu.model_ops.expert_cache import ExpertCache
+from cera_wgpu.model_ops.low_rank import Factors, adapted_linear
 from cera_wgpu.model_ops.sampling import Stages
 
 # Between them: heads of 64, 128 and 256, experts, windows, recurrent layers and five formats.
@@ -80,6 +81,13 @@ def _operations(device, quick):
     for dtype, m in product(DTYPES, (1, 8, 64, 2048)):
         x, w = of("f32", m, 4096), of(dtype, 14336, 4096)
         yield f"{dtype} {m}", partial(cw.linear, x, w, precision="fast")
+    factors = Factors(of("bf16", 4, 32, 4096), of("bf16", 4, 14336, 32), (16, 16))
+    for m in 1, 8, 64, 2048:
+        operands = of("f32", m, 4096), [of("q4_0", 14336, 4096)] * 2, factors, of("i32", m)
+        options = {"norm": of("f32", 4096), "activation": "silu", "precision": "fast"}
+        yield f"LoRA {m}", partial(adapted_linear, *operands, **options)
+    patches = of("f32", 16, 4096, 72)
+    yield "a vision tower", partial(cw.nn.scaled_dot_product_attention, *[patches] * 3, precision="fast")
     for (batch, m, k), precision in product([(1, 4096, 4096), (32, 512, 64)], ("exact", "fast")):
         a, b = of("f32", batch, m, k), of("f32", batch, k, m)
         yield f"matmul {m}", partial(cw.matmul, a, b, precision=precision)
