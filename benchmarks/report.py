@@ -5,6 +5,7 @@ A table replaces what stands between `<!-- table: NAME -->` and `<!-- end -->`.
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -115,14 +116,6 @@ def matmuls() -> Lines:
 
 
 @table
-def exact() -> Lines:
-    found = [
-        row | {"dtype": row["dtype"].upper(), "m": f"M={row['m']}"} for row in rows("rows") if "exact" in row
-    ]
-    return grid(found, "m", "dtype", lambda row: time(row, "exact"))
-
-
-@table
 def shapes() -> Lines:
     found = [row | {"layer": "↔".join(map(str, row["shape"]))} for row in rows("shapes")]
     return grid(found, "layer", "m", _on_each_runtime, "M=")
@@ -222,7 +215,9 @@ def bandwidths() -> Lines:
     found = [row for row in rows("tensors") if "of_copy" in row and len(row["shape"]) == 2]
     lengths = sorted({row["shape"][1] for row in found})
     yield "Row length", *lengths
-    for case in dict.fromkeys(row["case"] for row in found):
+    for case, count in Counter(row["case"] for row in found).items():
+        if count == 1:  # an elementwise operation, measured at one length
+            continue
         cells = {row["shape"][1]: row for row in found if row["case"] == case}
         shares = {
             length: f"{row['of_copy']:.0%} ({row['torch_of_copy']:.0%})" for length, row in cells.items()
@@ -243,13 +238,6 @@ def networks() -> Lines:
 def real() -> Lines:
     yield "Case", "Tokens", "Value"
     yield from ((row["case"], row["tokens"], row["value"]) for row in rows("real"))
-
-
-@table
-def attention() -> Lines:
-    yield "Queries", "Keys before them", "wgpu", "Dawn"
-    for row in rows("attention"):
-        yield row["tokens"], row["depth"], time(row, "ours"), time(row, "dawn")
 
 
 def markdown(name: str) -> str:
