@@ -3,6 +3,7 @@
 CERA_WGPU_ADAPTER, _BACKEND and _ROUTE choose that device. With no adapter, tests fail.
 """
 
+import gc
 import logging
 from functools import cache
 
@@ -37,6 +38,12 @@ def pytest_addoption(parser):
     )
     parser.addoption("--gpu-tiles", action="store_true", help="run each GPU family's kernels on a CPU too")
     parser.addoption("--every-kernel", action="store_true", help="validate all kernels, and not a sample")
+
+
+def pytest_collection_finish():
+    """Otherwise every full collection walks the millions of objects that the imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 def poisoned(device):

@@ -99,6 +99,7 @@ def model(sources):
     return cw.llm.load(sources[0], context=512, precision="exact", lora=sources[1])
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_server_lists_each_as_a_model(model):
     with served.running(create_app({"base": model})) as (_, client):
         assert [each.id for each in client.models.list()] == ["base", "all", "some"]
