@@ -21,7 +21,7 @@ def _settings() -> tuple[object, ...]:
 def compile(source: Source, driver: str) -> bytes:
     """SPIR-V with the source's binding numbers. Dawn fits it to the `driver`, so that is part of its key."""
     assert isinstance(source.code, str)
-    wgsl = for_tint(source.code)
+    wgsl = for_tint(source.code, source.own)
 
     def translate() -> bytes:
         with _lock:
