@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 # Tests and examples start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint examples test-page test-install test-matrix test-vendors test-dx12 test-models bench
+.PHONY: demo test lint examples test-page test-install test-matrix test-vendors test-dx12 models test-models bench
 
 demo:
 	@scripts/setup
@@ -43,10 +43,13 @@ test-dx12:
 	scripts/test-dx12
 
 # transformers holds tokenizers back, so it gets an environment of its own.
-test-models: VENV := $(TOOLS)/models
-test-models:
+models test-models: VENV := $(TOOLS)/models
+models:
 	@scripts/setup dev,server,models
-	@scripts/make-models >/dev/null && scripts/fetch-converter $(BIN)/python >/dev/null  # before two workers would
+	@scripts/make-models >/dev/null
+	@scripts/fetch-converter $(BIN)/python >/dev/null
+
+test-models: models
 	$(BIN)/pytest -m models -n 2 --dist loadfile $(ARGS)
 	$(BIN)/python scripts/run_examples.py --models
 
