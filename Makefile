@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 # Tests and examples start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint examples test-page test-install test-matrix test-vendors test-dx12 models test-models bench
+.PHONY: demo test test-slow lint examples test-page test-install test-matrix test-vendors test-dx12 models test-models bench
 
 demo:
 	@scripts/setup
@@ -13,7 +13,11 @@ demo:
 
 test:
 	@scripts/setup dev,server
-	$(BIN)/pytest -n auto --dist worksteal
+	$(BIN)/pytest -n auto --dist worksteal -m 'not models and not slow'
+
+test-slow:
+	@scripts/setup dev,server
+	$(BIN)/pytest -n auto --dist worksteal -m slow
 
 lint:
 	@scripts/setup dev,server

@@ -34,6 +34,7 @@ def python(*arguments):
         "exit_with_work_in_flight",
     ],
 )
+@pytest.mark.slow
 def test_in_a_process_of_its_own(scenario):
     if sys.platform == "win32" and scenario in ("interrupts", "fork"):
         pytest.skip("Windows has no fork and no interval timer")

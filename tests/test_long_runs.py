@@ -40,6 +40,7 @@ def buffers(fresh, monkeypatch):
     return live
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_100000_operations(fresh):
     w, _ = weights("q4_0", 32, 32, device=fresh)
     one, used, sizes = cw.array(1.0, device=fresh), fresh.memory_used, []
@@ -133,6 +134,7 @@ def test_each_body_gives_the_same_bits_every_time(device, variant):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("m", [1, 8, 40, 200])
 @pytest.mark.parametrize("dtype", ["f16", "iq4_nl"])
+@pytest.mark.slow
 def test_the_default_tiles_give_the_same_bits_every_time(device, dtype, m, precision):
     if device.adapter.kind == "cpu" and dtype != "f16":
         pytest.skip("this is for a GPU's tiles, which a CPU adapter does not get")

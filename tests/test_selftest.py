@@ -59,6 +59,7 @@ def test_it_passes(capsys):
     assert int(passed) == int(count) >= 11
 
 
+@pytest.mark.slow
 def test_the_layers_of_models_pass(capsys):
     assert main(["selftest", "latent", *LAYERS]) == 0
     passed, _, count, *_ = capsys.readouterr().out.splitlines()[-1].split()

@@ -258,6 +258,7 @@ def test_what_must_fit_one_binding(small):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_a_quarter_of_a_million_rows(common, variant):
     w, values = weights("q4_0", 262145, 32, device=common)
     with forced(variant) as precision:
@@ -286,6 +287,7 @@ def test_weights_past_128_mib(common):
     np.testing.assert_array_equal(cw.take(w, ends), random.values(ends))
 
 
+@pytest.mark.slow
 def test_an_output_past_128_mib_and_2_to_the_24_elements_is_exact(common):
     x, w = integers(683, 12), integers(49152, 12)
     y, expected = cw.linear(x, cw.array(w, device=common)), x @ w.T
@@ -302,6 +304,7 @@ def test_a_convolution_past_128_mib(common):
 
 
 @pytest.mark.parametrize("m", [1, 17])
+@pytest.mark.slow
 def test_dense_sums_of_a_million_products(m):
     """Mesa 22 silently ends a thread's loops after 65535 trips."""
     k = 1 << 20
@@ -310,6 +313,7 @@ def test_dense_sums_of_a_million_products(m):
 
 
 @pytest.mark.parametrize(("channels", "window"), [(1 << 14, (1, 1)), (1 << 13, (2, 1)), (1 << 16, (4, 4))])
+@pytest.mark.slow
 def test_convolutions_with_long_sums(channels, window):
     x = np.ones((1, channels, *window), np.float32)
     assert cw.conv2d(x, x).numpy().item() == x.size

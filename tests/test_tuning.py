@@ -202,6 +202,7 @@ CALLS = {
 
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.slow
 def test_the_tuners_candidates_are_right(fresh, call, precision):
     """The tuner would exclude a wrong one, but it would be our fault all the same."""
     op, *args = CALLS[call](lambda dtype, *shape: weights(dtype, *shape, device=fresh)[0])

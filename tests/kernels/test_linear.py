@@ -63,6 +63,7 @@ def test_the_kernels_that_a_gpu_gets(m, precision):
     ],
     ids=["4 rows at a time", "the 16-row tile", "8 rows at a time"],
 )
+@pytest.mark.slow
 def test_several_rows_on_a_large_weight_as_on_a_gpu(device, dtype, m, subgroups, kernel):
     if not device.profile.int8_dot or subgroups > device.profile.subgroups:
         pytest.skip("needs subgroups and int8 dot products")

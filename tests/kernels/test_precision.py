@@ -124,6 +124,7 @@ def test_an_activation_lets_nan_through(activation, precision):
 
 
 @every_variant
+@pytest.mark.slow
 def test_a_sum_of_a_million_products(variant):
     """All positive, so that a loop cut short or a running sum that stops growing shows."""
     k, rng = 1 << 20, np.random.default_rng(0)

@@ -179,6 +179,7 @@ def test_ctrl_c_while_a_grammar_calls_the_tokenizer(model, monkeypatch, calls):
     assert model.generate("hi", 9, regex=text) == text
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_twenty_loads(path, device):
     def cycle():
         model = cw.llm.load(path, precision="exact")

@@ -20,6 +20,7 @@ def path(tmp_path, monkeypatch):
     return Tiny().gguf(tmp_path / "model.gguf")
 
 
+@pytest.mark.slow
 def test_a_tuned_model_is_still_right(path, device, monkeypatch):
     """Each matmul and attention takes the last of two candidates, whatever their times."""
     seeds, neighbours = MatmulSpace.seeds, AttentionSpace.neighbours
