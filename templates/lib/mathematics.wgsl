@@ -34,7 +34,8 @@ fn wide_float(a: vec2<u32>) -> f32 {
     let size = select(a, wide_sum(~a, vec2(1u, 0u)), a.y >= 0x80000000u);
     let spare = min(countLeadingZeros(size.y), 31u);
     let top = (size.y << spare) | ((size.x >> 1u) >> (31u - spare)) | u32((size.x << spare) != 0u);
-    return flipped(select(scaled(f32(top), 32 - i32(spare)), f32(size.x), size.y == 0u), a.y & 0x80000000u);
+    let half = (top >> 1u) | (top & 1u);  // some drivers round twice from 2^31 on
+    return flipped(select(scaled(f32(half), 33 - i32(spare)), f32(size.x), size.y == 0u), a.y & 0x80000000u);
 }
 
 // (start + i * step) * 2^scale. What is no more than the rounding of the steps is zero.

@@ -47,7 +47,8 @@ fn sum_of_scores() -> f32 {
 {% endif %}
     for (var expert = thread; expert < p.experts; expert += {{ threads }}u) {
         let logit = logits[row + expert];
-        scores[expert] = {{ "exp(logit - largest)" if scoring == "softmax" else "sigmoid(logit)" }};
+        let score = {{ "exp(logit - largest)" if scoring == "softmax" else "sigmoid(logit)" }};
+        scores[expert] = select(score, logit, key_of(logit) > 0xff800000u);  // some drivers' `exp` loses a NaN
         keys[expert] = key_of(logit);
     }
     workgroupBarrier();
