@@ -109,16 +109,8 @@ fn stage(thread: u32, fetched: Fetched, rate: f32, alpha_bias: f32) {
 {% endblock %}
 
 {% block main %}
-    let head = group / {{ kernel.groups_a_head }}u % p.heads;
-    let span = span_at(group / {{ kernel.groups_a_head }}u / p.heads);
-    if span.count == 0u { return; }
-    let lane = thread % COLUMNS;
-    let wanted_column = group % {{ kernel.groups_a_head }}u * COLUMNS + lane;
-    let column = min(wanted_column, VALUE_SIZE - 1u);
-    let first_quad = thread / COLUMNS * {{ own_quads | length }}u;
-    let slot_size = p.heads * QUADS * VALUE_SIZE;
-    let place = (head * QUADS + first_quad) * VALUE_SIZE + column;
-    let last = span.first + span.count - 1u;
+{% set columns_of_head = "VALUE_SIZE" %}
+{% include "recurrent/column.wgsl" %}
     let rate = rates[head];
     let alpha_bias = rates[p.heads + head];
     var fetched = fetch(thread, span.first, last, head, column);

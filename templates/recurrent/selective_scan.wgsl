@@ -68,16 +68,8 @@ fn fetch(thread: u32, first: u32, last: u32, head: u32, column: u32) -> Fetched 
 {% endblock %}
 
 {% block main %}
-    let head = group / {{ kernel.groups_a_head }}u % p.heads;
-    let span = span_at(group / {{ kernel.groups_a_head }}u / p.heads);
-    if span.count == 0u { return; }
-    let lane = thread % COLUMNS;
-    let wanted_column = group % {{ kernel.groups_a_head }}u * COLUMNS + lane;
-    let column = min(wanted_column, HEAD_SIZE - 1u);
-    let first_quad = thread / COLUMNS * {{ own_quads | length }}u;
-    let slot_size = p.heads * QUADS * HEAD_SIZE;
-    let place = (head * QUADS + first_quad) * HEAD_SIZE + column;
-    let last = span.first + span.count - 1u;
+{% set columns_of_head = "HEAD_SIZE" %}
+{% include "recurrent/column.wgsl" %}
     let rate = rates[head];
     let skip = rates[p.heads + head];
     let bias = rates[2u * p.heads + head];
