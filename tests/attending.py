@@ -32,7 +32,7 @@ def _matrix(problem, device):
     if not (units := device.matrix):
         pytest.skip("needs matrix units")
     down = max(units.size // 2 // units.m, 1)
-    return MatrixAttention(problem.form, False, subgroups=2, down=down, lanes=2, keys=32, units=units)
+    return MatrixAttention(problem.form, False, 2, 1, down, 32, units, apart=not problem.chunks)
 
 
 KERNELS = {
@@ -41,7 +41,9 @@ KERNELS = {
     "matrix": _matrix,
 }
 LEAN = {  # as GPUs with few registers get them
-    "matrix, lean": lambda problem, device: replace(_matrix(problem, device), subgroups=3, lanes=4, keys=64),
+    "matrix, lean": lambda problem, device: replace(
+        _matrix(problem, device), groups_m=3, groups_n=2, keys=64
+    ),
     "lean decode": lambda problem, device: Decode(problem.form, False, 1, 64, 1, problem.preparation, False),
     "lean tiled": lambda problem, device: TiledAttention(problem.form, False, 8, 32, unroll=1, ahead=False),
 }

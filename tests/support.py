@@ -11,6 +11,7 @@ from scipy.signal import correlate
 import cera_wgpu as cw
 from cera_wgpu.formats.table import FORMATS, lookup
 from cera_wgpu.kernels.few_row import FewRow
+from cera_wgpu.kernels.short_matrix import ShortMatrix
 from cera_wgpu.kernels.staged import Matrix, Tiled
 from cera_wgpu.ops.launch import forcing
 from cera_wgpu.planning import defaults
@@ -74,10 +75,16 @@ def _tiled(int8, buffers=1, splits=1):
     return lambda form, device: Choice(Tiled(form, False, 16, 32, tile_k, buffers, 2, 2, int8), splits)
 
 
-def _matrix(tile, groups, buffers=1, prefetch=1, splits=1):
+def _short_matrix(*settings, splits=1):
+    return lambda form, device: (
+        device.matrix and Choice(ShortMatrix(form, False, *settings, device.matrix), splits)
+    )
+
+
+def _matrix(tile, groups, buffers=1, prefetch=1, splits=1, prepared=False):
     return lambda form, device: (
         device.matrix
-        and Choice(Matrix(form, False, *tile, buffers, *groups, device.matrix, prefetch), splits)
+        and Choice(Matrix(form, False, *tile, buffers, *groups, device.matrix, prefetch, prepared), splits)
     )
 
 
@@ -103,6 +110,11 @@ SETTINGS = {
     "matrix-double": ("fast", _matrix((32, 32, 32), (1, 2, 2), buffers=2)),
     "matrix-prefetch": ("fast", _matrix((16, 16, 32), (2, 2, 1), prefetch=2, splits=3)),
 }
+SPECIAL = {  # which suit only some operands
+    "short_matrix": ("fast", _short_matrix(8, 32, 4, 1, True)),
+    "short_matrix-split": ("fast", _short_matrix(16, 32, 2, 1, False, splits=2)),
+    "matrix-prepared": ("fast", _matrix((32, 32, 32), (2, 2, 1), prepared=True)),
+}
 
 
 def rows_for(variant, *counts):
@@ -113,7 +125,7 @@ def rows_for(variant, *counts):
 @contextmanager
 def forced(variant):
     """Runs matmuls on one variant, and gives its precision. Skips where it does not apply."""
-    precision, choose = (VARIANTS | SETTINGS)[variant]
+    precision, choose = (VARIANTS | SETTINGS | SPECIAL)[variant]
 
     def chooser(problem, device):
         choice = choose(problem.form, device)

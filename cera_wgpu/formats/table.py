@@ -47,6 +47,7 @@ class Format:
     two_scales: bool = False  # the two halves of a run differ in scale or offset
     offsets: bool = False  # the offset can be other than 0
     wide: bool = False  # the scale spans f32's range, so it comes as two factors
+    nibbles: bool = False  # q is the low nibbles of the plane `qs`, and then the high ones
     codebook: Callable[[], NDArray[np.uint32]] | None = None
 
     def __repr__(self) -> str:
@@ -82,8 +83,8 @@ BOOL = Format("bool", I32.ggml_id, 1, 4)  # GGML has no such type, so it is stor
 
 # fmt: off
 _QUANTIZED = (
-    Format("q4_0", 2, 32, 18, (Plane("qs", 2, 16), _d()), zero=8),
-    Format("q4_1", 3, 32, 20, (Plane("qs", 4, 16), Plane("dm", 0, 4)), offsets=True),
+    Format("q4_0", 2, 32, 18, (Plane("qs", 2, 16), _d()), zero=8, nibbles=True),
+    Format("q4_1", 3, 32, 20, (Plane("qs", 4, 16), Plane("dm", 0, 4)), offsets=True, nibbles=True),
     Format("q5_0", 6, 32, 22, (Plane("qs", 6, 16), Plane("qh", 2, 4, 1, (1, 1, 4)), _d()), zero=16),
     Format("q5_1", 7, 32, 24, (Plane("qs", 8, 16), Plane("qh", 4, 4, 1, (1, 1, 4)), Plane("dm", 0, 4)),
            offsets=True),
@@ -98,7 +99,7 @@ _QUANTIZED = (
             Plane("scales", 96, 8, 8, (4, 8, 1)), Plane("scales_h", 104, 4, 1, (2, 4, 1)), _d(108)),
            zero=4, two_scales=True),
     Format("q4_k", 12, 256, 144, (Plane("qs", 16, 128, 8, (4, 32, 16)), Plane("header", 0, 16)),
-           offsets=True),
+           offsets=True, nibbles=True),
     Format("q5_k", 13, 256, 176,
            (Plane("qs", 48, 128, 8, (4, 32, 16)), Plane("qh", 16, 32, 8, (1, 32, 4)), Plane("header", 0, 16)),
            offsets=True),

@@ -19,6 +19,7 @@ from cera_wgpu.runtime.memory import Allocation
 
 PIECE_BYTES = 2 << 20  # the most that a thread reads at a time, so that it stays in the CPU's cache
 LEAST_PIECE_BYTES = 128 << 10
+DIRECT_BYTES = 1 << 20  # the least that is worth a thread of its own
 TRIAL_BYTES = 512 << 10
 QUICK_SECONDS, QUICK_RATE = 5e-4, 5e8  # to open a file, and bytes a second: a quantizer takes longer
 # Smaller shards are not worth a submit and threads. Plain ones have less to gain, as nothing repacks them.
@@ -26,6 +27,17 @@ LARGE_QUANTIZED_BYTES, LARGE_PLAIN_BYTES = 256 << 10, 4 << 20
 
 Reader = Callable[[int, int], Bytes]
 """Gives GGML's bytes from one offset to another, both between blocks. Several threads call it at once."""
+
+
+@dataclass(frozen=True)
+class DirectReader:
+    """A Reader that can also put the bytes from an offset on straight where they are needed."""
+
+    read_into: Callable[[int, Bytes], None]
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        self.read_into(start, data := np.empty(stop - start, np.uint8))
+        return data
 
 
 @dataclass
@@ -76,6 +88,15 @@ class _Rows:
             data = part.data(packed)
             np.frombuffer(memory, np.uint8, len(data), part.offset_in(self, packed))[:] = data
 
+        if isinstance(read := self.source.read, DirectReader) and not (packed and self.format.quantized):
+            target, start = (
+                np.frombuffer(memory, np.uint8, self.nbytes),
+                self.format.nbytes((self.start, self.k)),
+            )
+            size = max(-(-len(target) // background.THREADS), DIRECT_BYTES)
+            places = range(0, len(target), size)
+            background.run_all([partial(read.read_into, start + at, target[at : at + size]) for at in places])
+            return
         size, rest = min(max(self.nbytes // background.THREADS, LEAST_PIECE_BYTES), PIECE_BYTES), self
         if not self.source.quick:
             first, began = next(self.parts(min(size, TRIAL_BYTES))), time.perf_counter()

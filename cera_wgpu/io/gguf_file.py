@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType
 from cera_wgpu.errors import FormatError
 from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.table import BY_GGML_ID, FORMATS
+from cera_wgpu.formats.transfer import DirectReader
 from cera_wgpu.io.entry import Entry, converting, mxfp4_codes
 from cera_wgpu.io.gguf_header import Header, TensorInfo, TruncatedError, parse
 from cera_wgpu.io.stored import StoredFile, blamed_on
@@ -51,8 +52,10 @@ class File:
     def entry(self, name: str) -> Entry:
         info, subject = self.tensors[name], f"{self.path}: tensor {name!r:.80}"
 
-        def read(start: int, stop: int) -> Bytes:
-            return self.stored.read(info.offset + start, stop - start)
+        def read_into(start: int, target: Bytes) -> None:
+            self.stored.read_into(info.offset + start, target)
+
+        read = DirectReader(read_into)
 
         def read_reordered(start: int, stop: int) -> Bytes:
             blocks = read(start, stop).reshape(-1, FORMATS["mxfp4"].block_bytes)
@@ -62,7 +65,7 @@ class File:
         if info.ggml_id == _OLLAMA_MXFP4 and self.metadata.get("general.architecture") == "gptoss":
             entry = Entry(FORMATS["mxfp4"], info.shape, read_reordered)
         elif info.ggml_id in BY_GGML_ID:
-            entry = Entry(BY_GGML_ID[info.ggml_id], info.shape, read)
+            return Entry(BY_GGML_ID[info.ggml_id], info.shape, DirectReader(blamed_on(subject)(read_into)))
         elif info.ggml_id in _CONVERTED:
             entry = converting(np.dtype(_CONVERTED[info.ggml_id]), info.shape, read)
         else:

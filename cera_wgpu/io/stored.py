@@ -35,6 +35,9 @@ class StoredFile(ABC):
     def read(self, offset: int, size: int) -> Bytes:
         """Returns a range that lies within the file."""
 
+    def read_into(self, offset: int, target: Bytes) -> None:
+        target[:] = self.read(offset, len(target))
+
     @abstractmethod
     def beginnings(self) -> Generator[bytes | mmap.mmap]:
         """Yields ever more of the file, for a header of unknown length. The last is all of it."""
@@ -62,13 +65,15 @@ class LocalFile(StoredFile):
         self.size = self._status.st_size
 
     def read(self, offset: int, size: int) -> Bytes:
-        data = np.empty(size, np.uint8)
+        self.read_into(offset, data := np.empty(size, np.uint8))
+        return data
+
+    def read_into(self, offset: int, target: Bytes) -> None:
         with self.path.open("rb") as file:
             file.seek(offset)
-            count, now = file.readinto(data.data), os.fstat(file.fileno())
-        if (count, now.st_size, now.st_mtime_ns) != (size, self.size, self._status.st_mtime_ns):
+            count, now = file.readinto(target.data), os.fstat(file.fileno())
+        if (count, now.st_size, now.st_mtime_ns) != (len(target), self.size, self._status.st_mtime_ns):
             raise FormatError("the file was truncated or changed after it was opened; load it again")
-        return data
 
     def beginnings(self) -> Generator[mmap.mmap]:
         with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -105,6 +105,7 @@ class TiledAttention(Attention):
     ahead: bool = True
 
     template = "attention/tiled.wgsl"
+    apart: ClassVar[bool] = False
 
     @property
     def variant(self) -> str:
@@ -144,11 +145,12 @@ class TiledAttention(Attention):
 
 @dataclass(frozen=True)
 class MatrixAttention(Attention):
-    subgroups: int
+    groups_m: int
+    groups_n: int
     down: int
-    lanes: int
     keys: int
     units: MatrixUnits
+    apart: bool = False  # the tokens attend one by one, so its rows are the heads that share a KV head
 
     template = "attention/matrix.wgsl"
 
@@ -162,17 +164,31 @@ class MatrixAttention(Attention):
 
     @property
     def rows(self) -> int:
-        return self.subgroups * self.down * self.units.m
+        return self.groups_m * self.down * self.units.m
 
     @property
     def threads(self) -> int:
-        return self.rows * self.lanes
+        return self.groups_m * self.groups_n * self.units.size
+
+    @property
+    def lanes(self) -> int:
+        """The threads that share a row of scores."""
+        return self.threads // self.rows
+
+    @property
+    def loaders(self) -> int:
+        """The threads that share the loading of a key."""
+        return max(1 << (self.threads // self.keys).bit_length() >> 1, 8)
 
     @property
     def padded(self) -> int:
         """The head size in whole fragments."""
-        unit = lcm(self.units.k, self.units.n)
+        unit = lcm(self.units.k, self.groups_n * self.units.n)
         return ceil_div(8 * self.form.heads.octets, unit) * unit
+
+    @property
+    def score_pitch(self) -> int:
+        return self.keys // 4 + min(self.lanes, 2)
 
     @property
     def tile(self) -> tuple[int, ...]:
@@ -180,13 +196,15 @@ class MatrixAttention(Attention):
 
     @property
     def workgroup_bytes(self) -> int:
-        row = self.padded * (2 if self.units.dtype == "f16" else 4) + 16
-        return 2 * self.keys * row + self.rows * (4 * self.keys + 16) + 16
+        size = 2 if self.units.dtype == "f16" else 4
+        rows = self.rows * (16 * self.score_pitch + size * self.keys + 16)
+        return 2 * self.keys * (size * self.padded + 16) + rows + 16
 
     @property
     def registers(self) -> int:
-        sums = self.down * self.units.m * (self.padded + self.keys) // self.units.size
-        loaded = ceil_div(self.keys * self.padded // 8, self.threads) * (2 * self.form.heads.registers + 3)
+        sums = self.rows * (self.padded + self.keys) // self.threads
+        keys = ceil_div(self.keys * self.loaders, self.threads)
+        loaded = keys * (ceil_div(self.padded, 8 * self.loaders) * 2 * self.form.heads.registers + 4)
         return 24 + sums + loaded + self.keys // self.lanes
 
     @property
@@ -194,12 +212,14 @@ class MatrixAttention(Attention):
         return self.down * self.padded // self.units.k + 2
 
     def fits(self, device: DeviceProfile) -> bool:
+        units = self.units
         return (
-            self.units == device.matrix
+            units == device.matrix
             and device.subgroups
             and self.form.heads.dtype != "f32"
-            and self.threads >= self.subgroups * self.units.size
-            and self.keys % lcm(self.lanes * self.units.k, self.units.n) == 0
+            and self.lanes in (1, 2, 4, 8)
+            and self.keys % lcm(8 * self.lanes, units.k, self.groups_n * units.n) == 0
+            and self.threads % self.loaders == 0
             and super().fits(device)
         )
 

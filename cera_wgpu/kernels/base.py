@@ -53,8 +53,8 @@ class BuiltIn:
         return self.threads <= device.threads and self.workgroup_bytes <= device.workgroup_bytes
 
     def _is_same_choice(self, other: object) -> bool:
-        """Planning chooses a kernel first, and only then whether to split its work."""
-        names = (field.name for field in fields(self) if field.name != "split")
+        """Planning chooses a kernel first, and only then whether to split its work, and how to store."""
+        names = (field.name for field in fields(self) if field.name not in ("split", "quads"))
         return type(other) is type(self) and all(getattr(self, n) == getattr(other, n) for n in names)
 
     def source(self) -> Source:

@@ -1,6 +1,7 @@
 """The kernels around a matmul: rounding before it, and adding up after it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from cera_wgpu.kernels.base import BuiltIn
 from cera_wgpu.kernels.operands import Epilogue, Operand
@@ -33,6 +34,24 @@ class RoundF16(BuiltIn):
     norm: bool = False
 
     template = "matmul/round_f16.wgsl"
+
+    @property
+    def threads(self) -> int:
+        return self.width
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return self.x.workgroup_bytes + 16 + 4 * (self.threads + 32) * self.norm
+
+
+@dataclass(frozen=True)
+class Rotate(BuiltIn):
+    x: Operand
+    stage: Literal["whole", "measure", "convert"]
+    width: int
+    norm: bool = False
+
+    template = "matmul/rotate.wgsl"
 
     @property
     def threads(self) -> int:

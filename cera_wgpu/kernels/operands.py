@@ -13,16 +13,21 @@ ACTIVATIONS = ("relu", "gelu", "silu")
 class Operand:
     """The kinds: quantized `blocks`; `aligned`, `rows` and `columns`, which are dense and lie in vectors
     along K, in single elements along K, or otherwise; the `patches` of an image; x rounded to `int8` or to
-    `f16`.
+    `f16`; either operand `rotated` and then rounded to int8.
     """
 
-    kind: Literal["blocks", "aligned", "rows", "columns", "patches", "int8", "f16"]
+    kind: Literal["blocks", "aligned", "rows", "columns", "patches", "int8", "f16", "rotated"]
     format: Format
     window: tuple[int, int] | None = None
 
     @property
     def prepared(self) -> bool:
-        return self.kind in ("int8", "f16")
+        return self.kind == "int8" or self.patched
+
+    @property
+    def patched(self) -> bool:
+        """Whether it is laid out as templates/matmul/patches.wgsl says."""
+        return self.kind in ("f16", "rotated")
 
     @property
     def row_type(self) -> str:
@@ -45,7 +50,7 @@ class Operand:
         return len(header(self.format))
 
 
-ROUNDED_INT8, ROUNDED_F16 = Operand("int8", F32), Operand("f16", F16)
+ROUNDED_INT8, ROUNDED_F16, ROTATED = Operand("int8", F32), Operand("f16", F16), Operand("rotated", F32)
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class FoldAxis(BuiltIn):
     last: bool  # it writes results, and not states
     rank: int
     rows: bool
-    unroll: int
+    unroll: int  # 1 or 4, or along rows up to 8
     width: int
 
     template = "lib/fold_axis.wgsl"
@@ -72,7 +72,7 @@ class Scan(BuiltIn):
     out: Access
     rank: int  # of the other axes
     started: bool
-    staged: bool  # results pass through workgroup memory, for rows that are not aligned
+    staged: bool  # results pass through workgroup memory, so that neighbours store neighbours
     width: int
 
     template = "lib/scan.wgsl"

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.matmul import Matmul
-from cera_wgpu.kernels.operands import ROUNDED_F16, ROUNDED_INT8, Operand
+from cera_wgpu.kernels.operands import ROTATED, ROUNDED_F16, ROUNDED_INT8, Operand
 from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits
 
 
@@ -61,7 +61,7 @@ class Staged(Matmul):
         return self.tile_m, self.tile_n, self.tile_k
 
     def chunk(self, operand: Operand) -> int:
-        sizes = {"f32": (4, 16), "f16": (8, 32), "int8": (32, 32)}[self.arithmetic]
+        sizes = {"f32": (4, 16), "f16": (8, 32), "int8": (32, 32), "i8": (16, 16)}[self.arithmetic]
         return sizes[operand.kind == "blocks"]
 
     @cached_property
@@ -185,6 +185,8 @@ class Matrix(Staged):
     groups_k: int
     units: MatrixUnits
     prefetch: int = 1
+    prepared: bool = False  # dense weights are rounded ahead as x is, which many rows repay
+    quads: bool = False  # outputs are finished and stored four at a time
 
     template = "matmul/matrix.wgsl"
 
@@ -194,7 +196,12 @@ class Matrix(Staged):
 
     @property
     def x(self) -> Operand:
-        return ROUNDED_F16 if self.arithmetic == "f16" else self.form.x
+        return {"f16": ROUNDED_F16, "i8": ROTATED}.get(self.arithmetic, self.form.x)
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        named = super().operands
+        return dict.fromkeys(named, self.x) if self.prepared or self.x is ROTATED else named
 
     @property
     def subgroups(self) -> int:
@@ -212,7 +219,7 @@ class Matrix(Staged):
     @property
     def vector(self) -> int:
         """The elements in 16 bytes, the unit in which shared memory is laid out."""
-        return 8 if self.arithmetic == "f16" else 4
+        return {"f32": 4, "f16": 8, "i8": 16}[self.arithmetic]
 
     @property
     def pitch(self) -> int:
@@ -226,9 +233,14 @@ class Matrix(Staged):
         return sum(stage.rows for stage in self.stages) * self.pitch
 
     @property
-    def steps_along_k(self) -> range:
-        """Where a subgroup's fragments start in a row, from its first."""
-        return range(0, self.tile_k // self.groups_k // self.vector, self.units.k // self.vector)
+    def slots_a_vector(self) -> int:
+        """The elements of the shared array in a vector. A fragment has to start at one."""
+        return 4 if self.arithmetic == "f32" else ceil_div(self.vector, self.units.k)
+
+    @property
+    def steps_along_k(self) -> int:
+        """A subgroup's fragments in a row of the tile."""
+        return self.tile_k // self.groups_k // self.units.k
 
     @property
     def columns(self) -> list[int]:
@@ -251,7 +263,9 @@ class Matrix(Staged):
 
     @property
     def stores(self) -> int:
-        """The outputs that a thread finishes at a time."""
+        """The outputs, or the quads of them, that a thread finishes at a time."""
+        if self.quads:
+            return min(ceil_div(self.strip_rows * self.tile_n, 4 * self.threads), 4)
         return min(ceil_div(self.strip_rows * self.tile_n, self.threads), max(8, self.tile_n // self.threads))
 
     @property
@@ -271,7 +285,7 @@ class Matrix(Staged):
 
     @property
     def fragments(self) -> int:
-        return (len(self.columns) + self.down) * min(len(self.steps_along_k), 2)
+        return (len(self.columns) + self.down) * min(self.steps_along_k, 2)
 
     @property
     def bindings(self) -> int:
@@ -282,8 +296,10 @@ class Matrix(Staged):
     def fits(self, device: DeviceProfile) -> bool:
         groups = self.groups_m, self.groups_n, self.groups_k
         return (
-            self.units == device.matrix
+            self.units in (device.matrix, device.int8_matrix)
+            and self.tile_k % (4 * self.vector) == 0
             and self.form.weights[0].kind != "patches"
+            and not (self.prepared and (self.form.quantized or self.form.batch_axes or not self.x.patched))
             and all(size % (n * unit) == 0 for size, n, unit in zip(self.tile, groups, self.units[:3]))
             and self.bindings <= device.storage_buffers
             and super().fits(device)

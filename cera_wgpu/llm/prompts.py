@@ -100,7 +100,8 @@ class Prompter:
         return self.adapters.index(name)
 
     def checked_ids(self, ids: Any) -> list[int]:
-        return list(map(int, id_array(ids, self._engine.vocabulary).tolist()))
+        checked: list[int] = id_array(ids, self._engine.vocabulary).tolist()
+        return checked
 
     def plain(self, prompt: object, options: Checked) -> Prompt:
         """Takes a text, or ids."""

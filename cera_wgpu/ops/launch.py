@@ -22,6 +22,7 @@ Planner = Callable[..., View | tuple[View, ...] | None]
 """Takes a Builder, a View or None for each operand, and the options. It checks them, and plans."""
 
 _forced: ContextVar[Chooser | None] = ContextVar("forced", default=None)
+_rotates: ContextVar[bool] = ContextVar("rotates", default=False)
 
 
 @contextmanager
@@ -32,6 +33,16 @@ def forcing(chooser: Chooser) -> Iterator[None]:
         yield
     finally:
         _forced.reset(token)
+
+
+@contextmanager
+def rotating() -> Iterator[None]:
+    """Lets fast matmuls be those of planning/rotation.py, which exceed the error bound of `linear`."""
+    token = _rotates.set(True)
+    try:
+        yield
+    finally:
+        _rotates.reset(token)
 
 
 def device_of(operands: Sequence[object]) -> Device:
@@ -67,7 +78,7 @@ def launch(
         else:
             values = arrays[len(layouts)] = host.numbers(operand)
             layouts.append(lay_out(host.float_format(values), values.shape, device.profile.binding_bytes))
-    key = (planner, options, _forced.get(), *layouts)
+    key = (planner, options, _forced.get(), _rotates.get(), *layouts)
     prepared = device.executor.programs.get(key) or _prepare(device, key, planner, layouts, options)
     shards: list[Allocation] = []
     for i, operand in enumerate(operands):
@@ -93,9 +104,8 @@ def _prepare(
     def plan(profile: DeviceProfile) -> Program:
         # The baseline has to be free of every choice that might be the one that failed to compile.
         overridden = profile is device.profile
-        builder = Builder(
-            profile, layouts, (_forced.get() or stored.table(device).choose) if overridden else None
-        )
+        chooser = (_forced.get() or stored.table(device).choose) if overridden else None
+        builder = Builder(profile, layouts, chooser, _rotates.get())
         result = planner(builder, *builder.inputs, *options)
         return builder.finish([result] if isinstance(result, View) else result or [])
 

@@ -8,7 +8,7 @@ from cera_wgpu.kernels.attention import AttentionForm, Combine, Decode
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import Append, Heads, Preparation
 from cera_wgpu.planning.attention_choice import attention_choice
-from cera_wgpu.planning.attention_defaults import AttentionChoice, AttentionProblem
+from cera_wgpu.planning.attention_defaults import AttentionChoice, AttentionProblem, across_heads
 from cera_wgpu.planning.builder import Bindings, Builder, Parameters
 from cera_wgpu.planning.views import View
 
@@ -110,7 +110,7 @@ def append_and_attend(
     parameters |= {"out_stride0": 0, "out_stride1": heads.size, "out_stride2": out.shape[1]}
     depth = min(shape.depth, layer.window or UNBOUNDED)
     singles = AttentionProblem(form, shape.singles, 0, count, layer.kv_heads, depth, layer.fast)
-    if shape.apart and preparation.given != "q":
+    if shape.apart and preparation.given != "q" and not across_heads(singles, plan.device):
         problem = replace(singles, preparation=preparation)
         attend(plan, problem, attention_choice(plan, problem), bindings, parameters)
         return out

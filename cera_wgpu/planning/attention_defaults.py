@@ -9,7 +9,7 @@ from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import Preparation
 from cera_wgpu.planning.problem import Choice
 from cera_wgpu.planning.registers import fitted
-from cera_wgpu.runtime.capabilities import DeviceProfile
+from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits
 
 AttentionKernel = Decode | TiledAttention | MatrixAttention
 AttentionChoice = Choice[AttentionKernel]
@@ -17,6 +17,7 @@ AttentionChoice = Choice[AttentionKernel]
 READERS_A_CORE = 256  # threads of the decode kernel that a core holds at once
 MOST_SPLITS = 32
 SHALLOW = 512  # keys, up to which one workgroup is done sooner than several and their merging
+DEEP_WORK = 1 << 14  # for each core: queries times keys, times the queries that read each key
 CPU_TILES = 1024  # a workgroup, which keeps its loops under Mesa 22's cap of 65535 trips
 
 
@@ -41,6 +42,8 @@ class AttentionProblem:
         """The tiles of one token for Decode, and otherwise those of all, with room for partly empty ones."""
         if isinstance(kernel, Decode):
             return ceil_div(self.ratio, kernel.rows)
+        if kernel.apart:
+            return self.tokens * ceil_div(self.ratio, kernel.rows)
         return ceil_div(self.tokens * self.ratio, kernel.rows) + self.chunks - 1
 
     def groups(self, kernel: AttentionKernel) -> int:
@@ -48,7 +51,10 @@ class AttentionProblem:
 
     def suits(self, kernel: AttentionKernel, device: DeviceProfile) -> bool:
         """Whether the kernel computes this, in arithmetic that the precision permits, on this device."""
-        serves = kernel.preparation == self.preparation if isinstance(kernel, Decode) else self.chunks > 0
+        if isinstance(kernel, Decode):
+            serves = kernel.preparation == self.preparation
+        else:
+            serves = kernel.apart == (not self.chunks) and not self.preparation
         return serves and (self.fast or kernel.arithmetic == "f32") and kernel.fits(device)
 
 
@@ -59,19 +65,48 @@ def choices(problem: AttentionProblem, device: DeviceProfile) -> Iterator[Attent
         yield Choice(kernel, _splits(problem, kernel, device))
 
 
+def across_heads(problem: AttentionProblem, device: DeviceProfile) -> MatrixAttention | None:
+    """The kernel for single tokens whose rows are the heads that share a KV head, where that is faster.
+
+    It cannot write the tokens' keys, so it has to repay a launch that does.
+    """
+    units, work = device.matrix, problem.tokens * problem.heads * problem.ratio * problem.depth
+    if not (units and _is_timed(units)) or problem.ratio < 4 or problem.depth <= SHALLOW:
+        return None
+    kernel = MatrixAttention(problem.form, False, 1, 4, down=1, keys=64, units=units, apart=True)
+    return kernel if work >= DEEP_WORK * device.full_grid and problem.suits(kernel, device) else None
+
+
+def _is_timed(units: MatrixUnits) -> bool:
+    return units == MatrixUnits(16, 16, 16, 32)
+
+
+def _matrix(
+    problem: AttentionProblem, device: DeviceProfile, units: MatrixUnits
+) -> Iterator[MatrixAttention]:
+    """Two fragments of rows share each load of a key or value. A small problem takes smaller tiles."""
+    matrix = partial(MatrixAttention, problem.form, False, units=units)
+    wide = problem.depth > SHALLOW and problem.tokens * problem.ratio > 64 * problem.chunks
+    if _is_timed(units) and problem.form.heads.size <= 128:
+        if wide:
+            yield matrix(4, 2, down=2, keys=32)
+        for kernel in matrix(2, 2, down=2, keys=32), matrix(2, 2, down=1, keys=32):
+            if problem.depth > SHALLOW or problem.groups(kernel) >= device.full_grid:
+                yield kernel
+        yield matrix(1, 4, down=1, keys=64)
+    for subgroups in (2,) if device.cpu else (8, 4, 2) if wide else (4, 2):
+        for keys in 32, 16:
+            yield matrix(subgroups, 1, down=max(units.size // 2 // units.m, 1), keys=keys)
+
+
 def _chunked(problem: AttentionProblem, device: DeviceProfile) -> Iterator[AttentionKernel]:
-    form, rows = problem.form, problem.tokens * problem.ratio // max(problem.chunks, 1)
-    if rows <= 8:
+    form = problem.form
+    if not problem.chunks:
+        yield from filter(None, [across_heads(problem, device)])
+    if not problem.chunks or problem.tokens * problem.ratio // problem.chunks <= 8:
         return
-    if units := device.matrix:
-        lanes = min(max(units.size // units.m, 1), 2)
-        down = max(units.size // lanes // units.m, 1)
-        wide = problem.depth > SHALLOW and rows > 64
-        for subgroups in (2,) if device.cpu else (8, 4, 2) if wide else (4, 2):
-            for keys in 32, 16:
-                yield MatrixAttention(
-                    form, False, subgroups=subgroups, down=down, lanes=lanes, keys=keys, units=units
-                )
+    if device.matrix:
+        yield from _matrix(problem, device, device.matrix)
     if not device.cpu:
         for tile_rows, keys in (32, 64), (32, 32), (16, 32), (8, 32):
             tiled = TiledAttention(form, False, rows=tile_rows, keys=keys, unroll=4)
@@ -91,6 +126,7 @@ def _single(problem: AttentionProblem, device: DeviceProfile) -> Iterator[Attent
         ):
             rows = 1  # each head reads the keys again, and in exchange the work is spread
         unroll = max(min((128 if heads.dtype == "f32" else 256) // heads.pitch, 2), 1)
+        unroll = 1 if problem.depth <= SHALLOW else unroll
         widest = 256 if rows == 1 and queries <= device.full_grid else 128
         for width in widest, widest // 2:
             yield Decode(form, False, rows=rows, width=width, unroll=unroll, preparation=problem.preparation)
@@ -109,6 +145,8 @@ def _splits(problem: AttentionProblem, kernel: AttentionKernel, device: DevicePr
             READERS_A_CORE * device.full_grid * (2 if kernel.rows <= 2 else 1) // kernel.threads,
             tiles,
         )
+    elif kernel.apart:
+        busy, most = device.cores * max(device.shared_bytes // kernel.workgroup_bytes, 1), tiles // 4
     else:
         busy, most = device.full_grid * (1 if kernel.threads > 128 else 2), tiles // 4
     return max(min(busy // problem.groups(kernel), MOST_SPLITS, most), 1)

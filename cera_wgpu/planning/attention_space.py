@@ -15,9 +15,9 @@ SETTINGS: Settings = {
     Decode: {"rows": (1, 2, 3, 4, 5, 6, 7, 8), "width": (32, 64, 128, 256, 512), **_LOADS},
     TiledAttention: {"rows": (8, 16, 32, 64), "keys": (32, 64), **_LOADS},
     MatrixAttention: {
-        "subgroups": (1, 2, 3, 4, 6, 8),
+        "groups_m": (1, 2, 3, 4, 6, 8),
+        "groups_n": (1, 2, 4),
         "down": (1, 2, 4),
-        "lanes": (1, 2, 4),
         "keys": (16, 32, 64),
     },
 }
@@ -46,7 +46,7 @@ class AttentionSpace(Space[AttentionProblem]):
     def build(self, kind: Any, settings: Mapping[str, Any]) -> Any:
         more: dict[type, dict[str, Any]] = {
             Decode: {"preparation": self.problem.preparation},
-            MatrixAttention: {"units": self.device.matrix},
+            MatrixAttention: {"units": self.device.matrix, "apart": not self.problem.chunks},
         }
         return kind(form=self.problem.form, split=False, **settings, **more.get(kind, {}))
 

@@ -21,9 +21,14 @@ Parameters = Mapping[str, int | float]
 
 class Builder:
     def __init__(
-        self, device: DeviceProfile, layouts: Sequence[Layout | None], chooser: Chooser | None
+        self,
+        device: DeviceProfile,
+        layouts: Sequence[Layout | None],
+        chooser: Chooser | None,
+        rotates: bool = False,
     ) -> None:
         self.device, self.chooser = device, chooser
+        self.rotates = rotates  # fast matmuls may be those of rotation.py
         self.launches: list[Launch] = []
         self._sizes: list[int] = []
         self._inputs = 0

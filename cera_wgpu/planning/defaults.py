@@ -9,6 +9,7 @@ from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.few_row import FewRow, Rounding
 from cera_wgpu.kernels.matmul import Direct, Matmul, Tiny
 from cera_wgpu.kernels.operands import Form
+from cera_wgpu.kernels.short_matrix import ShortMatrix
 from cera_wgpu.kernels.staged import Matrix, Tiled
 from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.planning.registers import fitted
@@ -16,6 +17,7 @@ from cera_wgpu.runtime.capabilities import DeviceProfile
 
 FEW_ROWS = 16
 INLINE_ROWS = 6  # that every workgroup can afford to quantize for itself
+MANY_ROWS = 1024  # that repay rounding dense weights ahead
 # These are for each core, so that they grow with the GPU.
 READERS = 1024  # threads that keep the memory busy
 LARGE_WEIGHT = 1 << 15  # elements, beyond which a split tile repays its extra launch
@@ -46,6 +48,8 @@ def _rounded_up(value: int) -> int:
 
 def _preferred(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     form, m, n, k = problem.form, problem.m, problem.n, problem.k
+    if _is_short(problem, device):
+        yield from _short_matrix(problem, device)
     if form.quantized and not device.cpu and _is_brief(problem, device):
         yield _few_quantized_rows(problem, device, 4, "inline")
     if form.quantized and m > FEW_ROWS // 2 and _has_fast_units(device):
@@ -64,6 +68,28 @@ def _preferred(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     if device.matrix:
         yield from _matrix(problem, device)
     yield from _tiles(problem, device)
+
+
+def _is_short(problem: Problem, device: DeviceProfile) -> bool:
+    """Whether it has more rows than int8's dot products keep up with, and enough weights to unpack."""
+    form, columns = problem.form, problem.batch * problem.n
+    if not (device.lockstep and form.quantized and 4 < problem.m <= FEW_ROWS) or columns > 256 * device.cores:
+        return False
+    costly = problem.m > FEW_ROWS // 2 and form.weights[0].format.block > 32
+    return costly or columns * problem.k * len(form.weights) > LARGE_WEIGHT * device.full_grid
+
+
+def _short_matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
+    """Up to 16 subgroups share a core. Where there are many tiles, x is rounded once for all of them."""
+    form, rows, columns = problem.form, max(_rounded_up(problem.m), 8), problem.batch * problem.n
+    tile_n = 32 if columns > 16 * device.cores else 16
+    slices = min(max(_rounded_up(16 * tile_n * device.cores // columns + 1) // 2, 4), 16)
+    inline = rows < FEW_ROWS or not (form.epilogue.gated or slices == 4)
+    for depth in (
+        (2, 1) if (tile_n, slices) == (32, 16) and problem.k > 4096 and not form.epilogue.gated else (1,)
+    ):
+        if units := device.matrix:
+            yield ShortMatrix(form, False, rows, tile_n, slices, depth, inline, units)
 
 
 def _is_brief(problem: Problem, device: DeviceProfile) -> bool:
@@ -86,7 +112,7 @@ def _is_narrow(problem: Problem, device: DeviceProfile) -> bool:
     if device.cpu or form.quantized or form.experts or not form.weights[0].along_k:
         return False
     return (
-        FEW_ROWS // 2 < problem.m <= 4 * FEW_ROWS
+        (2 if problem.n <= 256 else FEW_ROWS // 2) < problem.m <= 4 * FEW_ROWS
         and outputs <= 64 * device.full_grid
         and 1024 <= problem.k <= 8192
     )
@@ -130,6 +156,9 @@ def _few_quantized_rows(problem: Problem, device: DeviceProfile, rows: int, roun
     wide = rounds_several or (rounding == "before" and 4 < rows <= 8)
     if wide:  # x costs more to load than a weight
         columns = 2 if rounds_several and outputs <= 16 * device.cores else 4 // len(form.weights)
+    if form.experts and rows <= 2 and outputs > 128 * device.full_grid:  # of many small workgroups, fewer do
+        columns, slices = 4 // len(form.weights), min(slices, 8 if runs > 32 else 4)
+        return FewRow(form, False, rows, 8, columns, max(slices, 1), 1, rounding, runs > slices)
     paired = rows == FEW_ROWS or (rows == 1 and (rounding != "inline" or form.epilogue.gated))
     unroll = 2 if paired and slices < 64 and runs % (2 * slices) == 0 else 1
     ahead = (rows <= 4 or wide) and unroll == 1 and runs > slices
@@ -170,6 +199,9 @@ def _matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
         small, large = matrix((64, 64, 128), (2, 2, 2)), matrix((128, 128, 32), (2, 2, 1))
         if problem.tiles(small) <= device.cores and problem.k < 4096:
             yield small
+        if not form.quantized and m >= MANY_ROWS:
+            few = problem.tiles(large) < 4 * device.cores
+            yield replace(matrix((128, 64, 32), (2, 2, 1)) if few else large, prepared=True)
         splits_well = problem.k >= 2048 and not 0 < m % 128 <= 64
         if m > 64 and problem.tiles(large) >= (device.cores // 2 if splits_well else device.cores):
             if not form.quantized and problem.tiles(large) <= device.cores:
@@ -250,7 +282,9 @@ def _matrix_splits(problem: Problem, kernel: Matrix, device: DeviceProfile) -> i
 
 
 def _splits(problem: Problem, kernel: Matmul, device: DeviceProfile) -> int:
-    if device.cpu or not kernel.tile or (isinstance(kernel, FewRow) and _is_narrow(problem, device)):
+    if device.cpu or not kernel.tile or isinstance(kernel, ShortMatrix):
+        return 1
+    if isinstance(kernel, FewRow) and _is_narrow(problem, device):
         return 1
     busy, shortest = 2 * device.full_grid, 512
     if isinstance(kernel, FewRow) and problem.form.quantized:  # whose workgroups grow where they are few

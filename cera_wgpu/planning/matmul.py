@@ -11,8 +11,9 @@ from cera_wgpu.formats.table import F32
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.helpers import Reduce
 from cera_wgpu.kernels.matmul import Direct, Matmul
-from cera_wgpu.kernels.operands import Epilogue, Form, LowRank, Operand
-from cera_wgpu.planning import defaults, rounding, rows
+from cera_wgpu.kernels.operands import ROTATED, Epilogue, Form, LowRank, Operand
+from cera_wgpu.kernels.staged import Matrix
+from cera_wgpu.planning import defaults, rotation, rounding, rows
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import whole_rows, zeros
 from cera_wgpu.planning.problem import Choice, Problem
@@ -32,7 +33,7 @@ class Options:
     low_rank: LowRank | None = None  # whose operands are the views "shrunk" and "expansion"
     # What has been made of x, for the other matmuls that get these options.
     normed: dict[View, View] = field(default_factory=dict)
-    rounded: dict[tuple[View, int], dict[str, int]] = field(default_factory=dict)
+    rounded: dict[tuple[View, Operand, int], dict[str, int]] = field(default_factory=dict)
 
 
 def spread(plan: Builder, out: View, x: View, weights: list[View], **addends: View | None) -> Views:
@@ -107,7 +108,8 @@ def form_of(views: Views, options: Options) -> Form:
 
 
 def choice_for(plan: Builder, problem: Problem) -> Choice[Matmul] | None:
-    chosen = plan.chooser(problem, plan.device) if plan.chooser else None
+    chosen = rotation.choose(problem, plan.device) if plan.rotates else None
+    chosen = chosen or (plan.chooser(problem, plan.device) if plan.chooser else None)
     return chosen or defaults.choose(problem, plan.device)
 
 
@@ -151,12 +153,12 @@ def without(view: View, axis: int) -> View:
 def parameters_of(kernel: Matmul, views: Views) -> dict[str, int | float]:
     """The sizes, bases and strides with which a kernel walks the views."""
     *batch, m, n, k = shape_of(views)
-    parameters: dict[str, int | float] = {"m": m, "n": n, "k": k, "padded_k": rounding.padded_k(kernel, k)}
-    parameters |= addressing(views, len(batch)) | {"f16_1024": 0x64006400}
+    parameters: dict[str, int | float] = {"m": m, "n": n, "k": k, **rounding.patch_sizes(kernel, k)}
+    parameters |= addressing(views, len(batch))
     for name, view in views.items():
         parameters |= {f"{name}_{axis}_stride": stride for axis, stride in zip("mnk", view.strides[M:])}
         parameters[f"{name}_row_stride"] = view.strides[M if name == "x" else N]
-    return parameters
+    return parameters | ({"w_base": 0, "up_base": 0} if kernel.operands["w"].patched else {})
 
 
 def bindings_of(
@@ -165,18 +167,32 @@ def bindings_of(
     """A kernel's buffers, after the launches that prepare its operands. x is (batch..., m, k)."""
     bindings: dict[str, View | int] = dict(views)
     if kernel.x.prepared:
-        key = x, kernel.x.kind == "f16" and rounding.padded_k(kernel, x.shape[-1])
+        key = x, kernel.x, kernel.x.patched and rounding.padded_k(kernel, x.shape[-1])
         if key not in options.rounded:
-            options.rounded[key] = rounding.rounded(plan, kernel, x, options.norm)
+            prepared = rotation.rotated_x if kernel.x is ROTATED else rounding.rounded
+            options.rounded[key] = prepared(plan, kernel, x, options.norm)
         bindings |= options.rounded[key]
     elif options.norm:
         bindings["norm"] = options.norm.weight
-    if kernel.x.kind == "f16":
-        for name in kernel.form.named_weights:
-            bindings[f"{name}_shifts"] = rounding.weight_shifts(
-                plan, without(views[name], M), options.constant_weights
-            )
+    for name in kernel.form.named_weights if kernel.arithmetic in ("f16", "i8") else ():
+        w, constant = without(views[name], M), options.constant_weights
+        if kernel.x is ROTATED:
+            bindings |= rotation.rotated_weight(plan, kernel, name, w, constant)
+        elif kernel.operands[name].patched:
+            bindings[name], bindings[f"{name}_shifts"] = rounding.rounded(plan, kernel, w, None).values()
+        else:
+            bindings[f"{name}_shifts"] = rounding.weight_shifts(plan, kernel, w, constant)
     return bindings
+
+
+def _in_quads(views: Views, kernel: Matrix) -> bool:
+    """Whether the output, and what is added to it, lie in vectors of four neighbouring columns."""
+    ends = [without(views[name], K) for name in ("out", *kernel.form.epilogue.addends)]
+    return (
+        not kernel.split
+        and not kernel.form.epilogue.low_rank
+        and all(v.format is F32 and v.aligned for v in ends)
+    )
 
 
 def launch(plan: Builder, views: Views, options: Options) -> bool:
@@ -190,6 +206,8 @@ def launch(plan: Builder, views: Views, options: Options) -> bool:
         _multiply_after_norm(plan, views, options)
         return True
     kernel, length = problem.launched(choice)
+    if isinstance(kernel, Matrix) and _in_quads(views, kernel):
+        kernel = replace(kernel, quads=True)
     splits = ceil_div(k, length) if kernel.split else 1
     partials = 4 * len(form.weights) * batch * splits * m * n * kernel.split
     x, w = without(views["x"], N), without(views["w"], M)

@@ -7,6 +7,7 @@ from typing import Any
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.few_row import FewRow
 from cera_wgpu.kernels.matmul import Direct, Matmul, Tiny
+from cera_wgpu.kernels.short_matrix import ShortMatrix
 from cera_wgpu.kernels.staged import Matrix, Staged, Tiled
 from cera_wgpu.planning import defaults
 from cera_wgpu.planning.problem import Choice, Problem
@@ -42,6 +43,14 @@ SETTINGS: Settings = {
         "groups_n": _powers(1, 16),
         "groups_k": _powers(1, 8),
         "prefetch": _powers(1, 4),
+        "prepared": (False, True),
+    },
+    ShortMatrix: {
+        "rows": (8, 16),
+        "tile_n": _powers(16, 64),
+        "slices": _powers(2, 16),
+        "depth": (1, 2),
+        "inline": (False, True),
     },
     Direct: {"pixels": _powers(1, 8)},
     Tiny: {},
@@ -53,6 +62,7 @@ class MatmulSpace(Space[Problem]):
     pairs = (  # each keeps a workgroup's size or a thread's work
         ("slices", "lanes", -1),
         ("slices", "unroll", -1),
+        ("slices", "tile_n", 1),
         ("tile_m", "tile_n", -1),
         ("tile_m", "thread_m", 1),
         ("tile_n", "thread_n", 1),
@@ -85,7 +95,7 @@ class MatmulSpace(Space[Problem]):
         yield from (Choice(kernel) for kernel in others if problem.suits(kernel, device))
 
     def build(self, kind: Any, settings: Mapping[str, Any]) -> Any:
-        more = {"units": self.device.matrix} if kind is Matrix else {}
+        more = {"units": self.device.matrix} if kind in (Matrix, ShortMatrix) else {}
         return kind(form=self.problem.form, split=False, **settings, **more)
 
     def allowed(self, choice: AnyChoice) -> AnyChoice | None:

@@ -7,6 +7,7 @@ from cera_wgpu.kernels.base import BuiltIn, ceil_div
 from cera_wgpu.kernels.few_row import FewRow
 from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.kernels.operands import Form
+from cera_wgpu.kernels.short_matrix import ShortMatrix
 from cera_wgpu.kernels.staged import Matrix
 from cera_wgpu.runtime.capabilities import DeviceProfile
 
@@ -39,8 +40,9 @@ class Problem:
         """Whether the kernel computes this, in arithmetic that the precision permits, on this device."""
         if isinstance(kernel, FewRow) and kernel.rows == 1 and self.m > 1 and not self.form.experts:
             return False
-        normalizes = isinstance(kernel, FewRow) and kernel.rounding == "inline"
-        if self.form.norm and not normalizes:
+        if self.form.norm and not kernel.rounds_x:
+            return False
+        if isinstance(kernel, ShortMatrix) and self.k % kernel.span:
             return False
         if self.k > kernel.longest_sum and (self.form.whole_sums or not kernel.tile):
             return False

@@ -134,9 +134,12 @@ def _launch(
         lanes = min(power_of_two(ceil_div(loads, 4)), threads // min(power_of_two(shape[-1] // outputs), 32))
     tiles = ceil_div(count // outputs, threads // lanes)
     groups = GROUPS_A_CORE * plan.device.full_grid
+    fewest_loads = FEWEST_LOADS * (
+        2 if isinstance(how, str) and not rows else 1
+    )  # a state is large to hand on
     each = (
         min(
-            max(loads * tiles // (groups * lanes), MOST_LOADS if plan.device.cpu else FEWEST_LOADS),
+            max(loads * tiles // (groups * lanes), MOST_LOADS if plan.device.cpu else fewest_loads),
             MOST_LOADS,
         )
         // 4
@@ -148,13 +151,14 @@ def _launch(
     parameters = {"k": k, "step": step, "count": count, "lanes": lanes, "tiles": tiles, "part": part}
     kernel: FoldAxis | ReduceAxis
     if isinstance(how, str):
+        one_trip = rows and 4 * lanes < loads <= 8 * lanes
         kernel = FoldAxis(
             fold=how,
             x=None if x.format is STATE else access,
             last=parts == 1 and out.format is not STATE,
             rank=len(shape),
             rows=rows,
-            unroll=1 if x.format is STATE else unroll,
+            unroll=1 if x.format is STATE else ceil_div(loads, lanes) if one_trip else unroll,
             width=threads,
         )
     else:

@@ -109,12 +109,16 @@ def _(kernel: TiledAttention) -> Iterator[TiledAttention]:
 
 @variants.register
 def _(kernel: MatrixAttention) -> Iterator[MatrixAttention]:
-    """A subgroup takes fewer rows, so more threads share each row, and that takes more keys."""
-    yield kernel
-    if kernel.down > 1:
-        lean = replace(kernel, down=kernel.down // 2, lanes=2 * kernel.lanes, keys=2 * kernel.keys)
-        yield replace(lean, subgroups=min(kernel.subgroups * 3 // 2, 8))  # which share the loading of those
-        yield lean
+    """A subgroup takes fewer rows or columns, so more threads share each row, and that takes more keys."""
+    for down, wider, longer in product(_halvings(kernel.down), (1, 2), (1, 2)):
+        for groups_m in kernel.groups_m * kernel.down // down, kernel.groups_m:
+            yield replace(
+                kernel,
+                groups_m=min(groups_m, 8),
+                groups_n=wider * kernel.groups_n,
+                down=down,
+                keys=longer * kernel.keys,
+            )
 
 
 @variants.register

@@ -26,23 +26,40 @@ def padded_k(kernel: Matmul, k: int) -> int:
     return ceil_div(k, step) * step
 
 
+def _band(kernel: Matmul, k: int) -> int:
+    """The vectors in 8 rows of a patched operand."""
+    return padded_k(kernel, k) // (2 if kernel.x.kind == "rotated" else 1)
+
+
+def patch_sizes(kernel: Matmul, k: int) -> dict[str, int]:
+    return {"padded_k": padded_k(kernel, k), "band": _band(kernel, k)}
+
+
+def patched_bytes(kernel: Matmul, view: View) -> int:
+    k = view.shape[-1]
+    return ceil_div(view.size // k, 8) * 16 * _band(kernel, k)
+
+
 def largest_buffer(kernel: Matmul, x: View, w: View) -> int:
     """The bytes of the largest buffer that `rounded` and `weight_shifts` make."""
     k = x.shape[-1]
-    if kernel.x.kind == "f16":
-        return max(ceil_div(x.size // k, 8) * 16 * padded_k(kernel, k), 4 * w.size // k)
-    return x.size * kernel.x.prepared
+    if kernel.x.patched:
+        derived = patched_bytes(kernel, w) if kernel.operands["w"].patched else 4 * w.size // k
+        return max(patched_bytes(kernel, x), derived)
+    return 4 * w.size // k if kernel.arithmetic == "f16" else x.size * kernel.x.prepared
 
 
-def _parameters(x: View, norm: Norm | None) -> dict[str, int | float]:
+def parameters_of(kernel: Matmul, x: View, norm: Norm | None) -> dict[str, int | float]:
+    """Those of a launch that prepares x, or a weight, for the kernel."""
     sizes = {"m": x.shape[-2], "k": x.shape[-1], "x_row_stride": x.strides[-2], "x_k_stride": x.strides[-1]}
+    sizes |= patch_sizes(kernel, x.shape[-1])
     return {**sizes, **addressing({"x": x}, len(x.shape) - 2), **(norm.parameters if norm else {})}
 
 
 def rounded(plan: Builder, kernel: Matmul, x: View, norm: Norm | None) -> dict[str, int]:
     """Rounds x of shape (batch..., m, k) as the kernel wants it. Returns the kernel's bindings for it."""
     k, axes = x.shape[-1], len(x.shape) - 2
-    rows, parameters = x.size // k, _parameters(x, norm)
+    rows, parameters = x.size // k, parameters_of(kernel, x, norm)
     inputs = {"x": x, "norm": norm.weight} if norm else {"x": x}
     if kernel.x.kind == "int8":
         values, scales = plan.scratch(x.size), plan.scratch(x.size // 4)
@@ -52,8 +69,7 @@ def rounded(plan: Builder, kernel: Matmul, x: View, norm: Norm | None) -> dict[s
         parameters["count"] = x.size // 32
         plan.launch(rounder, groups, {**inputs, "bytes": values, "scales": scales}, parameters)
         return {"x": values, "x_scales": scales}
-    padded = parameters["padded_k"] = padded_k(kernel, k)
-    values, shifts = plan.scratch(ceil_div(rows, 8) * 16 * padded), plan.scratch(4 * rows)
+    values, shifts = plan.scratch(patched_bytes(kernel, x)), plan.scratch(4 * rows)
     if rows > 1024:  # a thread keeps 16 values, and none should idle
         width = workgroup_size(plan, min(max(power_of_two(ceil_div(k, 16)), 32), 256))
     else:  # with few rows, only wide workgroups keep enough loads in flight
@@ -63,12 +79,12 @@ def rounded(plan: Builder, kernel: Matmul, x: View, norm: Norm | None) -> dict[s
     return {"x": values, "x_shifts": shifts}
 
 
-def weight_shifts(plan: Builder, w: View, constant: bool) -> int:
+def weight_shifts(plan: Builder, kernel: Matmul, w: View, constant: bool) -> int:
     """The buffer of the power of two for each row of w. That of a constant input is worked out only once."""
     rows = w.size // w.shape[-1]
     shifts = plan.scratch(4 * rows)
     width = workgroup_size(plan, 128)
-    kernel = RoundF16(x=w.operand, batch_axes=len(w.shape) - 2, convert=False, width=width)
+    measure = RoundF16(x=w.operand, batch_axes=len(w.shape) - 2, convert=False, width=width)
     memo = (w.slot, shifts) if constant and plan.is_input(w) else None
-    plan.launch(kernel, rows, {"x": w, "shifts": shifts}, _parameters(w, None), memo=memo)
+    plan.launch(measure, rows, {"x": w, "shifts": shifts}, parameters_of(kernel, w, None), memo=memo)
     return shifts

@@ -27,7 +27,7 @@ class Sharing(NamedTuple):
     longer_than: int = 16384
 
 
-SHARING = {"NVIDIA": Sharing(lanes=128, vectors=8)}
+SHARING = {"NVIDIA": Sharing(lanes=256, vectors=12)}
 """For the GPU families on which workgroups are known to run side by side."""
 
 

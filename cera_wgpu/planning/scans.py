@@ -12,7 +12,8 @@ from cera_wgpu.planning.elementwise import filled, map_into, power_of_two, workg
 from cera_wgpu.planning.reductions import Combining, combining, reduce_last_axis
 from cera_wgpu.planning.views import View, addressing, collapsed, counter, pieces
 
-GROUPS_A_CORE = 4  # with fewer, lines are cut into parts, which costs a second read
+GROUPS_A_CORE = 1  # with fewer, lines are cut into parts, which costs a second read
+SHORT_ROW = 128  # whose vectors are stored as fast without staging
 FEWEST_ROUNDS, MOST_ROUNDS = 8, 2048  # of a thread. The upper bound keeps the error of an f32 sum small.
 
 
@@ -38,7 +39,7 @@ def _scan_last_axis(plan: Builder, how: Combining, x: View, out: View, before: V
     count, threads = prod(shape), workgroup_size(plan)
     rows = count == 1 or abs(out.strides[-1]) == 1
     wanted = GROUPS_A_CORE * plan.device.full_grid
-    widest = 32 if count * 32 >= 4 * wanted * threads else threads
+    widest = 32 if count * 32 >= 16 * wanted * threads else threads
     lanes = min(power_of_two(ceil_div(k, 8)), widest) if rows else 1
     tiles = ceil_div(count, threads // lanes)
     rounds = ceil_div(k, 8 * lanes * ceil_div(wanted, tiles))
@@ -55,13 +56,14 @@ def _scan_last_axis(plan: Builder, how: Combining, x: View, out: View, before: V
             reduce_last_axis(plan, how, whole_parts, starts.slice(-1, 1, parts))
             views["starts"] = plan.tensor(out.format, starts.shape)
             _scan_last_axis(plan, how, starts, views["starts"], None)
+    staged = out.strides[-1] == 1 and (k > SHORT_ROW or not out.aligned)
     kernel = Scan(
         function=how.function,
         x=Access(x.format, "vector" if x.aligned else "scalars"),
-        out=Access(out.format, "vector" if out.aligned else "scalars"),
+        out=Access(out.format, "vector" if out.aligned and not staged else "scalars"),
         rank=len(shape),
         started="starts" in views,
-        staged=out.strides[-1] == 1 and not out.aligned,
+        staged=staged,
         width=threads,
     )
     sizes = {"k": k, "count": count, "lanes": lanes, "tiles": tiles, "part": part, "parts": parts}

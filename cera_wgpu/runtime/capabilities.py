@@ -22,6 +22,7 @@ _FEATURES = {
     "mappable-primary-buffers": None,
     "host-mapped-pointer": None,
 }
+_DEPTHS = {"f32": (8, 16), "f16": (8, 16), "i8": (8, 16, 32)}  # of the fragments that kernels can load
 
 
 class MatrixUnits(NamedTuple):
@@ -31,7 +32,11 @@ class MatrixUnits(NamedTuple):
     n: int
     k: int
     size: int
-    dtype: str = "f16"  # or "f32"; sums are always f32
+    dtype: str = "f16"  # or "f32", or "i8"
+
+    @property
+    def sums(self) -> str:
+        return "i32" if self.dtype == "i8" else "f32"
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class DeviceProfile(Sizes):
     int8_dot: bool = False
     subgroups: bool = False  # and aligned groups of eight threads share one
     matrix: MatrixUnits | None = None
+    int8_matrix: MatrixUnits | None = None
     threads: int = 256  # of a workgroup
     workgroup_bytes: int = 16384
     storage_buffers: int = 8
@@ -62,6 +68,7 @@ class DeviceProfile(Sizes):
             int8_dot=False,
             subgroups=False,
             matrix=None,
+            int8_matrix=None,
             threads=min(self.threads, 256),
             workgroup_bytes=min(self.workgroup_bytes, 16384),
         )
@@ -119,14 +126,17 @@ def features_to_request(offered: Iterable[str], off: set[str]) -> list[str]:
     return [name for name in offered if name in _FEATURES and _FEATURES[name] not in off]
 
 
-def matrix_shapes(features: Collection[str], configs: Iterable[Mapping[str, Any]]) -> list[MatrixUnits]:
-    """Returns the shapes with f32 sums that the kernels can use: f16 before f32, and the largest first."""
+def matrix_shapes(
+    features: Collection[str], configs: Iterable[Mapping[str, Any]], sums: str = "f32"
+) -> list[MatrixUnits]:
+    """Returns the shapes with such sums that the kernels can use: f16 before f32, and the largest first."""
     if not {"shader-f16", "chromium-experimental-subgroup-matrix"} <= set(features):
         return []
     shapes = {
         MatrixUnits(each["m"], each["n"], each["k"], each["max_subgroup_size"], each["component_type"])
         for each in configs
-        if (each["component_type"], each["result_component_type"]) in (("f16", "f32"), ("f32", "f32"))
-        and {each["m"], each["n"], each["k"]} <= {8, 16}
+        if each["result_component_type"] == sums
+        and each["k"] in _DEPTHS.get(each["component_type"], ())
+        and {each["m"], each["n"]} <= {8, 16}
     }
     return sorted(shapes, key=lambda units: (units.dtype == "f16", units), reverse=True)

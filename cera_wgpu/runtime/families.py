@@ -18,6 +18,7 @@ class Sizes:
     fragment_registers: int = 8  # of a thread, for one operand of a matrix unit
     decoding_threads: int = 0  # that a core needs to hide the wait for memory
     narrow: bool = False  # a subgroup's threads share its registers, so kernels ask for the smallest
+    lockstep: bool = False  # a subgroup's accesses to shared memory keep their order without a barrier
 
 
 # A pattern in the adapter's vendor or name, and the family.
@@ -25,8 +26,9 @@ class Sizes:
 FAMILIES = (
     ("nvk", Sizes("NVIDIA on NVK", (32, 32), cores=48, shared_bytes=48 << 10,
                   registers=250, core_registers=64 << 10, fragment_registers=3)),
-    # The defaults were timed on this driver, and there a core acts as if it had 48 KiB.
-    ("nvidia|geforce", Sizes("NVIDIA", (32, 32), cores=48, shared_bytes=48 << 10, registers=None)),
+    # The defaults were timed on this driver. On WebGPU's one queue, it gives a core 48 KiB.
+    ("nvidia|geforce", Sizes("NVIDIA", (32, 32), cores=48, shared_bytes=48 << 10, registers=None,
+                             lockstep=True)),
     ("amd|radeon", Sizes("AMD RDNA", (32, 64), cores=32, shared_bytes=64 << 10,
                          registers=250, core_registers=96 << 10, fragment_registers=7, decoding_threads=256)),
     ("amd|radeon", Sizes("AMD GCN", (64, 64), cores=32, shared_bytes=64 << 10,

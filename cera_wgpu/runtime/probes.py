@@ -7,7 +7,7 @@ from typing import Any
 from cera_wgpu.errors import CompileError
 from cera_wgpu.runtime import capabilities, source, vulkan
 from cera_wgpu.runtime.adapters import Adapter
-from cera_wgpu.runtime.capabilities import DeviceProfile
+from cera_wgpu.runtime.capabilities import DeviceProfile, MatrixUnits
 from cera_wgpu.runtime.families import family_of
 from cera_wgpu.runtime.pipelines import Pipelines
 from cera_wgpu.runtime.stream import Stream
@@ -30,14 +30,19 @@ def probe(
     int8_dot = (
         "int8-dot" not in off and not pipelines.route.passthrough and _has_int8_dot(adapter, handle, facts)
     )
-    shapes = capabilities.matrix_shapes(features, stream.backend.matrix_configs(handle))
-    shapes = [units._replace(size=profile.subgroup_size or units.size) for units in shapes]
+
+    def matrix_units(sums: str) -> MatrixUnits | None:
+        shapes = capabilities.matrix_shapes(features, stream.backend.matrix_configs(handle), sums)
+        sized = (units._replace(size=profile.subgroup_size or units.size) for units in shapes)
+        return next((units for units in sized if passes("matrix", units=units)), None)
+
     return replace(
         profile,
         f16="shader-f16" in features,
         subgroups=bool(features & _SUBGROUPS) and passes("subgroups"),
         int8_dot=int8_dot and passes("dot"),
-        matrix=next((units for units in shapes if passes("matrix", units=units)), None),
+        matrix=matrix_units("f32"),
+        int8_matrix=matrix_units("i32"),
         threads=min(profile.threads, METAL_THREADS) if adapter.backend == "metal" else profile.threads,
     )
 

@@ -1,15 +1,19 @@
 """From a template to WGSL, and what a pipeline needs to know about it."""
 
+import marshal
 import os
 import re
+import sys
 import threading
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib import resources
 from typing import Any, Protocol
 
 import jinja2
+
+from cera_wgpu.runtime.compilers.shader_cache import cached
 
 _STORAGE = re.compile(r"^var<storage(?:,\s*(\w+))?>\s*(\w+)", re.MULTILINE)
 _PARAMETER = re.compile(r"(?<![\w.])p\.(\w+)")
@@ -57,6 +61,14 @@ class _Templates(jinja2.Environment):
     def get_template(self, *args: Any, **kwargs: Any) -> jinja2.Template:
         with self._loading:
             return super().get_template(*args, **kwargs)
+
+    def compile(self, source: Any, name: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Parsing the built-in templates takes most of a second, so their bytecode is kept on disk."""
+        make = partial(super().compile, source, name, *args, **kwargs)
+        if name is None:
+            return make()
+        key = "template", name, source, jinja2.__version__, sys.version
+        return marshal.loads(cached(key, lambda: marshal.dumps(make())))
 
 
 if hasattr(os, "register_at_fork"):  # the lock's holder may not come along

@@ -1,6 +1,7 @@
 """What `selftest` runs: calls that reach each kernel, with what NumPy says they give."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from math import prod
@@ -15,9 +16,11 @@ from cera_wgpu.errors import FormatError, did_you_mean
 from cera_wgpu.formats.table import FORMATS, I32
 from cera_wgpu.ops.conv2d import conv2d
 from cera_wgpu.ops.expert_linear import expert_linear
+from cera_wgpu.ops.launch import rotating
 from cera_wgpu.ops.linear import linear
 from cera_wgpu.ops.matmul import matmul
 from cera_wgpu.ops.take import take
+from cera_wgpu.planning import rotation
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.selftest.attention import attention_cases
 from cera_wgpu.selftest.general import OPERATIONS, general_cases
@@ -33,7 +36,7 @@ _FLOATS = [name for name, format in FORMATS.items() if not format.quantized and 
 
 # The grid on which planning is asked. N is ragged too, and K has both odd and even multiples of each power.
 _M = (1, 2, 3, 5, 6, 7, 13, 27, 50, 100, 150, 300, 1030)
-_N = (77, 205, 525, 1037, 2093, 4109, 8205, 16397, 65549, 151949)
+_N = (77, 205, 525, 1037, 1040, 2093, 4109, 8205, 16397, 65549, 151949)
 _K = (7, 32, 64, 96, 128, 256, 512, 768, 1024, 1280, 2048, 2304, 4096, 4352, 8192, 16640, 131328)
 
 
@@ -49,6 +52,8 @@ def cases(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
     for group in _FLOATS, _QUANTIZED, *([row] for row in _FUSED):
         if asked := [row for row in group if row in wanted]:
             found += _matmuls(device, asked if full else group, full)
+    if rotation.doubles_the_rate(device.profile):
+        found += [case.planned(device) for case in _rotated() if case.row in wanted]
     if "attention" in wanted:
         found += attention_cases(device, "attention", full)
     if "conv2d" in wanted:
@@ -65,6 +70,24 @@ def _others() -> Iterator[Case]:
     for dtype, bound, tokens in ("f32", exact, 70), ("f16", 5e-3, 1):
         label = f"{tokens} tokens, {dtype} KVCache"
         yield Case("attention", "other", label, bound, partial(_attention, dtype, tokens))
+
+
+def _rotated() -> Iterator[Case]:
+    """The matmuls of a model's long prompts."""
+
+    def prepare(case: Case, inputs: Inputs) -> Check:
+        call, error = case.prepare(inputs)
+        return Check(rotating()(call), error)
+
+    for row, n in product((*rotation.FORMATS, "swiglu"), (525, 4108)):
+        case = _matmul(rotation.FEWEST_ROWS + 3, n, 1280, "fast", row)
+        yield replace(
+            case,
+            column="other",
+            label=f"{case.label}, rotated",
+            bound=3 * case.bound,
+            prepare=partial(prepare, case),
+        )
 
 
 def _matmuls(device: Device, rows: Sequence[str], full: bool) -> list[Case]:

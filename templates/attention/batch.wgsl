@@ -20,14 +20,21 @@ fn chunk_at(i: u32) -> Chunk {
     return Chunk(record.x, record.y, record.z, record.w);
 }
 
-fn slot_of(table: u32, position: u32) -> u32 {
+fn page_of(table: u32, position: u32) -> u32 {
     let entry = table + position / {{ kernel.page }}u;
-    return batch[entry / 4u][entry % 4u] * {{ kernel.page }}u + position % {{ kernel.page }}u;
+    return batch[entry / 4u][entry % 4u];
 }
+
+fn slot_in(page: u32, position: u32) -> u32 { return page * {{ kernel.page }}u + position % {{ kernel.page }}u; }
 {% else %}
 fn token_at(token: u32) -> Chunk { return Chunk(token, 1u, token % p.length, token / p.length); }
 
 fn chunk_at(i: u32) -> Chunk { return Chunk(i * p.length, p.length, 0u, i); }
 
-fn slot_of(table: u32, key: u32) -> u32 { return table * p.context + key; }
+fn page_of(table: u32, position: u32) -> u32 { return table; }
+
+fn slot_in(page: u32, position: u32) -> u32 { return page * p.context + position; }
 {% endif %}
+
+// A load is waited for where it is first used, so a loop that must not wait takes these two steps a trip apart.
+fn slot_of(table: u32, position: u32) -> u32 { return slot_in(page_of(table, position), position); }

@@ -13,6 +13,13 @@ var<storage, read> queries: array<vec4<f32>>;
 
 struct Tile { chunk: Chunk, kv_head: u32, row0: u32 }
 
+{% if kernel.apart %}
+// Each token is a chunk.
+fn tile_at(tile: u32, kv_head: u32) -> Tile {
+    let each = (p.ratio + {{ rows - 1 }}u) / {{ rows }}u;
+    return Tile(token_at(tile / each), kv_head, tile % each * {{ rows }}u);
+}
+{% else %}
 // A chunk's tiles are numbered from here on, which leaves room for its last one to be partly empty.
 fn first_tile(chunk: u32) -> u32 { return chunk_at(chunk).first * p.ratio / {{ rows }}u + chunk; }
 
@@ -24,6 +31,7 @@ fn tile_at(tile: u32, kv_head: u32) -> Tile {
     }
     return Tile(chunk_at(found.x), kv_head, (tile - first_tile(found.x)) * {{ rows }}u);
 }
+{% endif %}
 
 fn holds(tile: Tile, row: u32) -> bool { return tile.row0 + row < tile.chunk.count * p.ratio; }
 

@@ -1,7 +1,8 @@
 {# The loader of a quantized matrix with rows of p.k weights, in the layout of formats/layout.py.
 
    NAME_row(base, index)        where a row starts
-   NAME_fetch(row, run)         the run's bytes, unread, so that the load can be in flight meanwhile
+   NAME_load(row, run)          the run's bytes, unread, so that the load can be in flight meanwhile
+   NAME_fetch(row, run)         the same, with the last run for those past p.k
    NAME_unpack(raw, row, run)   the Run; runs past p.k are zero
    NAME_floats(run, half, i)    weights 4i to 4i + 3 of one half of a Run
    NAME_stage(thread)           copies the codebook to shared memory; every thread calls it first
@@ -44,8 +45,7 @@ struct {{ name }}_Raw {
 {% endfor %}
 }
 
-fn {{ name }}_fetch(row: vec2<u32>, wanted: u32) -> {{ name }}_Raw {
-    let run = min(wanted, p.k / 32u - 1u);
+fn {{ name }}_load(row: vec2<u32>, run: u32) -> {{ name }}_Raw {
     var raw: {{ name }}_Raw;
 {% for plane in format.planes %}
     {
@@ -67,6 +67,8 @@ fn {{ name }}_fetch(row: vec2<u32>, wanted: u32) -> {{ name }}_Raw {
 {% endfor %}
     return raw;
 }
+
+fn {{ name }}_fetch(row: vec2<u32>, run: u32) -> {{ name }}_Raw { return {{ name }}_load(row, min(run, p.k / 32u - 1u)); }
 
 fn {{ name }}_decode(raw: {{ name }}_Raw, row: vec2<u32>, run: u32) -> Run {
 {% for plane in format.planes %}

@@ -1,6 +1,7 @@
 {# What Tint wants declared ahead of `code`, and naga rejects. #}
-{% if own %}
-{# naga accepts a barrier after an early return, so users' kernels have to compile with one here too. #}
+{% if own or "moved_at" in code %}
+{# naga accepts a barrier after an early return, so users' kernels have to compile with one here too. Attention
+   branches on a word of shared memory, for which workgroupUniformLoad would cost another barrier. #}
 enable chromium_disable_uniformity_analysis;
 {% endif %}
 {% if "subgroup" in code and "enable subgroups" not in code %}

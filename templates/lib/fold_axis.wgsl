@@ -1,5 +1,5 @@
 {# The reductions that keep more than one number as they go, over the grid of lib/reduce_axis.wgsl. A State has four
-   words. `taken` adds an element to one, `merged` joins two, and `result` ends it. Launches hand on States.
+   words. `taken` adds four elements to one, `merged` joins two, and `result` ends it. Launches hand on States.
 
    Parameters: fold, x (how it is accessed, or none if it holds States), last (it writes results), rank, rows, unroll. #}
 {% extends "lib/reduce_axis.wgsl" %}
@@ -24,7 +24,7 @@ var<workgroup> states: array<State, {{ kernel.threads }}>;
 {% include "nn/float_rank.wgsl" %}
 
 // The best rank, and the complement of its first place, so that both are maxima and zeros are an empty State.
-fn taken(state: State, value: {{ type }}, place: u32, inside: bool) -> State {
+fn taken_one(state: State, value: {{ type }}, place: u32) -> State {
     let bits = bitcast<u32>(value);
     {% if type == "i32" %}
     let its = bits ^ {{ "0x80000000u" if fold == "argmax" else "0x7fffffffu" }};
@@ -33,7 +33,13 @@ fn taken(state: State, value: {{ type }}, place: u32, inside: bool) -> State {
     let its = rank(bits{{ " ^ 0x80000000u" if fold == "argmin" }});
     let better = its > state.x;
     {% endif %}
-    return select(state, State(its, ~place, 0u, 0u), better);  // what is not inside repeats an earlier element
+    return select(state, State(its, ~place, 0u, 0u), better);
+}
+
+// What is not inside repeats an earlier element.
+fn taken(state: State, values: vec4<{{ type }}>, places: vec4<u32>, inside: vec4<bool>) -> State {
+    let half = taken_one(taken_one(state, values.x, places.x), values.y, places.y);
+    return taken_one(taken_one(half, values.z, places.z), values.w, places.w);
 }
 
 fn merged(a: State, b: State) -> State { return select(a, b, (b.x > a.x) | ((b.x == a.x) & (b.y > a.y))); }
@@ -42,13 +48,14 @@ fn result(state: State) -> u32 { return ~state.y; }
 {% elif fold in ("var", "std") %}
 // Welford's count, mean and sum of squared deviations. The mean is in two parts, the first element and the rest,
 // so that values far from zero keep their digits.
-fn taken(state: State, value: {{ type }}, place: u32, inside: bool) -> State {
+fn taken(state: State, values: vec4<{{ type }}>, places: vec4<u32>, inside: vec4<bool>) -> State {
     let s = bitcast<vec4<f32>>(state);
-    let first = select(s.y, f32(value), state.x == 0u);
-    let deviation = (f32(value) - first) - s.z;
-    let shift = deviation / (s.x + 1.0);
-    let next = vec4(s.x + 1.0, first, s.z + shift, s.w + deviation * (deviation - shift));
-    return select(state, bitcast<State>(next), inside);
+    let first = select(s.y, f32(values.x), state.x == 0u);
+    let deviations = select(vec4(0.0), (vec4<f32>(values) - first) - s.z, inside);
+    let count = s.x + dot(vec4<f32>(inside), vec4(1.0));
+    let shift = dot(deviations, vec4(1.0)) / count;
+    let next = vec4(count, first, s.z + shift, s.w + dot(deviations, deviations - shift));
+    return select(state, bitcast<State>(next), inside.x);
 }
 
 fn merged(left: State, right: State) -> State {
@@ -66,9 +73,9 @@ fn result(state: State) -> u32 {
 }
 {% else %}
 // A count of the elements that are zero, for `all`, and else of the others.
-fn taken(state: State, value: {{ type }}, place: u32, inside: bool) -> State {
-    let zero = (bitcast<u32>(value){{ " << 1u" if type == "f32" }}) == 0u;
-    return State(state.x + u32(inside & {{ "zero" if fold == "all" else "!zero" }}), 0u, 0u, 0u);
+fn taken(state: State, values: vec4<{{ type }}>, places: vec4<u32>, inside: vec4<bool>) -> State {
+    let zero = (bitcast<vec4<u32>>(values){{ " << vec4(1u)" if type == "f32" }}) == vec4(0u);
+    return State(state.x + dot(vec4<u32>(inside & {{ "zero" if fold == "all" else "!zero" }}), vec4(1u)), 0u, 0u, 0u);
 }
 
 fn merged(a: State, b: State) -> State { return State(a.x + b.x, 0u, 0u, 0u); }
@@ -89,16 +96,21 @@ fn result(state: State) -> u32 { return u32(state.x{{ {"any": " != 0u", "all": "
         let values{{ j }} = x_values(at{{ j }});
     {% endif %}
 {% endfor %}
-{% for j in range(unroll) %}
+{% if kernel.outputs == 4 %}
+        let rows = {{ "vec4(k0.x, k1.x, k2.x, k3.x)" if unroll == 4 else "vec4(k0.x, vec3(stop))" }};
     {% for c in "xyzw" %}
-        {% set state = "state%d" % (loop.index0 % kernel.outputs) %}
-        {% if x %}
-        {{ state }} = taken({{ state }}, values{{ j }}.{{ c }}, p.first + k{{ j }}.{{ c }}, k{{ j }}.{{ c }} < stop);
-        {% else %}
-        {{ state }} = merged({{ state }}, select(State(), x[at{{ j }}.{{ c }}], k{{ j }}.{{ c }} < stop));
-        {% endif %}
+        let column_{{ c }} = vec4({% for j in range(unroll) %}values{{ j }}.{{ c }}, {% endfor %});
+        state{{ loop.index0 }} = taken(state{{ loop.index0 }}, column_{{ c }}, p.first + rows, rows < vec4(stop));
     {% endfor %}
-{% endfor %}
+{% elif x %}
+    {% for j in range(unroll) %}
+        state0 = taken(state0, values{{ j }}, p.first + k{{ j }}, k{{ j }}{{ ".xxxx" if x.kind == "vector" }} < vec4(stop));
+    {% endfor %}
+{% else %}
+    {% for c in "xyzw" %}
+        state0 = merged(state0, select(State(), x[at0.{{ c }}], k0.{{ c }} < stop));
+    {% endfor %}
+{% endif %}
     }
 
 {% for i in range(kernel.outputs) %}

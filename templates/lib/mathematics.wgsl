@@ -107,7 +107,19 @@ fn long_division(a: f32, b: f32) -> Division {
     return Division(quotient, rest);
 }
 
+// For a quotient below 2^17, floats give it or one more. The products wrap around, and their gap does not.
+fn short_remainder(a: f32, b: f32, bits: u32) -> f32 {
+    let divisor = (bitcast<u32>(b) & 0x7fffffu) | 0x800000u;
+    let gap = (((bitcast<u32>(a) & 0x7fffffu) | 0x800000u) << bits) - u32(abs(a) / abs(b) + 0.5) * divisor;
+    let rest = min(gap, gap + divisor);
+    let opposite = (bitcast<i32>(a) ^ bitcast<i32>(b)) < 0;
+    let left = f32(select(rest, divisor - rest, opposite & (rest != 0u))) * from_bits((bitcast<u32>(b) & 0x7f800000u) - (23u << 23u));
+    return copysign_ff(select(left, select(a, a + b, opposite & (magnitude(a) != 0u)), magnitude(a) < magnitude(b)), b);
+}
+
 fn remainder_ff(a: f32, b: f32) -> f32 {
+    let bits = i32(magnitude(a) >> 23u) - i32(magnitude(b) >> 23u);
+    if (bits <= 16) & ((magnitude(b) >> 23u) - 32u < 192u) { return short_remainder(a, b, u32(bits)); }
     let rest = long_division(a, b).rest;
     let opposite = (sign_bit(a) != sign_bit(b)) & (rest != 0u);
     let left = scaled(f32(select(rest, significand(b) - rest, opposite)), i32(exponent(b)) - 150);

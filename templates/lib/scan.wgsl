@@ -46,18 +46,28 @@ fn after(total: {{ type }}, v: vec4<{{ type }}>) -> vec4<{{ type }}> {
     var carry = {{ "starts[line * p.parts + part]" if started else "bitcast<%s>(p.neutral)" % type }};
 
     // What is read past the end comes after all that is stored, so it needs no mask.
+{% for j in range(2) %}
+    var next{{ j }} = x_bits(x_start + min(part * p.part + 8u * lane + {{ 4 * j }}u + vec4(0u, 1u, 2u, 3u), vec4(stop - 1u)) * p.x_step);
+{% endfor %}
     for (var k = part * p.part; k < stop; k += 8u * p.lanes) {
 {% for j in range(2) %}
         let k{{ j }} = k + 8u * lane + {{ 4 * j }}u + vec4(0u, 1u, 2u, 3u);
-        let values{{ j }} = vec4<{{ type }}>(x_values(x_start + min(k{{ j }}, vec4(stop - 1u)) * p.x_step));
+        let values{{ j }} = vec4<{{ type }}>(from_{{ x.format.name }}(next{{ j }}));
 {% endfor %}
         let own0 = running(values0);
         let own1 = after(own0.w, running(values1));
+        if k + 8u * p.lanes < stop {
+{% for j in range(2) %}
+            next{{ j }} = x_bits(x_start + min(k{{ j }} + 8u * p.lanes, vec4(stop - 1u)) * p.x_step);
+{% endfor %}
+        }
         var total = own1.w;
         totals[thread] = total;
-        for (var span = 1u; span < p.lanes; span *= 2u) {
+        for (var span = 1u; span < p.lanes; span *= 4u) {
             workgroupBarrier();
-            if lane >= span { total = {{ combine }}(totals[thread - span], total); }
+{% for i in (1, 2, 3) %}
+            if lane >= {{ i }}u * span { total = {{ combine }}(totals[thread - {{ i }}u * span], total); }
+{% endfor %}
             workgroupBarrier();
             totals[thread] = total;
         }

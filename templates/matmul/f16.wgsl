@@ -11,9 +11,3 @@ fn to_f16(a: vec4<f32>, b: vec4<f32>) -> vec4<u32> {
 fn unshifted(sum: f32, shift: i32) -> f32 {
     return sum * power_of_two(-(shift >> 1u)) * power_of_two((shift >> 1u) - shift);
 }
-
-// Rounded x lies in patches of 8 rows by 32 values, which 32 threads load as one stretch. A patch's rows go
-// in the order 0, 4, 1, 5, ..., so that neighbouring threads store to different banks of shared memory.
-fn f16_row(index: u32) -> u32 { return index / 8u * p.padded_k + index % 4u * 8u + index / 4u % 2u * 4u; }
-
-fn f16_offset(octet: u32) -> u32 { return octet / 4u * 32u + octet % 4u; }

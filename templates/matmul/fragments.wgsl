@@ -3,23 +3,28 @@
 
 {% macro shared_memory(kernel) %}
 {% set units = kernel.units %}
-{% set scale = 1 if units.dtype == "f16" else 4 %}
+{% set scale = kernel.slots_a_vector %}
 alias Left = subgroup_matrix_left<{{ units.dtype }}, {{ units.k }}, {{ units.m }}>;
 alias Right = subgroup_matrix_right<{{ units.dtype }}, {{ units.n }}, {{ units.k }}>;
-alias Sums = subgroup_matrix_result<f32, {{ units.n }}, {{ units.m }}>;
+alias Sums = subgroup_matrix_result<{{ units.sums }}, {{ units.n }}, {{ units.m }}>;
 
-{% if units.dtype == "f16" %}
+{% if units.dtype == "i8" %}
+var<workgroup> tile: array<vec{{ 4 // scale }}<u32>, {{ scale * kernel.vectors }}>;
+
+fn shared_float(i: u32) -> f32 { return f32(bitcast<i32>(tile[i / {{ 4 // scale }}u][i % {{ 4 // scale }}u])); }
+{% elif units.dtype == "f16" %}
 var<workgroup> tile: array<vec4<u32>, {{ kernel.vectors }}>;
 
 fn shared_float(i: u32) -> f32 { return bitcast<f32>(tile[i / 4u][i % 4u]); }
 
 {% include "matmul/f16.wgsl" %}
 
-// A word's bytes, less `zero`, times the scale, plus the offset. In the mantissa of 1024, a byte needs no
-// conversion. As a parameter, that constant shares an instruction with the mask.
-fn bytes_to_f16(word: u32, zero: f16, scale: vec2<f16>, offset: vec2<f16>) -> vec2<u32> {
-    let even = bitcast<vec2<f16>>((word & 0x00ff00ffu) | p.f16_1024) - (1024.0h + zero);
-    let odd = bitcast<vec2<f16>>(((word & 0xff00ff00u) >> 8u) + p.f16_1024) - (1024.0h + zero);
+// The fields under `mask` of a word's even and then its odd bytes, less `zero`, times the scale, plus the offset.
+// In the mantissa of `base`, a field needs no conversion.
+fn fields_to_f16(word: u32, mask: u32, base: u32, zero: f16, scale: vec2<f16>, offset: vec2<f16>) -> vec2<u32> {
+    let origin = bitcast<vec2<f16>>(base) + zero;
+    let even = bitcast<vec2<f16>>((word & mask) | base) - origin;
+    let odd = bitcast<vec2<f16>>(((word >> 8u) & mask) | base) - origin;
     return vec2(bitcast<u32>(fma(even, scale, offset)), bitcast<u32>(fma(odd, scale, offset)));
 }
 
@@ -36,12 +41,21 @@ fn store_floats(at: u32, values: vec4<f32>) {
 }
 {% endif %}
 
-fn load_left(at: u32) -> Left {
-    return subgroupMatrixLoad<Left, row_major>(&tile, {{ scale }}u * at, {{ scale * kernel.pitch }}u);
+fn shared_quad(at: u32) -> vec4<f32> {
+{% if scale == 1 %}
+    return vec4<f32>(bitcast<vec4<{{ units.sums }}>>(tile[at]));
+{% else %}
+    return vec4({% for i in range(4) %}shared_float(4u * at + {{ i }}u), {% endfor %});
+{% endif %}
 }
 
-fn load_right(at: u32) -> Right {
-    return subgroupMatrixLoad<Right, col_major>(&tile, {{ scale }}u * at, {{ scale * kernel.pitch }}u);
+// The fragment that is `step` fragments along K from a place.
+fn load_left(at: u32, step: u32) -> Left {
+    return subgroupMatrixLoad<Left, row_major>(&tile, {{ scale }}u * at + {{ units.k * scale // kernel.vector }}u * step, {{ scale * kernel.pitch }}u);
+}
+
+fn load_right(at: u32, step: u32) -> Right {
+    return subgroupMatrixLoad<Right, col_major>(&tile, {{ scale }}u * at + {{ units.k * scale // kernel.vector }}u * step, {{ scale * kernel.pitch }}u);
 }
 
 fn store_sums(at: u32, sums: Sums) {
@@ -49,8 +63,9 @@ fn store_sums(at: u32, sums: Sums) {
 }
 {% endmacro %}
 
-{# NAME_store(raw, row, chunk, at, factor) puts a fetched chunk into the tile; as f16, times `factor`. #}
-{% macro storer(stage, as_f16) %}
+{# NAME_store(raw, row, chunk, at, factor) puts a fetched chunk into the tile; as f16, times `factor`.
+   Unless it is `checked`, the chunk must lie within K. #}
+{% macro storer(stage, as_f16, slots=1, checked=true) %}
 {% set name, format = stage.name, stage.operand.format %}
 {% if stage.fetch.endswith("_octet") %}
 // Rounded x is zero past K, so any weights will do there. A load in a branch would be waited for at once.
@@ -59,32 +74,45 @@ fn {{ name }}_fetch_octet(row: u32, octet: u32) -> {{ stage.raw_type }} {
 }
 
 {% elif format.quantized and as_f16 %}
-fn {{ name }}_store_half(run: Run, second: bool, at: u32, factor: f32) {
+fn {{ name }}_store_half(raw: {{ stage.raw_type }}, run: Run, second: bool, at: u32, factor: f32) {
+    // This is 1024 twice, since `factor` is positive. Were it a constant, it could not share an instruction with the mask.
+    var base = 0x64006400u + (bitcast<u32>(factor) >> 31u);
+    {% if format.nibbles %}
+    let words = raw.qs;
+    let mask = select(0x000f000fu, 0x00f000f0u, second);
+    base -= select(0u, 0x10001000u, second);  // in 64, the high nibble counts ones
+    {% else %}
     let words = select(run.lo, run.hi, second){{ " ^ vec4(0x80808080u)" if format.signed }};
+    let mask = 0x00ff00ffu;
+    {% endif %}
     let zero = {{ 128 if format.signed else format.zero }}.0h;
     // Only the scale of zeros can overflow. Any small one will do for them, but an infinity has to stay.
     let own = select(run.scale.x, run.scale.y, second);
     let moved = own * factor{{ " * run.gain" if format.wide }};
     let scale = twice(select(moved, own * 0x1p-80f, abs(moved) > 65504.0));
     let offset = twice({{ "select(run.offset.x, run.offset.y, second) * factor" if format.offsets else "0.0" }});
-    tile[at] = vec4(bytes_to_f16(words.x, zero, scale, offset), bytes_to_f16(words.y, zero, scale, offset));
-    tile[at + 1u] = vec4(bytes_to_f16(words.z, zero, scale, offset), bytes_to_f16(words.w, zero, scale, offset));
+    {% for pair in ("xy", "zw") %}
+    tile[at + {{ loop.index0 }}u] = vec4({% for c in pair %}fields_to_f16(words.{{ c }}, mask, base, zero, scale, offset), {% endfor %});
+    {% endfor %}
 }
 
 {% endif %}
 fn {{ name }}_store(raw: {{ stage.raw_type }}, row: {{ stage.operand.row_type }}, chunk: u32, at: u32, factor: f32) {
-{% if stage.operand.prepared %}
+{% if stage.operand.prepared and slots == 2 %}
+    tile[2u * at] = raw.xy;
+    tile[2u * at + 1u] = raw.zw;
+{% elif stage.operand.prepared %}
     tile[at] = raw;
 {% elif not format.quantized and as_f16 %}
     tile[at] = to_f16({{ name }}_floats(raw[0]) * factor, {{ name }}_floats(raw[1]) * factor);
 {% elif not format.quantized %}
     store_floats(at, {{ name }}_floats(raw));
 {% elif as_f16 and stage.chunk == 32 %}
-    let run = {{ name }}_unpack(raw, row, chunk);
-    {{ name }}_store_half(run, false, at, factor);
-    {{ name }}_store_half(run, true, at + 2u, factor);
+    let run = {{ name }}_{{ "unpack" if checked else "decode" }}(raw, row, chunk);
+    {{ name }}_store_half(raw, run, false, at, factor);
+    {{ name }}_store_half(raw, run, true, at + 2u, factor);
 {% elif as_f16 %}
-    {{ name }}_store_half({{ name }}_unpack(raw, row, chunk / 2u), chunk % 2u == 1u, at, factor);
+    {{ name }}_store_half(raw, {{ name }}_unpack(raw, row, chunk / 2u), chunk % 2u == 1u, at, factor);
 {% else %}
     let run = {{ name }}_unpack(raw, row, chunk / 2u);
     {% for j in range(4) %}

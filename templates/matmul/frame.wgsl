@@ -31,7 +31,7 @@ fn x_index(m: u32) -> u32 { return m; }
 
 {% block helpers %}{% endblock %}
 
-{{ epilogue.output(form.epilogue, form.batch_axes, split, form.experts) }}
+{{ epilogue.output(form.epilogue, form.batch_axes, split, form.experts, quads | default(false)) }}
 {% endblock %}
 
 {% block main %}

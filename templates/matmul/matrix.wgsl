@@ -2,17 +2,19 @@
 
    With f16 fragments, each row of x and of the weights is multiplied by its own power of two, which puts its
    largest value near the top of f16's range; the epilogue undoes both. f32 fragments need no such thing.
+   With i8 fragments the sums are integers, and both operands come from rotate.wgsl with a scale for each row.
 
    Shared memory holds the rows of x's tile and then of the weights', each padded by one 16-byte vector. The
    subgroups form a grid of groups_m by groups_n by groups_k. Tiles are loaded into registers `prefetch` at a
    time, while as many are multiplied: on NVIDIA, a thread that waits for one such load waits for all. With
    two `buffers`, tiles alternate between them and a step needs one barrier.
 
-   Parameters: tile_m, tile_n, tile_k, groups_m, groups_n, groups_k, buffers, prefetch, units. #}
+   Parameters: tile_m, tile_n, tile_k, groups_m, groups_n, groups_k, buffers, prefetch, units, prepared, quads. #}
 {% extends "matmul/frame.wgsl" %}
 {% import "matmul/fragments.wgsl" as fragments %}
 {% import "matmul/stages.wgsl" as stages %}
 {% set threads, pitch = kernel.threads, kernel.pitch %}
+{% set Value, each = ("vec4<f32>", 4) if quads else ("f32", 1) %}
 {% set shifted = units.dtype == "f16" %}
 
 {# Loads `prefetch` tiles, the first of them `ahead` tiles after k. #}
@@ -32,27 +34,35 @@
 {% if shifted %}
 var<storage, read> {{ stage.name }}_shifts: array<i32>;
 
+{% elif units.dtype == "i8" %}
+var<storage, read> {{ stage.name }}_scales: array<f32>;
+
 {% endif %}
-{{ fragments.storer(stage, shifted) }}
+{{ fragments.storer(stage, shifted, kernel.slots_a_vector) }}
 {% endfor %}
 
-// The finished sum at a place in the strip of outputs that is in shared memory.
-fn strip_sum(row: u32, column: u32) -> f32 {
-    var sum = shared_float(row * {{ 4 * kernel.strip_pitch }}u + column);
-{% for part in range(1, groups_k) %}
-    sum += shared_float((row + {{ part * kernel.strip_rows }}u) * {{ 4 * kernel.strip_pitch }}u + column);
+// The finished sum at a place in the strip of outputs that is in shared memory, or the four from there on.
+fn strip_sum(row: u32, column: u32) -> {{ Value }} {
+    var sum = {{ Value }}();
+{% for part in range(groups_k) %}
+    {% set start = "(row + %du) * %du" % (part * kernel.strip_rows, kernel.strip_pitch) %}
+    sum {{ "+=" if part else "=" }} {{ "shared_quad(%s + column / 4u)" % start if quads else "shared_float(4u * %s + column)" % start }};
 {% endfor %}
     return sum;
 }
 
-fn output_sum(batch: u32, m: u32, n: u32, row: u32, column: u32) -> Sum {
+fn output_sum(batch: u32, m: u32, n: u32, row: u32, column: u32) -> {{ "array<vec4<f32>, 2>" if quads and form.epilogue.gated else Value if quads else "Sum" }} {
 {% for w in form.named_weights %}
     var {{ w }}_sum = strip_sum(row, {{ loop.index0 * tile_n }}u + column);
-    {% if shifted %}
-    {{ w }}_sum = unshifted({{ w }}_sum, x_shifts[x_start(batch) + x_index(m)] + {{ w }}_shifts[batch * p.n + n]);
-    {% endif %}
+    {% for c in ((".x", ".y", ".z", ".w") if quads else ("",)) %}
+        {% if shifted %}
+    {{ w }}_sum{{ c }} = unshifted({{ w }}_sum{{ c }}, x_shifts[x_start(batch) + x_index(m)] + {{ w }}_shifts[batch * p.n + n + {{ loop.index0 }}u]);
+        {% elif units.dtype == "i8" %}
+    {{ w }}_sum{{ c }} = {{ w }}_sum{{ c }} * {{ w }}_scales[n + {{ loop.index0 }}u] * x_scales[m];
+        {% endif %}
+    {% endfor %}
 {% endfor %}
-    return {{ "vec2(w_sum, up_sum)" if form.epilogue.gated else "w_sum" }};
+    return {{ ("array" if quads else "vec2") ~ "(w_sum, up_sum)" if form.epilogue.gated else "w_sum" }};
 }
 {% endblock %}
 
@@ -112,14 +122,14 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, column: u32) -> Sum {
         }
     {% endif %}
         workgroupBarrier();
-    {% for offset in kernel.steps_along_k %}
+    {% for along in range(kernel.steps_along_k) %}
         {
-            let at = buffer + first_k + {{ offset }}u;
+            let at = buffer + first_k;
         {% for column in kernel.columns %}
-            let w{{ column }} = load_right(at + (first_n + {{ tile_m + column }}u) * {{ pitch }}u);
+            let w{{ column }} = load_right(at + (first_n + {{ tile_m + column }}u) * {{ pitch }}u, {{ along }}u);
         {% endfor %}
         {% for i in range(kernel.down) %}
-            let x{{ i }} = load_left(at + (first_m + {{ i * kernel.strip_rows }}u) * {{ pitch }}u);
+            let x{{ i }} = load_left(at + (first_m + {{ i * kernel.strip_rows }}u) * {{ pitch }}u, {{ along }}u);
             {% for column in kernel.columns %}
             sum{{ i }}_{{ column }} = subgroupMatrixMultiplyAccumulate(x{{ i }}, w{{ column }}, sum{{ i }}_{{ column }});
             {% endfor %}
@@ -150,13 +160,13 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, column: u32) -> Sum {
         }
 {% endfor %}
         workgroupBarrier();
-        for (var first = thread; first < {{ kernel.strip_rows * tile_n }}u; first += {{ kernel.stores * threads }}u) {
+        for (var first = thread; first < {{ kernel.strip_rows * tile_n // each }}u; first += {{ kernel.stores * threads }}u) {
             // All the loads come before the stores, so that they are in flight together.
 {% for j in range(kernel.stores) %}
-            let at{{ j }} = vec2((first + {{ j * threads }}u) / {{ tile_n }}u, (thread + {{ j * threads }}u) % {{ tile_n }}u);
+            let at{{ j }} = vec2((first + {{ j * threads }}u) / {{ tile_n // each }}u, (thread + {{ j * threads }}u) % {{ tile_n // each }}u * {{ each }}u);
             let place{{ j }} = vec2(m0 + top, n0) + at{{ j }};
-            let inside{{ j }} = min(place{{ j }}, vec2(m1, p.n) - 1u);
-            let value{{ j }} = result(starts, inside{{ j }}.x, inside{{ j }}.y, output_sum(batch, inside{{ j }}.x, inside{{ j }}.y, at{{ j }}.x, at{{ j }}.y));
+            let inside{{ j }} = min(place{{ j }}, vec2(min(m1, m0 + top + {{ kernel.strip_rows }}u) - 1u, p.n - {{ each }}u));
+            let value{{ j }} = result(starts, inside{{ j }}.x, inside{{ j }}.y, output_sum(batch, inside{{ j }}.x, inside{{ j }}.y, inside{{ j }}.x - m0 - top, at{{ j }}.y));
 {% endfor %}
 {% for j in range(kernel.stores) %}
             if all(place{{ j }} == inside{{ j }}) { store(starts, place{{ j }}.x, place{{ j }}.y, value{{ j }}); }

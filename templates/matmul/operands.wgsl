@@ -7,6 +7,9 @@
 {% if named.values() | selectattr("kind", "eq", "blocks") | list %}
 {% include "lib/runs.wgsl" %}
 {% endif %}
+{% if named.values() | selectattr("patched") | list %}
+{% include "matmul/patches.wgsl" %}
+{% endif %}
 {% for name, operand in named.items() %}
 
 {% if operand.kind == "blocks" %}
@@ -15,8 +18,12 @@
 {{ patches.loader(name, operand.format, operand.window) }}
 {% elif operand.kind == "int8" %}
 {% include "matmul/load_int8.wgsl" %}
-{% elif operand.kind == "f16" %}
-{% include "matmul/load_f16.wgsl" %}
+{% elif operand.patched %}
+var<storage, read> {{ name }}: array<vec4<u32>>;
+
+alias {{ name }}_Raw = vec4<u32>;
+
+fn {{ name }}_row(start: u32, index: u32) -> u32 { return patch_row(start + index); }
 {% else %}
 {{ dense.loader(name, operand.format, operand.kind == "aligned") }}
 {% endif %}

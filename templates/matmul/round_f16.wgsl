@@ -41,10 +41,11 @@ fn largest_of(octet: Octet) -> u32 { return max(max_abs_bits(octet.a), max_abs_b
 var<storage, read_write> out: array<vec4<u32>>;
 
 {% include "matmul/f16.wgsl" %}
+{% include "matmul/patches.wgsl" %}
 
 fn store_octet(index: u32, i: u32, octet: Octet, normalizer: f32, factor: f32) {
     if i < p.padded_k / 8u {
-        out[f16_row(index) + f16_offset(i)] = to_f16(octet.a * normalizer * factor, octet.b * normalizer * factor);
+        out[patch_row(index) + patch_offset(i)] = to_f16(octet.a * normalizer * factor, octet.b * normalizer * factor);
     }
 }
 {% endif %}

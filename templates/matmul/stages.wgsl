@@ -9,7 +9,7 @@
 {% for i in range(stage.turns) %}
     {% set chunk = name ~ "_chunk" ~ i %}
     let {{ chunk }} = thread + {{ i * threads }}u;
-    {% if stage.operand.kind == "f16" %}
+    {% if stage.operand.patched %}
     let {{ name }}_at{{ i }} = vec2(
         {{ chunk }} / {{ 8 * stage.chunks }}u * 8u + {{ chunk }} / 8u % 4u + ({{ chunk }} & 4u),
         {{ chunk }} / 32u % {{ stage.chunks // 4 }}u * 4u + {{ chunk }} % 4u);
@@ -38,8 +38,8 @@
 {%- endmacro %}
 
 {% macro fetch(stage, i, k) -%}
-{% if stage.operand.kind == "f16" -%}
-x[x_row{{ i }} + f16_offset(x_at{{ i }}.y) + {{ k }}]
+{% if stage.operand.patched -%}
+{{ stage.name }}[{{ stage.name }}_row{{ i }} + patch_offset({{ stage.name }}_at{{ i }}.y) + {{ k }}{{ " / 2u" if stage.chunk == 16 }}]
 {%- else -%}
 {{ stage.fetch }}({{ stage.name }}_row{{ i }}, ({{ chunk(stage, i, k) }}){{ " / %du" % stage.chunks_a_fetch if stage.chunks_a_fetch > 1 }})
 {%- endif %}

@@ -15,16 +15,17 @@ var<workgroup> last_missing: atomic<u32>;
 
 const UNSET = 0xffffffffu;
 
+// Each of the four calls has its own words of `exchange`, which saves a barrier.
 {% for name, combine, across in (("sum", "add_ff", "subgroupAdd"), ("max", "max", "subgroupMax")) %}
-fn part_{{ name }}(thread: u32, values: vec4<f32>) -> f32 {
+fn part_{{ name }}(thread: u32, call: u32, values: vec4<f32>) -> f32 {
+    let first = call * {{ lanes // subgroup }}u;
     let own = {{ across }}({{ combine }}({{ combine }}(values.x, values.y), {{ combine }}(values.z, values.w)));
-    if thread % {{ subgroup }}u == 0u { exchange[thread / {{ subgroup }}u] = own; }
+    if thread % {{ subgroup }}u == 0u { exchange[first + thread / {{ subgroup }}u] = own; }
     workgroupBarrier();
-    var total = exchange[0];
+    var total = exchange[first];
     {% for i in range(1, lanes // subgroup) %}
-    total = {{ combine }}(total, exchange[{{ i }}]);
+    total = {{ combine }}(total, exchange[first + {{ i }}u]);
     {% endfor %}
-    workgroupBarrier();
     return total;
 }
 
@@ -66,7 +67,7 @@ fn inside(k: vec4<u32>) -> vec4<bool> { return k{{ ".xxxx" if operands[0][1].kin
         centres += select(vec4(0.0), x{{ j }}, inside{{ j }});
     {% endif %}
 {% endfor %}
-        own_centre = {{ "part_max(thread, centres)" if exponential else "part_sum(thread, centres) / part_length(part)" }};
+        own_centre = {{ "part_max(thread, 0u, centres)" if exponential else "part_sum(thread, 0u, centres) / part_length(part)" }};
 {% for j in range(vectors) %}
         let shifted{{ j }} = {{ "exp4" if exponential }}(x{{ j }} - own_centre);
         spreads += select(vec4(0.0), shifted{{ j }}{{ " * shifted%d" % j if not exponential }}, inside{{ j }});
@@ -74,7 +75,7 @@ fn inside(k: vec4<u32>) -> vec4<bool> { return k{{ ".xxxx" if operands[0][1].kin
         x{{ j }} = shifted{{ j }};
     {% endif %}
 {% endfor %}
-        let words = min(bitcast<vec2<u32>>(vec2(own_centre, part_sum(thread, spreads))), vec2(UNSET - 1u));
+        let words = min(bitcast<vec2<u32>>(vec2(own_centre, part_sum(thread, 1u, spreads))), vec2(UNSET - 1u));
         if lane == part {
             known = words;
             atomicStore(&statistics[slot], words.x);
@@ -93,13 +94,13 @@ fn inside(k: vec4<u32>) -> vec4<bool> { return k{{ ".xxxx" if operands[0][1].kin
 
     let its = bitcast<vec2<f32>>(known);
 {% if exponential %}
-    let centre = part_max(thread, vec4(its.x));
-    let spread = part_sum(thread, vec4(its.y * exp_f(its.x - centre), 0.0, 0.0, 0.0));
+    let centre = part_max(thread, 2u, vec4(its.x));
+    let spread = part_sum(thread, 3u, vec4(its.y * exp_f(its.x - centre), 0.0, 0.0, 0.0));
 {% else %}
     let size = select(0.0, part_length(lane), lane < p.parts);
-    let centre = part_sum(thread, vec4(its.x * size, 0.0, 0.0, 0.0)) / f32(p.k);
+    let centre = part_sum(thread, 2u, vec4(its.x * size, 0.0, 0.0, 0.0)) / f32(p.k);
     let gap = select(0.0, its.x - centre, lane < p.parts);
-    let spread = part_sum(thread, vec4(its.y + gap * gap * size, 0.0, 0.0, 0.0));
+    let spread = part_sum(thread, 3u, vec4(its.y + gap * gap * size, 0.0, 0.0, 0.0));
 {% endif %}
 {% if function == "softmax" %}
     let factor = select(nan(), exp_f(own_centre - centre) / spread, spread > 0.0);

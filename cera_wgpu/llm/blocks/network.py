@@ -1,6 +1,6 @@
 """A language model: an embedding, a list of layers and a head, and the one loop that runs them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.model_ops.low_rank import Adapters, Selection
 from cera_wgpu.ops.elementwise import where
+from cera_wgpu.ops.launch import rotating
 from cera_wgpu.tensor import Tensor
 
 
@@ -77,9 +78,10 @@ class Network:
                 return x, images.states[:, 1:]
         return (x, self.layer_inputs(ids, x)) if self.layer_inputs else (x,)
 
-    def through(self, layers: range, batch: Batch, x: Tensor, inputs: Tensor | None = None) -> Tensor:
+    def through(self, layers: Iterable[int], batch: Batch, x: Tensor, inputs: Tensor | None = None) -> Tensor:
         """Returns the states after some of the layers. After the last, `head` turns them into logits."""
-        for i in layers:
-            own = inputs[:, i] if inputs is not None and i < inputs.shape[1] else None
-            x = self.layers[i](x, batch, own)
+        with rotating():
+            for i in layers:
+                own = inputs[:, i] if inputs is not None and i < inputs.shape[1] else None
+                x = self.layers[i](x, batch, own)
         return x

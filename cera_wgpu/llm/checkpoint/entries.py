@@ -1,6 +1,6 @@
 """Tensors in a file that are other tensors rearranged. Each is computed piece by piece, as it is read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from math import prod
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from cera_wgpu.formats import host
 from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.table import BF16, F16, F32, FORMATS, Format
+from cera_wgpu.formats.transfer import DirectReader
 from cera_wgpu.io.entry import Entry, mxfp4_codes
 
 FLOATS = (F32, F16, BF16)
@@ -61,14 +62,23 @@ def joined(entries: Sequence[Entry]) -> Entry:
     """Joins entries of one format along their first axis."""
     starts = [0, *accumulate(entry.nbytes for entry in entries)]
 
+    def spans(start: int, stop: int) -> Iterator[tuple[Any, int, int, int]]:
+        """Yields each entry's reader, its place in the whole, and the range that is wanted of it."""
+        for entry, at in zip(entries, starts):
+            if (first := max(start - at, 0)) < (last := min(stop - at, entry.nbytes)):
+                yield entry.read, at, first, last
+
     def read(start: int, stop: int) -> Bytes:
-        spans = [
-            (entry, max(start - at, 0), min(stop - at, entry.nbytes)) for entry, at in zip(entries, starts)
-        ]
-        parts = [entry.read(first, last) for entry, first, last in spans if first < last]
+        parts = [own(first, last) for own, _, first, last in spans(start, stop)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    return Entry(entries[0].format, (sum(entry.shape[0] for entry in entries), *entries[0].shape[1:]), read)
+    def read_into(start: int, target: Bytes) -> None:
+        for own, at, first, last in spans(start, start + len(target)):
+            own.read_into(first, target[at + first - start : at + last - start])
+
+    direct = all(isinstance(entry.read, DirectReader) for entry in entries)
+    shape = sum(entry.shape[0] for entry in entries), *entries[0].shape[1:]
+    return Entry(entries[0].format, shape, DirectReader(read_into) if direct else read)
 
 
 def rows(entry: Entry, indices: Indices) -> Entry:

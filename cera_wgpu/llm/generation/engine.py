@@ -76,7 +76,7 @@ class Engine:
         if not sequence.ids:
             raise ShapeError("generation needs a prompt of one token or more")
         bias = sequence.sampling.logit_bias
-        for id in min(sequence.ids), max(sequence.ids), bias.largest_id if bias else 0:
+        for id in *sequence.extreme_ids, bias.largest_id if bias else 0:
             if not 0 <= id < self.vocabulary:
                 raise RowIndexError(f"token id {id} is outside the vocabulary of {self.vocabulary}")
 

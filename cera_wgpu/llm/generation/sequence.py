@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from queue import SimpleQueue
 from typing import Literal, NamedTuple
 
@@ -101,6 +102,11 @@ class Sequence:
         self.computed = self.drawn = 0  # the tokens in the cache, and the new tokens
         self.row = 0  # of the step, where the last of those was drawn
         self.draft: list[int] = []  # guesses at the next tokens, for the coming step
+
+    @cached_property
+    def extreme_ids(self) -> tuple[int, int]:
+        """These are the lowest and the highest id of its prompt."""
+        return min(self.ids), max(self.ids)
 
     @property
     def in_flight(self) -> bool:

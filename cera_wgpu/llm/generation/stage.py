@@ -41,7 +41,12 @@ class Stage:
     """`scratch` has the sizes of the buffers that its steps need, which it makes at once and keeps."""
 
     def __init__(
-        self, network: Network, layers: range, cache: Cache, limits: Limits, scratch: Iterable[int] = ()
+        self,
+        network: Network,
+        layers: Iterable[int],
+        cache: Cache,
+        limits: Limits,
+        scratch: Iterable[int] = (),
     ) -> None:
         self.network, self.layers, self.cache, self.device = network, layers, cache, cache.device
         self.steps, self._limits = Steps(self.device, scratch), limits

@@ -120,9 +120,18 @@ class Survey:
             limits = limits._replace(slots=max(min(wanted, self._binding // max(sizes), 3 * sequences), 2))
         return limits
 
-    def _runner(self, index: int, limits: Limits) -> Runner:
+    def _runner(self, index: int, limits: Limits, layers: Sequence[int] = ()) -> Runner:
         network, _, cache, tower = self._dry[index]
-        return Runner([Stage(network, range(len(network.layers)), cache, limits)], limits, tower)
+        return Runner([Stage(network, layers or range(len(network.layers)), cache, limits)], limits, tower)
+
+    def _unlike_layers(self) -> list[int]:
+        """Returns one of each set of layers that have the same shapes, formats and kinds of cache."""
+        traits: dict[int, list[object]] = {layer: [] for layer in range(len(self._network.layers))}
+        for weight in self._weights.handed_out:
+            traits.get(weight.layer, []).append(weight.tensor.layout)
+        for table in self._cache.tables:
+            traits[table.layer].append(table.kind)
+        return sorted({tuple(own): layer for layer, own in traits.items()}.values())
 
     def scratch(self, index: int, context: int, small: bool) -> Scratch:
         device, trace = self.devices[index], Trace()
@@ -133,7 +142,8 @@ class Survey:
     def compile_ahead(self, context: int, limits: Limits) -> None:
         for index, device in enumerate(self.devices):
             if device.pipelines.compiles_ahead:
-                compile_ahead(device, partial(self._runner(index, limits).trace_usual_steps, context))
+                runner = self._runner(index, limits, self._unlike_layers())
+                compile_ahead(device, partial(runner.trace_usual_steps, context))
 
     def needs(self, scratch: Sequence[Scratch], small: bool) -> Needs:
         """It must follow `scratch`, whose traces show what kernels derive from weights and keep."""
