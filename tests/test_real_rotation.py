@@ -24,13 +24,17 @@ def test_rotation_adds_under_three_percent_to_the_kl_divergence(repository):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32).requires_grad_(False)
-    ids = AutoTokenizer.from_pretrained(repository)(TEXT, return_tensors="pt").input_ids
+    # A few tokens decide much of a divergence, so the passage is read twice, in two orders.
+    texts = TEXT, "\n\n".join(reversed(TEXT.split("\n\n")))
+    prompts = [
+        AutoTokenizer.from_pretrained(repository)(text, return_tensors="pt").input_ids for text in texts
+    ]
     originals = {
         each: each.weight.data for each in model.model.modules() if isinstance(each, torch.nn.Linear)
     }
 
     def logprobs():
-        return model(ids).logits[0].log_softmax(-1)
+        return torch.cat([model(ids).logits[0] for ids in prompts]).log_softmax(-1)
 
     def divergence(p, q):
         return float((p.exp() * (p - q)).sum(-1).mean())

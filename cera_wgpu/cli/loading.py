@@ -29,7 +29,11 @@ def add_loading_arguments(parser: argparse.ArgumentParser, several: bool = False
         choices=("f32", "f16", "q8_0"),
         help="the KV cache's format (default: f16, or f32 if exact)",
     )
-    add("--draft", metavar="SOURCE", help="guess tokens ahead with `ngram`, or with this smaller model")
+    add(
+        "--draft",
+        metavar="SOURCE",
+        help="guess tokens ahead with `ngram`, with `mtp`, or with this smaller model",
+    )
     add("--projector", metavar="PATH", help="a GGUF's mmproj file (default: the one beside it), or `none`")
     add(
         "--lora",
@@ -66,7 +70,11 @@ def options_with_draft(args: argparse.Namespace) -> dict[str, Any]:
     options, draft = loading_options(args), args.draft
     if hint := dawn_hint(options["device"][0]):
         print(hint, file=sys.stderr)
-    if draft not in (None, "ngram"):  # with a short context, which leaves the memory to the larger model
+    if draft not in (
+        None,
+        "ngram",
+        "mtp",
+    ):  # with a short context, which leaves the memory to the larger model
         own = {"device": options["device"][0], "context": args.context or SHORTEST_DEFAULT_CONTEXT}
         own |= {"projector": False, "lora": None}
         if args.quantize and _is_quantized(draft):

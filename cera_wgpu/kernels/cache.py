@@ -127,5 +127,13 @@ class Describe(BuiltIn):
 
 
 @dataclass(frozen=True)
+class TokenStates(BuiltIn):
+    store: bool
+
+    template = "attention/token_states.wgsl"
+    page: ClassVar[int] = PAGE
+
+
+@dataclass(frozen=True)
 class CopyRows(BuiltIn):
     template = "attention/copy_rows.wgsl"

@@ -16,6 +16,7 @@ from cera_wgpu.llm.decoder import Decoder
 from cera_wgpu.llm.embedding import EmbeddingModel
 from cera_wgpu.llm.encoder import Encoder
 from cera_wgpu.llm.generation.drafts import Drafter
+from cera_wgpu.llm.generation.guessing import own_guesses
 from cera_wgpu.llm.generation.sampling import whole_number
 from cera_wgpu.llm.loading import sizes
 from cera_wgpu.llm.loading.adapters import Sources
@@ -40,7 +41,7 @@ def load(
     device: Device | Sequence[Device] | None = None,
     *,
     cache: str | None = None,
-    draft: Literal["ngram"] | Model | None = None,
+    draft: Literal["ngram", "mtp"] | Model | None = None,
     memory: int | str | None = None,
     projector: Projector = None,
     lora: Sources = None,
@@ -49,7 +50,8 @@ def load(
 
     `quantize` is the dtype for float weights. `context` is the number of tokens in the KV cache, which all
     sequences share; it defaults to the trained context, or the most that fits. `cache` is its dtype: "f32",
-    "f16" or "q8_0". `draft` guesses tokens ahead: "ngram", or a smaller Model with the same vocabulary.
+    "f16" or "q8_0". `draft` guesses tokens ahead: "ngram", "mtp" for the model's own layer for that, or a
+    smaller Model with the same vocabulary.
 
     `memory` is the most that the model may take of each device, in bytes or as a text such as "6GiB". It
     defaults to what is free, less a margin. With several devices, the layers are spread over them in order.
@@ -69,7 +71,10 @@ def load(
         _check_draft(draft, files.checkpoint, files.tokenizer)
         drafter = Drafter(draft.engine.continuations)
     assembly = asked.assembly(files.checkpoint)
-    return Model(assembly.engine(drafter), files.tokenizer, files.ends, files, assembly.plan)
+    engine = assembly.engine(drafter)
+    if asked.guesses:
+        engine.drafter = Drafter(partial(own_guesses, engine.runner, engine.scheduler))
+    return Model(engine, files.tokenizer, files.ends, files, assembly.plan)
 
 
 def plan(
@@ -80,7 +85,7 @@ def plan(
     device: Device | Sequence[Device] | None = None,
     *,
     cache: str | None = None,
-    draft: Literal["ngram"] | Model | None = None,
+    draft: Literal["ngram", "mtp"] | Model | None = None,
     memory: int | str | None = None,
     projector: Projector = None,
     lora: Sources = None,
@@ -111,18 +116,23 @@ class _Arguments(NamedTuple):
     devices: list[Device]
     cache: str | None
     drafts: bool
+    guesses: bool  # with the model's own layer
     memory: int | None
 
     def files(
         self, source: str | os.PathLike[str], projector: Projector, lora: Sources, remote: bool = False
     ) -> ModelFiles:
-        files = model_files(source, self.quantize, remote=remote, projector=projector, lora=lora)
+        files = model_files(
+            source, self.quantize, remote=remote, projector=projector, lora=lora, guesses=self.guesses
+        )
         check = partial(checked_tower, files.checkpoint, self.devices[0])
         return replace(files, checkpoint=with_tower(files.checkpoint, check, asked=bool(projector)))
 
     def assembly(self, checkpoint: Checkpoint) -> Assembly:
         cache = self.cache or ("f16" if is_fast(self.precision) else "f32")
-        return Assembly(Recipe(checkpoint, self.precision, cache), self.devices, self.context, self.memory)
+        return Assembly(
+            Recipe(checkpoint, self.precision, cache, self.guesses), self.devices, self.context, self.memory
+        )
 
     def pooling(self, checkpoint: Checkpoint) -> Pooling | None:
         pooling = pooling_of(checkpoint)
@@ -147,12 +157,12 @@ def _checked(
     is_fast(precision)
     if cache is not None and (cache := str(cache).lower()) not in CACHE_DTYPES:
         raise FormatError(f"unknown cache {cache!r:.80}; it is one of {', '.join(CACHE_DTYPES)}")
-    if not isinstance(draft, Model | None) and draft != "ngram":
-        raise FormatError(f"draft must be 'ngram' or a Model, got {draft!r:.80}")
+    if not isinstance(draft, Model | None) and draft not in ("ngram", "mtp"):
+        raise FormatError(f"draft must be 'ngram', 'mtp' or a Model, got {draft!r:.80}")
     devices = list(map(resolve_device, device if isinstance(device, list | tuple) else [device]))
     if not devices or len(set(devices)) < len(devices):
         raise DeviceError(f"device must be a Device, or a list of different ones, got {device!r}")
-    return _Arguments(quantize, context, precision, devices, cache, bool(draft), memory)
+    return _Arguments(quantize, context, precision, devices, cache, bool(draft), draft == "mtp", memory)
 
 
 def _check_draft(draft: Model, checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:

@@ -4,14 +4,15 @@ from dataclasses import replace
 from typing import Literal
 
 from cera_wgpu.errors import LimitError
-from cera_wgpu.formats.table import I32
-from cera_wgpu.kernels.cache import PAGE, CopyRows, Heads, Preparation
+from cera_wgpu.formats.table import F32, I32
+from cera_wgpu.kernels.cache import PAGE, CopyRows, Heads, Preparation, TokenStates
 from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.model_ops.buffers import in_one_binding, mutable
 from cera_wgpu.model_ops.rope import Rotation
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.planning.attention import AttentionLayer, BatchShape, append_and_attend
 from cera_wgpu.planning.builder import Builder
+from cera_wgpu.planning.elementwise import as_f32
 from cera_wgpu.planning.views import View
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor
@@ -76,6 +77,34 @@ def _plan(
     named = {"qkv": qkv, "cache": cache, "batch": batch, "turns": turns, "norm": norm, "sinks": sinks}
     views = {name: in_one_binding(view) for name, view in named.items() if view}
     return append_and_attend(plan, views, layer, shape, preparation)
+
+
+def store_states(pages: Tensor, batch: Batch, states: Tensor) -> None:
+    """Keeps a row of `states` for each of the batch's tokens, in f16."""
+    launch(_plan_store, (pages, batch.table, states))
+
+
+def states_before(pages: Tensor, batch: Batch) -> Tensor:
+    """Returns for each of the batch's tokens what was kept for the one before it, or zeros."""
+    result: Tensor = launch(_plan_before, (pages, batch.table), batch.shape.tokens)
+    return result
+
+
+def _plan_store(plan: Builder, pages: View, batch: View, states: View) -> None:
+    _move_states(plan, pages, batch, as_f32(plan, states), store=True)
+
+
+def _plan_before(plan: Builder, pages: View, batch: View, tokens: int) -> View:
+    _move_states(
+        plan, pages, batch, out := plan.tensor(F32, (tokens, 2 * pages.shape[1] // PAGE)), store=False
+    )
+    return out
+
+
+def _move_states(plan: Builder, pages: View, batch: View, rows: View, store: bool) -> None:
+    bindings = {"pages": in_one_binding(pages), "batch": batch, "rows": in_one_binding(rows)}
+    sizes = {"tokens": rows.shape[0], "pairs": rows.shape[1] // 2}
+    plan.launch_each(TokenStates(store), rows.size // 2, bindings, sizes)
 
 
 def copy_rows(table: Tensor, pairs: Tensor) -> None:

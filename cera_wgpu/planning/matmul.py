@@ -158,6 +158,8 @@ def parameters_of(kernel: Matmul, views: Views) -> dict[str, int | float]:
     for name, view in views.items():
         parameters |= {f"{name}_{axis}_stride": stride for axis, stride in zip("mnk", view.strides[M:])}
         parameters[f"{name}_row_stride"] = view.strides[M if name == "x" else N]
+    if kernel.x is ROTATED:  # which spreads values into the padding
+        parameters["k"] = parameters["padded_k"]
     return parameters | ({"w_base": 0, "up_base": 0} if kernel.operands["w"].patched else {})
 
 

@@ -58,7 +58,7 @@ class Problem:
     def launched(self, choice: Choice[Matmul]) -> tuple[Matmul, int]:
         """Returns the kernel that a choice launches, and the length of its sums."""
         kernel = choice.kernel
-        if not kernel.tile or kernel.form.whole_sums:
+        if not kernel.tile or kernel.form.whole_sums or kernel.arithmetic == "i8":
             return kernel, self.k
         splits = max(choice.splits, ceil_div(self.k, kernel.longest_sum))
         length = ceil_div(self.k, splits * kernel.tile[2]) * kernel.tile[2]

@@ -18,6 +18,7 @@ from cera_wgpu.runtime.capabilities import DeviceProfile
 FORMATS = ("q4_0", "q4_k")
 """Those whose own error dwarfs what this adds, as tests/test_real_rotation.py checks."""
 FEWEST_ROWS = 512  # that repay the pass over the weights
+LONGEST_SUM = 1 << 17  # of products of bytes, in 32 bits
 
 
 def doubles_the_rate(device: DeviceProfile) -> bool:
@@ -27,7 +28,7 @@ def doubles_the_rate(device: DeviceProfile) -> bool:
 
 def choose(problem: Problem, device: DeviceProfile) -> Choice[Matmul] | None:
     form, units = problem.form, device.int8_matrix
-    if not (units and doubles_the_rate(device)) or problem.m < FEWEST_ROWS:
+    if not (units and doubles_the_rate(device)) or problem.m < FEWEST_ROWS or problem.k > LONGEST_SUM:
         return None
     if form.batch_axes or any(w.format.name not in FORMATS for w in form.weights):
         return None

@@ -21,8 +21,8 @@ class Norm:
 
 
 def padded_k(kernel: Matmul, k: int) -> int:
-    """The length of a row of x as f16. Kernels with different tiles share it where they can."""
-    step = max(kernel.tile[2], 256 if k > 256 else 32) if kernel.tile else 1
+    """The length of a patched row. Kernels with different tiles share it where they can."""
+    step = max(kernel.tile[2], 256 if k > 256 or kernel.x.kind == "rotated" else 32) if kernel.tile else 1
     return ceil_div(k, step) * step
 
 

@@ -1,5 +1,6 @@
-{# Rounds a matrix to int8 with one scale a row, as matrix units need. A Hadamard rotation of each run of 32 values
+{# Rounds a matrix to int8 with one scale a row, as matrix units need. A Hadamard rotation of each 256 values
    comes first, which spreads large values out. It is applied to both operands, so their product is unchanged.
+   Eight neighbouring threads share a rotation, with a run of 32 each. Rows are padded with zeros to p.padded_k.
 
    Parameters: x (the operand), norm (an RMS norm comes first), and stage:
      whole     a workgroup finds a row's scale, and converts the row
@@ -10,8 +11,8 @@
 {% import "matmul/norm.wgsl" as rms %}
 {% import "matmul/operands.wgsl" as operands %}
 {% set threads = kernel.threads %}
-{# These signs come first, or a run's mean would gather in one value. No value gets more than a quarter of it. #}
-{% set signs = "+++-+++-+++----++++-+++-+++----+" %}
+{# These signs come first, and one for each run, or the values' mean would gather in one of them. #}
+{% set signs = "+++-+++-+++----+" * 2 %}
 
 {% block declarations %}
 {{ bytes.rounding() }}
@@ -24,7 +25,7 @@ var<workgroup> row_max: atomic<u32>;
 {{ rms.workgroup_sum(threads) }}
 {% endif %}
 
-// A run after the rotation, which makes it √32 times as long, and the sum of its squares before the norm.
+// A run after the rotation, which makes it 16 times as long, and the sum of its squares before the norm.
 struct Rotated { quads: array<vec4<f32>, 8>, squares: f32 }
 
 fn butterflies(v: vec4<f32>) -> vec4<f32> {
@@ -35,6 +36,7 @@ fn butterflies(v: vec4<f32>) -> vec4<f32> {
 // Runs past p.k are zero.
 fn rotated(index: u32, run: u32) -> Rotated {
     let row = x_row(p.x_base, index);
+    let sign = select(1.0, -1.0, run % 8u == 3u || run % 8u == 6u);
     var squares = 0.0;
 {% if x.format.quantized %}
     let unpacked = x_unpack(x_fetch(row, run), row, run);
@@ -51,7 +53,7 @@ fn rotated(index: u32, run: u32) -> Rotated {
     squares += dot(quad{{ j }}, quad{{ j }});
     quad{{ j }} *= norm_weight(8u * min(run, p.k / 32u - 1u) + {{ j }}u);
     {% endif %}
-    let stage0_{{ j }} = butterflies(quad{{ j }} * vec4({{ signs[4 * j:4 * j + 4] | map("replace", "+", "") | join("1.0, ") }}1.0));
+    let stage0_{{ j }} = butterflies(quad{{ j }} * sign * vec4({{ signs[4 * j:4 * j + 4] | map("replace", "+", "") | join("1.0, ") }}1.0));
 {% endfor %}
 {% for span in (1, 2, 4) %}
     {% set before = "stage%d_" % loop.index0 %}
@@ -61,7 +63,13 @@ fn rotated(index: u32, run: u32) -> Rotated {
     let {{ after }}{{ j + span }} = {{ before }}{{ j }} - {{ before }}{{ j + span }};
     {% endfor %}
 {% endfor %}
-    return Rotated(array({% for j in range(8) %}stage3_{{ j }}, {% endfor %}), squares);
+    var quads = array({% for j in range(8) %}stage3_{{ j }}, {% endfor %});
+{% for span in (1, 2, 4) %}
+    {% for j in range(8) %}
+    quads[{{ j }}] = fma(quads[{{ j }}], vec4(select(1.0, -1.0, (run & {{ span }}u) != 0u)), subgroupShuffleXor(quads[{{ j }}], {{ span }}u));
+    {% endfor %}
+{% endfor %}
+    return Rotated(quads, squares);
 }
 
 fn largest_of(run: Rotated) -> u32 {
@@ -92,8 +100,8 @@ fn store_run(index: u32, run: u32, values: Rotated, scale: f32) {
 {{ operands.stage({"x": x}) }}
 {% if stage == "convert" %}
     let i = group * {{ threads }}u + thread;
-    let index = min(i / (p.padded_k / 4u) * 8u + i / 2u % 8u, p.m - 1u);
-    let run = i % (p.padded_k / 4u) / 16u * 2u + i % 2u;
+    let index = min(i / (p.padded_k / 4u) * 8u + i / 8u % 8u, p.m - 1u);
+    let run = i % (p.padded_k / 4u) / 64u * 8u + i % 8u;
     store_run(index, run, rotated(index, run), scales[index]);
 {% else %}
     if thread == 0u { atomicStore(&row_max, 0u); }
@@ -102,7 +110,7 @@ fn store_run(index: u32, run: u32, values: Rotated, scale: f32) {
     let first = rotated(group, thread);
     var largest = largest_of(first);
     var squares = first.squares;
-    for (var run = thread + {{ threads }}u; run < p.k / 32u; run += {{ threads }}u) {
+    for (var run = thread + {{ threads }}u; run < p.padded_k / 32u; run += {{ threads }}u) {
         let values = rotated(group, run);
         largest = max(largest, largest_of(values));
         squares += values.squares;
@@ -119,7 +127,7 @@ fn store_run(index: u32, run: u32, values: Rotated, scale: f32) {
     if thread == 0u { scales[group] = scale; }
     {% else %}
     // x's scale undoes the growth of both operands.
-    if thread == 0u { scales[group] = scale * normalizer * (1.0 / 32.0); }
+    if thread == 0u { scales[group] = scale * normalizer * (1.0 / 256.0); }
     store_run(group, thread, first, scale);
     for (var run = thread + {{ threads }}u; run < p.padded_k / 32u; run += {{ threads }}u) {
         store_run(group, run, rotated(group, run), scale);

@@ -21,6 +21,7 @@ from cera_wgpu.llm.blocks import (
     PreNormLayer,
     generating_layers,
     rope_of,
+    with_guesser,
 )
 from cera_wgpu.llm.blocks.experts import expert_groups
 from cera_wgpu.llm.blocks.latent import latent_rank
@@ -49,11 +50,14 @@ def network(config: Config, weights: Weights, cache: Cache) -> Network:
     rotated = replace(config, head_size=settings.size("rope.dimension_count"))
     rope = rope_of(rotated, weights, "adjacent", yarn_magnitude=1.0 if mscale else None)
     embedding = Embedding(config, weights)
-    layers = [
-        PreNormLayer(LatentAttention(config, weights, i, cache, rope, scale), mlp(config, weights, i))
-        for i in generating_layers(config, weights)
-    ]
-    return Network(embedding, layers, Head(config, weights, embedding))
+
+    def layer(i: int) -> PreNormLayer:
+        return PreNormLayer(LatentAttention(config, weights, i, cache, rope, scale), mlp(config, weights, i))
+
+    layers = list(map(layer, generating_layers(config, weights)))
+    return with_guesser(
+        Network(embedding, layers, Head(config, weights, embedding)), config, weights, cache, layer
+    )
 
 
 def mlp(config: Config, weights: Weights, layer: int, norm: str = "ffn_norm") -> Experts | GatedMLP:
@@ -89,6 +93,7 @@ def add_experts(conversion: Conversion, module: str = "mlp") -> None:
         max(optional_size(config, key) for key in ("num_nextn_predict_layers", "num_mtp_layers")), 8
     )
     conversion.unused = tuple(f"model.layers.{conversion.layers + i}." for i in range(guessing))
+    conversion.guessing = dict.fromkeys(conversion.unused[:1], "")
 
 
 def from_transformers(config: Settings) -> Conversion:

@@ -10,6 +10,7 @@ from cera_wgpu.llm.blocks import (
     PreNormLayer,
     generating_layers,
     rope_of,
+    with_guesser,
 )
 from cera_wgpu.llm.checkpoint.config import Config, optional_size
 from cera_wgpu.llm.checkpoint.conversion import Conversion
@@ -28,14 +29,17 @@ def network(config: Config, weights: Weights, cache: Cache) -> Network:
     rope = rope_of(config, weights, partial=True)
     bias, qk_norm = "blk.0.attn_q.bias" in weights, "blk.0.attn_q_norm.weight" in weights
     embedding = Embedding(config, weights)
-    layers = [
-        PreNormLayer(
+
+    def layer(i: int) -> PreNormLayer:
+        return PreNormLayer(
             Attention(config, weights, i, cache, rope, bias=bias, qk_norm=qk_norm),
             deepseek3.mlp(config, weights, i, norm="post_attention_norm"),
         )
-        for i in generating_layers(config, weights)
-    ]
-    return Network(embedding, layers, Head(config, weights, embedding))
+
+    layers = list(map(layer, generating_layers(config, weights)))
+    return with_guesser(
+        Network(embedding, layers, Head(config, weights, embedding)), config, weights, cache, layer
+    )
 
 
 def from_transformers(config: Settings) -> Conversion:

@@ -3,7 +3,9 @@
 An MLP has no gate, and squares a ReLU. In Nemotron 3 it is a mixture, with DeepSeek-V3's router.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from gguf import ExpertGatingFuncType
 
@@ -17,9 +19,11 @@ from cera_wgpu.llm.blocks import (
     Mamba2,
     Mixer,
     Network,
+    PreNormLayer,
     RMSNorm,
     Router,
     generating_layers,
+    with_guesser,
 )
 from cera_wgpu.llm.blocks.experts import expert_counts
 from cera_wgpu.llm.blocks.mamba import MambaSizes, add_mamba
@@ -32,6 +36,7 @@ from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.model_ops.expert_cache import ExpertCache
 from cera_wgpu.model_ops.experts import expert_mlp
 from cera_wgpu.model_ops.joins import gated
+from cera_wgpu.nn.rows import layer_norm
 from cera_wgpu.ops.take import take
 from cera_wgpu.tensor import Tensor
 
@@ -52,6 +57,12 @@ NAMES = {
     "mixer.gate": "ffn_gate_inp",
     "mixer.fc1_latent_proj": "ffn_latent_down",
     "mixer.fc2_latent_proj": "ffn_latent_up",
+}
+GUESSING = {
+    "mtp.layers.0.": "",
+    "mtp.layers.1.norm.": "post_attention_layernorm.",
+    "mtp.layers.1.final_layernorm.": "shared_head.norm.",
+    "mtp.layers.1.mixer.": "mixer.",
 }
 
 
@@ -88,9 +99,9 @@ class MLP:
 class Mixture:
     """Returns the residual plus a shared MLP and the chosen experts, which can work in a narrower latent."""
 
-    def __init__(self, config: Config, weights: Weights, layer: int) -> None:
+    def __init__(self, config: Config, weights: Weights, layer: int, norm: str = "attn_norm") -> None:
         name, width, count = f"blk.{layer}.ffn", config.width, expert_counts(config)[0]
-        self.norm = RMSNorm(config, weights, f"blk.{layer}.attn_norm.weight")
+        self.norm = RMSNorm(config, weights, f"blk.{layer}.{norm}.weight")
         self.router = Router(config, weights, layer, "sigmoid", grouped=True)
         self.shared = _projections(weights, f"{name}_{{}}_shexp", width)
         self.latent = None
@@ -106,6 +117,9 @@ class Mixture:
         self.cache = ExpertCache([None, self.up, self.down, None, None, None], slots) if slots else None
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        return self.of_tokens(x, residual)
+
+    def of_tokens(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         x, (up, down) = self.norm(x), self.shared
         ids, shares = self.router(x)
         residual = down(_relu_squared(up(x)), residual=residual)
@@ -142,7 +156,17 @@ def network(config: Config, weights: Weights, cache: Cache) -> Network:
 
     embedding = Embedding(config, weights)
     layers = [Layer(block(i)) for i in generating_layers(config, weights)]
-    return Network(embedding, layers, Head(config, weights, embedding))
+    network = Network(embedding, layers, Head(config, weights, embedding))
+
+    def guessing(i: int) -> PreNormLayer:
+        """Attention and experts, which here count as one layer."""
+        return PreNormLayer(block(i), Mixture(config, weights, i, "post_attention_norm").of_tokens)
+
+    return with_guesser(network, config, weights, cache, guessing, _layer_norm)
+
+
+def _layer_norm(config: Config, weights: Weights, name: str) -> Callable[[Tensor], Tensor]:
+    return partial(layer_norm, weight=weights.floats(name, config.width), eps=config.eps)
 
 
 def _pattern(config: Settings) -> str:
@@ -188,6 +212,8 @@ def from_transformers(config: Settings) -> Conversion:
     if "E" in pattern:
         deepseek3.add_experts(conversion, "mixer")
         settings["moe_latent_size"] = optional_size(config, "moe_latent_size")
+        conversion.guessing = GUESSING if conversion.guessing else {}
+        conversion.names["post_attention_layernorm.weight"] = "post_attention_norm.weight"
     pass_over(config, "num_local_experts", "routed_scaling_factor")
     conversion.names |= {f"{theirs}.weight": f"{ours}.weight" for theirs, ours in NAMES.items()}
     conversion.outer_names = {"embeddings.weight": "token_embd.weight", "norm_f.weight": "output_norm.weight"}

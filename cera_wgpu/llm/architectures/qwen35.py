@@ -16,30 +16,41 @@ from cera_wgpu.llm.blocks import (
     feed_forward,
     generating_layers,
     rope_of,
+    with_guesser,
 )
 from cera_wgpu.llm.checkpoint import entries
-from cera_wgpu.llm.checkpoint.config import Config
+from cera_wgpu.llm.checkpoint.config import Config, optional_size
 from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.rope import Rotation
 
 RECURRENT = "attention.recurrent_layers"
+GUESSING = {
+    "mtp.layers.0.": "",
+    "mtp.fc.": "eh_proj.",
+    "mtp.pre_fc_norm_embedding.": "enorm.",
+    "mtp.pre_fc_norm_hidden.": "hnorm.",
+    "mtp.norm.": "shared_head.norm.",
+}
 
 
 def network(config: Config, weights: Weights, cache: Cache) -> Network:
     rope = rope_of(config, weights, partial=True)
-    embedding = Embedding(config, weights)
-    layers = [
-        PreNormLayer(
+    embedding, generating = Embedding(config, weights), generating_layers(config, weights)
+
+    def layer(i: int) -> PreNormLayer:
+        return PreNormLayer(
             GatedDeltaNet(config, weights, i, cache)
-            if _is_recurrent(config, i)
+            if i in generating and _is_recurrent(config, i)
             else _gated_attention(config, weights, i, cache, rope),
             feed_forward(config, weights, i, norm="post_attention_norm", shared=True),
         )
-        for i in generating_layers(config, weights)
-    ]
-    return Network(embedding, layers, Head(config, weights, embedding))
+
+    layers = list(map(layer, generating))
+    return with_guesser(
+        Network(embedding, layers, Head(config, weights, embedding)), config, weights, cache, layer
+    )
 
 
 def _is_recurrent(config: Config, layer: int) -> bool:
@@ -77,10 +88,13 @@ def from_transformers(config: Settings, architecture: str = "qwen35") -> Convers
         "ssm.inner_size": heads * size,
     }
     conversion.names = {"linear_attn.A_log": "ssm_a", "linear_attn.dt_bias": "ssm_dt.bias"}
+    if optional_size(config, "mtp_num_hidden_layers"):
+        conversion.guessing = GUESSING
     conversion.edit(".ssm_a", to=lambda entry: entries.mapped(entry, lambda logs: -np.exp(logs)))
     conversion.edit("ssm_conv1d.weight", "ffn_gate_inp_shexp.weight", to=entries.squeezed)
     norms = "output", "attn", "attn_q", "attn_k", "post_attention"
-    conversion.edit(*(f"{name}_norm.weight" for name in norms), to=entries.plus_one)
+    endings = [f"{name}_norm.weight" for name in (*norms, "shared_head")]
+    conversion.edit(*endings, ".enorm.weight", ".hnorm.weight", to=entries.plus_one)
     if heads > key_heads and heads % key_heads == 0:
         _spread_value_heads(conversion, key_heads, 2 * key_heads * key_size, heads, size)
     return conversion

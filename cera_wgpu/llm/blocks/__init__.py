@@ -4,6 +4,7 @@ from cera_wgpu.llm.blocks.attention import Attention
 from cera_wgpu.llm.blocks.cache import Cache
 from cera_wgpu.llm.blocks.ends import Embedding, Head
 from cera_wgpu.llm.blocks.experts import ExpertMLPs, Experts, Router, feed_forward
+from cera_wgpu.llm.blocks.guessing import with_guesser
 from cera_wgpu.llm.blocks.latent import LatentAttention
 from cera_wgpu.llm.blocks.linear import Linear
 from cera_wgpu.llm.blocks.mamba import Mamba2
@@ -37,4 +38,5 @@ __all__ = [
     "generating_layers",
     "plain_rope",
     "rope_of",
+    "with_guesser",
 ]

@@ -55,6 +55,10 @@ class Cache:
         """Returns pages with one row for every token, which serves as both keys and values."""
         return self._table(layer, "pages", I32, PAGE * row.token_bytes(1) // 8)
 
+    def states(self, layer: int, width: int) -> Tensor:
+        """Returns pages with a vector in f16 for every token."""
+        return self._table(layer, "pages", I32, PAGE * width // 2)
+
     def share(self, layer: int, pages: Tensor) -> Tensor:
         """Notes that a layer reads an earlier one's pages, so the two must be on one device."""
         self.shared += [range(table.layer, layer + 1) for table in self.tables if table.tensor is pages]

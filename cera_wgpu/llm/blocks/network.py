@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from cera_wgpu.llm.blocks.ends import Embedding, Head
-from cera_wgpu.llm.checkpoint.config import Config, optional_size
+from cera_wgpu.llm.checkpoint.config import GUESSING_LAYERS, Config, optional_size
 from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.model_ops.low_rank import Adapters, Selection
+from cera_wgpu.ops.copies import concat
 from cera_wgpu.ops.elementwise import where
 from cera_wgpu.ops.launch import rotating
 from cera_wgpu.tensor import Tensor
@@ -29,6 +30,12 @@ class FeedForward(Protocol):
     """A block that works on each token alone."""
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
+
+
+class Guesser(Layer, Protocol):
+    """A last layer that only guesses tokens ahead. Its `extra` is the embeddings."""
+
+    def guess(self, embeddings: Tensor, batch: Batch) -> Tensor: ...
 
 
 @dataclass
@@ -52,10 +59,12 @@ class Pictured(NamedTuple):
 
 
 def generating_layers(config: Config, weights: Weights) -> range:
-    """Returns a model's layers without those that only guess tokens ahead, whose weights it leaves out."""
-    count = config.layers - optional_size(config.settings, "nextn_predict_layers")
-    for i in range(max(count, 1), min(config.layers, count + 8)):
+    """Returns a model's layers without those that only guess ahead. It leaves out their unwanted weights."""
+    count = config.layers - optional_size(config.settings, GUESSING_LAYERS)
+    for i in range(max(count, 1) + config.guesses, min(config.layers, count + 8)):
         weights.discard(f"blk.{i}.")
+    if config.guesses:
+        weights.duplicate("output_norm.weight", f"blk.{count}.nextn.output_norm.weight")
     return range(count)
 
 
@@ -68,20 +77,28 @@ class Network:
     head: Head
     layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
     adapters: Adapters = field(default_factory=lambda: Adapters((), Selection(False), Selection(False)))
+    guesser: Guesser | None = None  # which is also the last of the layers
 
     def embed(self, ids: Tensor, images: Pictured | None = None) -> tuple[Tensor, ...]:
         """Returns the states of ids, and then the layers' own inputs if the network or an image has them."""
         x = self.embedding(ids)
         if images:
             x = where(images.mask, images.states[:, 0], x)
-            if images.states.shape[1] > 1:
-                return x, images.states[:, 1:]
-        return (x, self.layer_inputs(ids, x)) if self.layer_inputs else (x,)
+        inputs = [self.layer_inputs(ids, x)] if self.layer_inputs else []
+        if images and images.states.shape[1] > 1:
+            inputs = [images.states[:, 1:]]
+        if self.guesser:
+            inputs = [concat([*inputs, x[:, None]], 1)]
+        return x, *inputs
 
     def through(self, layers: Iterable[int], batch: Batch, x: Tensor, inputs: Tensor | None = None) -> Tensor:
         """Returns the states after some of the layers. After the last, `head` turns them into logits."""
         with rotating():
             for i in layers:
-                own = inputs[:, i] if inputs is not None and i < inputs.shape[1] else None
+                own = None
+                if inputs is not None and self.layers[i] is self.guesser:
+                    own = inputs[:, -1]
+                elif inputs is not None and i < inputs.shape[1] - bool(self.guesser):
+                    own = inputs[:, i]
                 x = self.layers[i](x, batch, own)
         return x

@@ -16,6 +16,7 @@ from cera_wgpu.llm.checkpoint.refusals import (
 from cera_wgpu.llm.checkpoint.settings import Settings
 
 EPSILON = "attention.layer_norm_rms_epsilon"
+GUESSING_LAYERS = "nextn_predict_layers"  # the last ones, which serve only for multi-token prediction
 
 
 def optional_size(settings: Settings, key: str) -> int:
@@ -39,6 +40,7 @@ class Config:
     head_size: int
     context: int  # the longest sequence that the model was trained for, or that its RoPE is stretched to
     eps: float
+    guesses: bool = False  # the first layer for multi-token prediction is wanted
 
     def of_layer(self, key: str, layer: int) -> Settings:
         """Returns the settings, with the layer's own value if the key has a list of them."""
@@ -98,7 +100,7 @@ class Checkpoint:
     def architecture(self) -> str:
         return self.metadata.text("general.architecture")
 
-    def config(self) -> Config:
+    def config(self, guesses: bool = False) -> Config:
         """Returns a new Config, which notes the settings that are read."""
         settings = noting(self.metadata).under(self.architecture)
         width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
@@ -108,4 +110,4 @@ class Checkpoint:
         layers, context = settings.size("block_count"), _longest_sequence(settings)
         named = settings.get(EPSILON) is not None or settings.get("attention.layer_norm_epsilon") is None
         eps = settings.number(EPSILON if named else "attention.layer_norm_epsilon")  # Nemotron-H's key
-        return Config(settings, layers, width, heads, head_size, context, eps)
+        return Config(settings, layers, width, heads, head_size, context, eps, guesses)

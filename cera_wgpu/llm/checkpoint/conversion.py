@@ -1,6 +1,6 @@
 """How a checkpoint in transformers' layout becomes one in GGUF's, as llama.cpp's converter would write it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from math import log, sqrt
 from typing import Any
@@ -11,7 +11,7 @@ from cera_wgpu.errors import FormatError
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.kernels.cache import LARGEST_HEAD
 from cera_wgpu.llm.checkpoint import entries
-from cera_wgpu.llm.checkpoint.config import optional_number, optional_size
+from cera_wgpu.llm.checkpoint.config import GUESSING_LAYERS, optional_number, optional_size
 from cera_wgpu.llm.checkpoint.refusals import noting, refuse_unknown_parameters
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.yarn import usual_magnitude
@@ -55,6 +55,22 @@ class Conversion:
         self.edits: list[tuple[tuple[str, ...], Edit]] = []  # each for the names with one of some endings
         self.packed: tuple[str, ...] = ()  # the endings of the names of tensors that hold bytes
         self.tensors: dict[str, Entry] = {}  # that come from settings
+        # The starts of the names in the layer for multi-token prediction, and what they are within a layer.
+        self.guessing: Mapping[str, str] = {}
+        self.moved: dict[str, str] = {}  # the starts of names to replace before anything else
+
+    def keep_guessing_layer(self) -> None:
+        """Adds the first layer for multi-token prediction, if there is one. It is otherwise left out."""
+        if self.guessing:
+            start = f"model.layers.{self.layers}."
+            self.moved = {theirs: start + ours for theirs, ours in self.guessing.items()}
+            self.unused = *self.unused[1:], f"{start}embed_tokens.", f"{start}shared_head.head."
+            parts = "eh_proj", "enorm", "hnorm", "shared_head.norm"
+            self.names |= {f"{part}.weight": f"nextn.{part.replace('.', '_')}.weight" for part in parts}
+            for key, values in self.settings.items():
+                if type(values) is list and key.endswith(("_layers", "head_count_kv", "feed_forward_length")):
+                    self.settings[key] = [*values, False if key.endswith("_layers") else max(values)]
+            self.settings |= {"block_count": self.layers + 1, GUESSING_LAYERS: 1}
 
     def edit(self, *endings: str, to: Callable[[Entry], Entry]) -> None:
         self.edits.append((endings, lambda name, entry: {name: to(entry)}))

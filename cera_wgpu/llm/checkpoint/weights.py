@@ -101,6 +101,10 @@ class Weights:
         self._left = {name: entry for name, entry in self._left.items() if not name.startswith(starts)}
         self._loras = [{k: v for k, v in each.items() if not k.startswith(starts)} for each in self._loras]
 
+    def duplicate(self, name: str, other: str) -> None:
+        """Offers a tensor under a second name too, for a layer that may be on another device."""
+        self._left[other] = self._entry(name)
+
     def reshape(self, name: str, stored: tuple[int, ...], shape: tuple[int, ...]) -> None:
         self._left[name] = replace(self._check(name, *stored), shape=shape)
 

@@ -17,7 +17,7 @@ from cera_wgpu.llm.generation.sequence import Token
 from cera_wgpu.llm.generation.stage import Output, Stage, outputs
 from cera_wgpu.llm.generation.step import Limits, Step
 from cera_wgpu.llm.vision.tower import Tower
-from cera_wgpu.model_ops.batch import padded, shape_of
+from cera_wgpu.model_ops.batch import Span, padded, shape_of
 from cera_wgpu.model_ops.buffers import mutable, overwrite
 from cera_wgpu.model_ops.paged import copy_rows
 from cera_wgpu.model_ops.sampling import CHOSEN, Biases, RowSettings, Stages, encoded, sample
@@ -94,6 +94,35 @@ class Runner:
                 stage.read, stage.launch("later", partial(later, stage, *map(stage.receive, (x, *inputs))))
             )
         home.launch("last", partial(home.batch.keep, home.receive(x), self._states))
+
+    def guess(self, spans: list[Span]) -> Results:
+        """Guesses the token after each span's one, with the model's own layer. The next spans can name it."""
+        home, last, count = self._home, self.stages[-1], min(padded(len(spans)), self._limits.sequences)
+        for stage in dict.fromkeys((home, last)):
+            stage.prepare(Step(spans=spans))
+        self._head_adapters.describe(span.adapter for span in spans)
+        stages = self._configure([RowSettings()] * len(spans), count, None)
+
+        def embedded() -> Tensor:
+            return self.network.embedding(home.batch.ids(self._chosen))
+
+        def states(embeddings: Tensor) -> Tensor:
+            assert last.network.guesser
+            return last.network.guesser.guess(embeddings, last.batch)
+
+        def chosen(x: Tensor) -> list[Output]:
+            self._head_adapters.first = 0
+            sample(self.network.head.output(x[:count]), self._settings, self._chosen, stages, self._biases)
+            return outputs(self._chosen)
+
+        name = f"guess {self._head_adapters.active}"
+        if last is home:
+            sampled = home.launch(name, lambda: chosen(states(embedded())))
+        else:
+            x = last.receive(home.read(*home.launch("embed", lambda: outputs(embedded()))))
+            y = home.receive(last.read(*last.launch("guess", lambda: outputs(states(x)))))
+            sampled = home.launch(name, lambda: chosen(y))
+        return self._results(sampled, len(spans), stages)
 
     def _logits(self, row: int, count: int) -> Tensor:
         self._head_adapters.first = row

@@ -101,6 +101,15 @@ class Scheduler:
         sequence.drawn = len(sequence.tokens)
         self.cache.rewind(sequence, max(sequence.computed + 1 - len(sequence.ids), 0))
 
+    def room_to_guess(self, sequence: Sequence, count: int) -> int:
+        """Gives a decoding sequence spare pages for up to so many more tokens, and returns how many."""
+        pages, start = self.cache.pages, sequence.computed
+        if start != len(sequence.ids) - 1 or pages.pool.available <= len(self.running):
+            return 0
+        count = min(count, sequence.max_tokens - sequence.drawn - 1, sequence.table.limit - start - 1)
+        pages.grow(sequence, start + count)
+        return count
+
     def _uncut(self, sequence: Sequence, stop: int) -> range:
         """Returns the image inside which a chunk must not stop, or else an empty range at `stop`."""
         images = sequence.images if self.limits.whole_image else ()

@@ -52,8 +52,12 @@ def model_files(
     remote: bool = False,
     projector: Projector = None,
     lora: Sources = None,
+    guesses: bool = False,
 ) -> ModelFiles:
-    """`download` and `remote` are those of `locate`, and `projector` and `lora` those of `load`."""
+    """`download` and `remote` are those of `locate`, and `projector` and `lora` those of `load`.
+
+    With `guesses`, the model must have a layer for multi-token prediction, which is then kept.
+    """
     if not isinstance(projector, str | os.PathLike | None) and projector is not False:
         raise FormatError(f"projector is the path of an mmproj file, None or False, got {projector!r:.80}")
     tokenizer, config, ends, paths = None, None, frozenset[int](), set[PurePath]()
@@ -75,8 +79,15 @@ def model_files(
         checkpoint = bert_checkpoint(place)
     else:  # the weights come last, so that a refusal does not wait for their download
         config = safetensors_config(place)
+        if guesses:
+            config.keep_guessing_layer()
         tokenizer, ends = json_tokenizer(place), configured_ends(place)
         checkpoint = decoder_checkpoint(place, config, tokenizer)
+    if guesses and not any(".nextn.eh_proj." in name for name in checkpoint.tensors):
+        raise FormatError(
+            "draft='mtp' needs a model with a layer for multi-token prediction, and this one has none, or "
+            "its file was made without it; use 'ngram' or a smaller model"
+        )
 
     def tower() -> Checkpoint | None:
         if projector is False:

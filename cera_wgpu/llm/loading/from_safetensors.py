@@ -121,10 +121,15 @@ def _stored(folder: Folder, conversion: Conversion) -> dict[str, Entry]:
     tensors: dict[str, Entry] = {}
     for file in shards(folder):
         entries = open_safetensors(folder.weights(file), dtypes)
-        for name in entries:
+        for stored in entries:
+            start = next((start for start in conversion.moved if stored.startswith(start)), "")
+            name = conversion.moved.get(start, "") + stored.removeprefix(start)
             if not UNUSED.match(name) and not name.startswith(conversion.unused):
                 _add(
-                    tensors, re.sub(r"(language|text)_model\.", "", name, count=1), entries[name], folder.name
+                    tensors,
+                    re.sub(r"(language|text)_model\.", "", name, count=1),
+                    entries[stored],
+                    folder.name,
                 )
     return tensors
 

@@ -6,6 +6,7 @@ from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
+from cera_wgpu.errors import FormatError
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.cache import PAGE
 from cera_wgpu.llm.architectures import ARCHITECTURES
@@ -35,12 +36,16 @@ class Recipe(NamedTuple):
     checkpoint: Checkpoint
     precision: str
     cache_dtype: str
+    guesses: bool = False  # with its own layer for that
 
     def built(
         self, device: Device, residence: Residence, limits: Limits | None
     ) -> tuple[Network, Weights, Cache, Tower | None]:
         """Builds the whole network. Only the layers of the residence get memory."""
-        config, counts = self.checkpoint.config(), {kind: getattr(limits, kind, 1) for kind in KINDS}
+        config, counts = (
+            self.checkpoint.config(self.guesses),
+            {kind: getattr(limits, kind, 1) for kind in KINDS},
+        )
         cache = Cache(device, self.cache_dtype, counts, residence.layers)
         projector, tensors = self.checkpoint.projector, self.checkpoint.tensors
         tensors = {**tensors, **tower_tensors(projector)} if projector else tensors
@@ -48,6 +53,8 @@ class Recipe(NamedTuple):
         tower = built_tower(projector, weights, config.width) if projector else None
         cache.whole_images = bool(tower and tower.whole)
         network = ARCHITECTURES[self.checkpoint.architecture](config, weights, cache)
+        if self.guesses and not network.guesser:
+            raise FormatError(f"draft='mtp' is not supported for {self.checkpoint.architecture}; use 'ngram'")
         network.adapters = weights.adapters
         config.refuse_unread()
         weights.close()
