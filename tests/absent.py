@@ -24,11 +24,12 @@ def gpu(name, **changes):
 
 
 H100 = gpu("NVIDIA", cores=132, storage_buffers=16, matrix=MatrixUnits(16, 16, 16, 32))
+H100 = replace(H100, int8_matrix=MatrixUnits(16, 16, 32, 32, "i8"))
 GPUS = {
     "no features": DeviceProfile(),
     "small limits": DeviceProfile(threads=128, int8_dot=True),
     "H100": H100,
-    "H100 on wgpu": replace(H100, matrix=None),
+    "H100 on wgpu": replace(H100, matrix=None, int8_matrix=None),
     "Radeon": gpu("AMD", matrix=MatrixUnits(16, 16, 16, 64)),
     "Arc": gpu("Intel", matrix=MatrixUnits(8, 8, 16, 8), subgroup_size=8),
     "Mac": gpu("Apple", threads=256, int8_dot=False, matrix=MatrixUnits(8, 8, 8, 32, "f32")),

@@ -29,11 +29,6 @@ class Matmul(BuiltIn):
         return self.form.x
 
     @property
-    def rounds_x(self) -> bool:
-        """Whether it rounds x itself, and so can apply a norm on the way."""
-        return self.arithmetic != "f32" and not self.x.prepared
-
-    @property
     def grouped(self) -> bool:
         """Whether a matmul over experts needs its rows sorted by expert."""
         return True

@@ -78,7 +78,7 @@ class ShortMatrix(Matmul):
 
     @property
     def workgroup_bytes(self) -> int:
-        return super().workgroup_bytes + 16 * self.vectors + 8 * self.slices * self.rows * self.inline
+        return super().workgroup_bytes + 16 * self.vectors + 4 * self.slices * self.rows * self.inline
 
     def fits(self, device: DeviceProfile) -> bool:
         units, octets = self.units, self.span // 8

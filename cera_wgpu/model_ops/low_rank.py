@@ -29,7 +29,7 @@ from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor
 
 RANK_STEP = 8  # ranks are padded to a multiple of this
-FUSED_ROWS = 8  # the most for which the epilogue expands
+FUSED_ROWS = 8  # the most for which the epilogue expands, or twice that with the short_matrix kernel
 FUSED_REGISTERS = 96  # that a thread then needs
 
 
@@ -201,7 +201,7 @@ def _plan_linear(
         return map_into(plan, "multiply", out, gate, up)
     low_rank, addends, parameters = _terms(shrunk, b, ranks)
     has_room = plan.device.core_registers >= FUSED_REGISTERS * plan.device.decoding_threads
-    fused = x.shape[0] <= FUSED_ROWS and has_room
+    fused = x.shape[0] <= FUSED_ROWS * (2 if plan.device.lockstep and plan.device.matrix else 1) and has_room
     if not fused:
         addends = dict(zip(("bias", "up_bias"), _plan_expand(plan, shrunk, b, bias, ranks)))
     elif bias:

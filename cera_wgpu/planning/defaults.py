@@ -48,7 +48,7 @@ def _rounded_up(value: int) -> int:
 
 def _preferred(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     form, m, n, k = problem.form, problem.m, problem.n, problem.k
-    if _is_short(problem, device):
+    if form.quantized and 4 < m <= FEW_ROWS and device.lockstep:
         yield from _short_matrix(problem, device)
     if form.quantized and not device.cpu and _is_brief(problem, device):
         yield _few_quantized_rows(problem, device, 4, "inline")
@@ -68,28 +68,6 @@ def _preferred(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     if device.matrix:
         yield from _matrix(problem, device)
     yield from _tiles(problem, device)
-
-
-def _is_short(problem: Problem, device: DeviceProfile) -> bool:
-    """Whether it has more rows than int8's dot products keep up with, and enough weights to unpack."""
-    form, columns = problem.form, problem.batch * problem.n
-    if not (device.lockstep and form.quantized and 4 < problem.m <= FEW_ROWS) or columns > 256 * device.cores:
-        return False
-    costly = problem.m > FEW_ROWS // 2 and form.weights[0].format.block > 32
-    return costly or columns * problem.k * len(form.weights) > LARGE_WEIGHT * device.full_grid
-
-
-def _short_matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
-    """Up to 16 subgroups share a core. Where there are many tiles, x is rounded once for all of them."""
-    form, rows, columns = problem.form, max(_rounded_up(problem.m), 8), problem.batch * problem.n
-    tile_n = 32 if columns > 16 * device.cores else 16
-    slices = min(max(_rounded_up(16 * tile_n * device.cores // columns + 1) // 2, 4), 16)
-    inline = rows < FEW_ROWS or not (form.epilogue.gated or slices == 4)
-    for depth in (
-        (2, 1) if (tile_n, slices) == (32, 16) and problem.k > 4096 and not form.epilogue.gated else (1,)
-    ):
-        if units := device.matrix:
-            yield ShortMatrix(form, False, rows, tile_n, slices, depth, inline, units)
 
 
 def _is_brief(problem: Problem, device: DeviceProfile) -> bool:
@@ -213,6 +191,28 @@ def _matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     if not device.cpu:
         yield matrix((32 if m <= 32 else 64, 64, 32), (2, 2, 1))
     yield replace(matrix((32, 32, 32), (2, 2, 1)), tile_n=32)
+
+
+def _short_matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
+    """Yields it where it is faster. Up to 16 subgroups share a core, as one workgroup if tiles are few."""
+    form, m, k, columns = problem.form, problem.m, problem.k, problem.batch * problem.n
+    few = columns <= 32 * device.cores and not form.epilogue.gated
+    costly = m > FEW_ROWS // 2 and form.weights[0].format.block > 32  # to unpack
+    if not (costly or columns * k * len(form.weights) > LARGE_WEIGHT * device.full_grid):
+        return
+    if m <= INLINE_ROWS and not few:
+        return
+    splits_well = m > FEW_ROWS // 2 and columns < 24 * device.cores and not _needs_no_split(problem)
+    if not device.matrix or splits_well or columns > 256 * device.cores:
+        return
+    if few:
+        tile_n, slices = 32 if columns > 16 * device.cores else 16, 16
+    elif columns <= 64 * device.cores:
+        tile_n, slices = (32, 8) if form.epilogue.gated else (64, 16)
+    else:
+        tile_n, slices = 32, 4
+    for depth in (2, 1) if few and tile_n == 32 and k > 4096 else (1,):
+        yield ShortMatrix(form, False, max(_rounded_up(m), 8), tile_n, slices, depth, few, device.matrix)
 
 
 def _short_tile(problem: Problem, device: DeviceProfile) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.helpers import Reduce
 from cera_wgpu.kernels.matmul import Direct, Matmul
 from cera_wgpu.kernels.operands import ROTATED, Epilogue, Form, LowRank, Operand
+from cera_wgpu.kernels.short_matrix import ShortMatrix
 from cera_wgpu.kernels.staged import Matrix
 from cera_wgpu.planning import defaults, rotation, rounding, rows
 from cera_wgpu.planning.builder import Builder
@@ -128,6 +129,8 @@ def _choice_with_norm(plan: Builder, problem: Problem) -> Choice[Matmul] | None:
     if problem.m == 1 and (choice := choice_for(plan, normed)):
         return choice
     choice = required_choice(plan, problem)
+    if isinstance(choice.kernel, ShortMatrix):
+        return replace(choice, kernel=replace(choice.kernel, inline=False))
     if choice.kernel.x.prepared:
         return choice
     choice = replace(choice, kernel=replace(choice.kernel, form=normed.form))

@@ -40,7 +40,8 @@ class Problem:
         """Whether the kernel computes this, in arithmetic that the precision permits, on this device."""
         if isinstance(kernel, FewRow) and kernel.rows == 1 and self.m > 1 and not self.form.experts:
             return False
-        if self.form.norm and not kernel.rounds_x:
+        normalizes = isinstance(kernel, FewRow) and kernel.rounding == "inline"
+        if self.form.norm and not normalizes:
             return False
         if isinstance(kernel, ShortMatrix) and self.k % kernel.span:
             return False

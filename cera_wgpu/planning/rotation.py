@@ -17,7 +17,7 @@ from cera_wgpu.runtime.capabilities import DeviceProfile
 
 FORMATS = ("q4_0", "q4_k")
 """Those whose own error dwarfs what this adds, as tests/test_real_rotation.py checks."""
-FEWEST_ROWS = 512  # that repay the pass over the weights
+FEWEST_ROWS = 320  # that repay the pass over the weights
 LONGEST_SUM = 1 << 17  # of products of bytes, in 32 bits
 
 

@@ -103,9 +103,9 @@ class Case:
 
 
 def settings(kernel: Shader) -> Iterator[Hashable]:
-    """A kernel's plain fields, and apart from them whether its work is split."""
+    """A kernel's plain fields, and apart from them whether its work is split, and how it stores."""
     plain = {name: value for name, value in vars(kernel).items() if isinstance(value, int | str | tuple)}
-    yield kernel.variant, plain.pop("split", None)
+    yield kernel.variant, plain.pop("split", None), plain.pop("quads", None)
     yield kernel.variant, *plain.items()
 
 

@@ -85,7 +85,8 @@ fn result(starts: vec4<u32>, m: u32, n: u32, sum: {{ "array<vec4<f32>, 2>" if qu
 }
 
 fn store(starts: vec4<u32>, m: u32, n: u32, value: {{ Value }}) {
-    out[(starts.x + {{ "pair_at(m)" if experts else "m" }} * p.out_m_stride + n * p.out_n_stride){{ " / 4u" if quads }}] = value;
+    {% set at = "starts.x + %s * p.out_m_stride + n * p.out_n_stride" % ("pair_at(m)" if experts else "m") %}
+    out[{{ "(%s) / 4u" % at if quads else at }}] = value;
 }
 {% endif %}
 {% if not quads %}

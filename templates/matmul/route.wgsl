@@ -38,24 +38,18 @@ fn sum_of_scores() -> f32 {
 
 {% block main %}
     let row = p.logits_base + group * p.experts;
-    // The keys are read sixteen at a time, which become a few wide loads. Those past the last expert are 0.
-    for (var expert = thread; expert < {{ capacity }}u; expert += {{ threads }}u) {
-        keys[expert] = select(0u, key_of(logits[row + min(expert, p.experts - 1u)]), expert < p.experts);
-    }
 {% if scoring == "softmax" %}
+    for (var expert = thread; expert < p.experts; expert += {{ threads }}u) { scores[expert] = logits[row + expert]; }
     workgroupBarrier();
-    var highest = 0u;
-    for (var first = 0u; first < p.experts; first += 16u) {
-    {% for i in range(16) %}
-        highest = max(highest, keys[first + {{ i }}u]);
-    {% endfor %}
-    }
-    let largest = value_of(highest);
+    var largest = scores[0];
+    for (var expert = 1u; expert < p.experts; expert++) { largest = max(largest, scores[expert]); }
+    workgroupBarrier();
 {% endif %}
     for (var expert = thread; expert < p.experts; expert += {{ threads }}u) {
         let logit = logits[row + expert];
         let score = {{ "exp(logit - largest)" if scoring == "softmax" else "sigmoid(logit)" }};
         scores[expert] = select(score, logit, key_of(logit) > 0xff800000u);  // some drivers' `exp` loses a NaN
+        keys[expert] = key_of(logit);
     }
     workgroupBarrier();
     let divisor = {{ "sum_of_scores()" if scoring == "softmax" and (biased or not normalize) else "1.0" }};
@@ -85,10 +79,8 @@ fn sum_of_scores() -> f32 {
     for (var expert = thread; expert < p.experts; expert += {{ threads }}u) {
         let key = keys[expert];
         var rank = 0u;
-        for (var first = 0u; first < p.experts; first += 16u) {
-{% for i in range(16) %}
-            rank += u32(keys[first + {{ i }}u] > key - u32(first + {{ i }}u < expert));
-{% endfor %}
+        for (var other = 0u; other < p.experts; other++) {
+            rank += u32(keys[other] > key - u32(other < expert));
         }
         chosen[rank] = expert;
     }

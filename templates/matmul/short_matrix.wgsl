@@ -7,12 +7,10 @@
    In a step, a thread unpacks `depth` neighbouring runs of each of its weight rows. Rows are scaled into f16's range
    as in matrix.wgsl. With `inline`, x arrives as floats, and each subgroup scales and rounds its own part, which saves
    the dispatch that would do it. It takes the scale from its first step, and starts again if a later one overflows.
-   With form.norm it applies an RMS norm too: its weights before rounding, and its divisor to the sums.
 
    Parameters: rows, tile_n, slices, depth, inline, units. #}
 {% extends "matmul/frame.wgsl" %}
 {% import "matmul/fragments.wgsl" as fragments %}
-{% import "matmul/norm.wgsl" as rms %}
 {% set lanes, octets, pitch = kernel.lanes, kernel.span // 8, kernel.pitch %}
 {% set weight_rows, x_rows = form.weight_columns(tile_n // lanes), range(0, rows, units.size // octets) %}
 {% set tops, per_run = range(0, rows, units.m), 32 // units.k %}
@@ -25,9 +23,6 @@
 {{ declare }}x_next{{ m }} = x[x_row{{ m }} + patch_offset(octet) + {{ step }} * {{ 8 * octets }}u];
     {% endif %}
 {% endfor %}
-{% if form.norm %}
-{{ declare }}gains = array(norm_weight({{ step }} * {{ 2 * octets }}u + 2u * octet), norm_weight({{ step }} * {{ 2 * octets }}u + 2u * octet + 1u));
-{% endif %}
 {% endmacro %}
 
 {% macro load_weights(step, declare) %}
@@ -38,12 +33,8 @@
 {% endfor %}
 {% endmacro %}
 
-{% macro quad(m, half) %}x_floats(x_next{{ m }}[{{ half }}]){{ " * gains[%d]" % half if form.norm }}{% endmacro %}
-
-{% macro across_row(name, combine) %}
-{% for distance in (1, 2, 4, 8) if distance < octets %}
-{{ name }} = {{ combine % (name, "subgroupShuffleXor(%s, %du)" % (name, distance)) }};
-{% endfor %}
+{% macro take_largest(m) %}
+largest{{ m }} = max(largest{{ m }}, max(max_abs_bits(x_floats(x_next{{ m }}[0])), max_abs_bits(x_floats(x_next{{ m }}[1]))));
 {% endmacro %}
 
 {% block helpers %}
@@ -59,10 +50,6 @@ var<workgroup> slice_shifts: array<i32, {{ slices * rows }}>;
 {% else %}
 var<storage, read> x_shifts: array<i32>;
 {% endif %}
-{% if form.norm %}
-{{ rms.weights() }}
-var<workgroup> slice_squares: array<f32, {{ slices * rows }}>;
-{% endif %}
 
 // `at` is the sum's place among those that a subgroup has stored. For up, the next fragment holds it.
 fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
@@ -70,21 +57,16 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
     let {{ w }}_shift = {{ w }}_shifts[batch * p.n + n]{{ " + x_shifts[x_start(batch) + m]" if not inline }};
     var {{ w }}_sum = 0.0;
 {% endfor %}
-    var squares = 0.0;
     for (var slice = 0u; slice < {{ slices }}u; slice++) {
-        let own = slice * {{ rows }}u + row;
 {% for w in form.named_weights %}
         let {{ w }}_part = shared_float(slice * {{ 4 * kernel.own_vectors }}u + at + {{ loop.index0 * units.n }}u);
-        {{ w }}_sum += {{ "unshifted(%s_part, %s_shift + slice_shifts[own])" % (w, w) if inline else w ~ "_part" }};
+        {{ w }}_sum += {{ "unshifted(%s_part, %s_shift + slice_shifts[slice * %du + row])" % (w, w, rows) if inline else w ~ "_part" }};
 {% endfor %}
-{% if form.norm %}
-        squares += slice_squares[own];
-{% endif %}
     }
 {% for w in form.named_weights if not inline %}
     {{ w }}_sum = unshifted({{ w }}_sum, {{ w }}_shift);
 {% endfor %}
-    return {{ "vec2(w_sum, up_sum)" if form.epilogue.gated else "w_sum" }}{{ " * norm_factor(squares)" if form.norm }};
+    return {{ "vec2(w_sum, up_sum)" if form.epilogue.gated else "w_sum" }};
 }
 {% endblock %}
 
@@ -113,7 +95,6 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
 {% for m in x_rows if inline %}
     var largest{{ m }} = 0u;
     var shift{{ m }} = 0;
-    var squares{{ m }} = 0.0;
 {% endfor %}
     let first = k0 / {{ kernel.span }}u + slice;
     let stop = k1 / {{ kernel.span }}u;
@@ -128,10 +109,11 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
     {% endfor %}
 {% endfor %}
 {% for m in x_rows if inline %}
-        largest{{ m }} = max(largest{{ m }}, max(max_abs_bits({{ quad(m, 0) }}), max_abs_bits({{ quad(m, 1) }})));
-{{ across_row("largest%d" % m, "max(%s, %s)") | indent(8, true) }}
+{{ take_largest(m) | indent(8, true) }}
+    {% for distance in (1, 2, 4, 8) if distance < octets %}
+        largest{{ m }} = max(largest{{ m }}, subgroupShuffleXor(largest{{ m }}, {{ distance }}u));
+    {% endfor %}
         shift{{ m }} = clamp(127 - i32(largest{{ m }} >> 23u), -126, 126);
-        squares{{ m }} = 0.0;
 {% endfor %}
 {% if inline %}
         var energy = 0.0;  // the sum of the scaled values' squares, which shows whether one left f16's range
@@ -140,7 +122,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
 {% for top in tops %}
     {% for m in x_rows if top <= m < top + units.m %}
         {% for half in range(2) if inline %}
-            let scaled{{ m }}_{{ half }} = {{ quad(m, half) }} * power_of_two(shift{{ m }});
+            let scaled{{ m }}_{{ half }} = x_floats(x_next{{ m }}[{{ half }}]) * power_of_two(shift{{ m }});
             energy += dot(scaled{{ m }}_{{ half }}, scaled{{ m }}_{{ half }});
         {% endfor %}
             tile[own + (row + {{ m - top }}u) * {{ octets + 1 }}u + octet] = {{ "to_f16(scaled%d_0, scaled%d_1)" % (m, m) if inline else "x_next%d" % m }};
@@ -151,11 +133,6 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
 {% endfor %}
             // NVIDIA's compiler unrolls a loop that ends at its top or bottom, far beyond the instruction cache.
             if step >= stop { break; }
-{% for m in x_rows if form.norm %}
-    {% for half in range(2) %}
-            squares{{ m }} += dot(x_floats(x_next{{ m }}[{{ half }}]), x_floats(x_next{{ m }}[{{ half }}]));
-    {% endfor %}
-{% endfor %}
 {% for w, c in weight_rows %}
     {% for d in range(depth) %}
             let {{ w }}_raw{{ c }}_{{ d }} = {{ w }}_next{{ c }}_{{ d }};
@@ -190,7 +167,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
         for (step = first; step < stop; step += {{ slices }}u) {
 {{ load_x("step", "") | indent(12, true) }}
     {% for m in x_rows %}
-            largest{{ m }} = max(largest{{ m }}, max(max_abs_bits({{ quad(m, 0) }}), max_abs_bits({{ quad(m, 1) }})));
+{{ take_largest(m) | indent(12, true) }}
     {% endfor %}
         }
 {% else %}
@@ -200,10 +177,6 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
 
 {% for m in x_rows if inline %}
     if octet == 0u { slice_shifts[slice * {{ rows }}u + row + {{ m }}u] = shift{{ m }}; }
-    {% if form.norm %}
-{{ across_row("squares%d" % m, "%s + %s") | indent(4, true) }}
-    if octet == 0u { slice_squares[slice * {{ rows }}u + row + {{ m }}u] = squares{{ m }}; }
-    {% endif %}
 {% endfor %}
     // The sums pass through shared memory two fragments at a time.
     let starts = output_starts(slab);

@@ -40,14 +40,12 @@ def test_a_short_matrix_rescales_rows_whose_first_values_mislead():
     assert not y[4].any() and np.isnan(y[6]).all()
 
 
-def test_a_short_matrix_applies_the_norm_and_the_gate_itself():
+def test_a_short_matrix_with_a_norm_and_a_gate():
     (gate, gate_values), (up, up_values) = (weights("q4_k", 21, 512, seed=seed) for seed in range(2))
     x, gains = normal(7, 512), (1 + normal(512) / 4) / float(gate_values.std() * 512**0.5)
     x[1, 300] = 1e6
     with forced("short_matrix"):
         y = cw.nn.normed_swiglu(x, gains, gate, up, precision="fast").numpy()
-        launched = str(cw.explain(cw.nn.normed_swiglu, x, gains, gate, up, precision="fast"))
-    assert "short_matrix" in launched and "rms_norm" not in launched
     n = normed(x, gains)
     assert row_error(y, ACTIVATIONS["silu"](n @ gate_values.T) * (n @ up_values.T)) <= 3 * ROUNDED_TO_F16
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from cera_wgpu import LimitError
 from cera_wgpu.llm.generation.drafts import Drafter
 from cera_wgpu.llm.generation.engine import Engine
-from cera_wgpu.llm.generation.scheduler import SHARED_STEP_TOKENS
+from cera_wgpu.llm.generation.scheduler import JUST_BEGUN, SHARED_STEP_TOKENS
 from cera_wgpu.llm.generation.sequence import Sequence, Token
 from cera_wgpu.llm.generation.step import Limits
 from cera_wgpu.model_ops.batch import NO_SLOT
@@ -304,12 +304,13 @@ def started(engine, prompt, count, tokens):
     return sequence
 
 
-def test_a_long_prompt_takes_smaller_steps_while_another_sequence_decodes():
+@pytest.mark.parametrize(("written", "computed"), [(JUST_BEGUN, SHARED_STEP_TOKENS - 1), (1, 600)])
+def test_a_long_prompt_takes_smaller_steps_while_another_reply_is_under_way(written, computed):
     engine = engine_of(pages=40, size=32, tokens=1024)
-    started(engine, [1], 9, 1)
+    started(engine, [1], 9, written)
     engine.submit([long := Sequence([2] * 600, 1)])
     engine.step()
-    assert long.computed == SHARED_STEP_TOKENS - 1
+    assert long.computed == computed
 
 
 def test_a_running_replys_whole_pages_are_shared():

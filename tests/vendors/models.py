@@ -35,6 +35,7 @@ QUICK_STEPS = {
 }
 STEPS = QUICK_STEPS | {f"{count} sequences": ([1] * count, 512) for count in (2, 4, 16)}
 STEPS |= {str(count): ([count], 512) for count in (6, 32, 512)}
+STEPS |= {"1, deep": ([1], 32768)}
 _folder = tempfile.TemporaryDirectory()
 
 
@@ -88,6 +89,9 @@ def _operations(device, quick):
         yield f"LoRA {m}", partial(adapted_linear, *operands, **options)
     patches = of("f32", 16, 4096, 72)
     yield "a vision tower", partial(cw.nn.scaled_dot_product_attention, *[patches] * 3, precision="fast")
+    x, w = of("f32", 4096, 1152), of("f16", 3456, 1152)
+    for n in 3456, 256:
+        yield "its matmuls", partial(cw.linear, x, w[:n], of("f32", n), activation="gelu", precision="fast")
     for (batch, m, k), precision in product([(1, 4096, 4096), (32, 512, 64)], ("exact", "fast")):
         a, b = of("f32", batch, m, k), of("f32", batch, k, m)
         yield f"matmul {m}", partial(cw.matmul, a, b, precision=precision)

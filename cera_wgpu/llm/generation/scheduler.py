@@ -7,6 +7,7 @@ from cera_wgpu.llm.generation.sequence import Group, Sequence
 from cera_wgpu.llm.generation.step import Draw, Limits, Read, Step
 
 SHARED_STEP_TOKENS = 512  # of a step in which some sequences decode
+JUST_BEGUN = 4  # tokens of a reply, until which it does not slow the rest of a burst of requests
 
 
 class Scheduler:
@@ -85,9 +86,10 @@ class Scheduler:
                     self.cache.grow(sequence, least)  # now, since a chunk cannot preempt
         # Sequences that are decoding should not wait long for others' prompts.
         tokens = self.limits.tokens
+        if any(draw.sequence.drawn > JUST_BEGUN for draw in step.draws):
+            tokens = min(tokens, SHARED_STEP_TOKENS)
         if step.draws:
-            tokens = max(min(tokens, SHARED_STEP_TOKENS), 2 * self.limits.sequences)
-            tokens = max(tokens, self.limits.whole_image + step.rows)
+            tokens = max(tokens, 2 * self.limits.sequences, self.limits.whole_image + step.rows)
         unfinished = self._prefill(step, tokens - step.rows, admits=len(self.running) == before)
         for sequence in self.running if states else ():
             if sequence in states and sequence.group not in unfinished and step.rows < self.limits.sequences:
