@@ -205,7 +205,8 @@ class MatrixAttention(Attention):
         sums = self.rows * (self.padded + self.keys) // self.threads
         keys = ceil_div(self.keys * self.loaders, self.threads)
         loaded = keys * (ceil_div(self.padded, 8 * self.loaders) * 2 * self.form.heads.registers + 4)
-        return 24 + sums + loaded + self.keys // self.lanes
+        rest = 44 if self.units.dtype == "f16" else 24  # the first as Intel's compiler needs
+        return rest + sums + loaded + self.keys // self.lanes
 
     @property
     def fragments(self) -> int:

@@ -111,7 +111,7 @@ def _(kernel: TiledAttention) -> Iterator[TiledAttention]:
 def _(kernel: MatrixAttention) -> Iterator[MatrixAttention]:
     """A subgroup takes fewer rows or columns, so more threads share each row, and that takes more keys."""
     for down, wider, longer in product(_halvings(kernel.down), (1, 2), (1, 2)):
-        for groups_m in kernel.groups_m * kernel.down // down, kernel.groups_m:
+        for groups_m in kernel.groups_m * kernel.down // down, kernel.groups_m, 2 * kernel.groups_m:
             yield replace(
                 kernel,
                 groups_m=min(groups_m, 8),

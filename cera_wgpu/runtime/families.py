@@ -25,7 +25,7 @@ class Sizes:
 # fmt: off
 FAMILIES = (
     ("nvk", Sizes("NVIDIA on NVK", (32, 32), cores=48, shared_bytes=48 << 10,
-                  registers=250, core_registers=64 << 10, fragment_registers=3)),
+                  registers=248, core_registers=64 << 10, fragment_registers=3)),
     # The defaults were timed on this driver. On WebGPU's one queue, it gives a core 48 KiB.
     ("nvidia|geforce", Sizes("NVIDIA", (32, 32), cores=48, shared_bytes=48 << 10, registers=None,
                              lockstep=True)),
