@@ -22,6 +22,7 @@ HEADLINES = (
     ("8B", "16 sequences", "8B model, 16 sequences"),
     ("8B", "pp4096", "8B model, a prompt of 4096 tokens"),
     ("4B", "16 sequences", "4B model, 16 sequences"),
+    ("0.6B", "tg128", "0.6B model, decoding"),
     ("Qwen3-30B-A3B", "tg128", "Expert model, decoding"),
     ("Qwen3-30B-A3B", "tg128 at 16384", "Expert model, decoding after 16384 tokens"),
 )
@@ -157,6 +158,11 @@ def without_dawn() -> Lines:
 @table
 def architectures() -> Lines:
     return grid(_speeds("architectures"), "model", "test", beside_llama)
+
+
+@table
+def latent_and_mamba() -> Lines:
+    return grid(_speeds("latent_and_mamba"), "model", "test", beside_llama)
 
 
 def _by_model(tests: Sequence[str], cell: Callable[[Row], str]) -> Lines:
