@@ -20,9 +20,11 @@ import cera_wgpu as cw
 from cera_wgpu.formats.table import F16
 from cera_wgpu.io.entry import Entry
 from cera_wgpu.llm.checkpoint.weights import Residence, Weights
+from cera_wgpu.llm.generation.stage import outputs
 from cera_wgpu.llm.vision import built_tower, tower_tensors
 from cera_wgpu.llm.vision.conversion import mmproj
 from cera_wgpu.model_ops.images import Tile
+from cera_wgpu.runtime.steps import Steps
 
 WIDTH, HIDDEN, HEADS, PATCH, POOL, TEXT_WIDTH, EPS = 1152, 4304, 16, 14, 4, 2560, 1e-6
 BOUND = 2e-2  # of the relative error
@@ -56,9 +58,15 @@ def our_encoder(weights: dict[str, torch.Tensor], layers: int):
         projector, Weights(tower_tensors(projector), cw.default_device(), "fast", Residence()), TEXT_WIDTH
     )
 
-    def encode(pixels: np.ndarray) -> cw.Tensor:
+    steps = Steps(device := cw.default_device())  # which keeps its scratch, as a model's does
+
+    def encode(pixels: np.ndarray) -> np.ndarray:
         tile = Tile(pixels, *(side // tower.step for side in pixels.shape[:2]))
-        return tower.encode(tile, *map(cw.array, tower.inputs(tile)))
+        inputs = [cw.array(values) for values in tower.inputs(tile)]
+        (output,) = steps.run(lambda: outputs(tower.encode(tile, *inputs)))
+        states = np.empty(output.shape, np.float32)
+        device.stream.read(output.buffer, states.data.cast("B"))
+        return states
 
     return encode
 
@@ -91,7 +99,7 @@ def row(layers: int = 27, size: int = 896, profile: bool = False, tune: float = 
         np.random.default_rng(0).integers(0, 256, (size, size, 3), np.uint8),
     )
     encode = our_encoder(weights, layers)
-    calls = (lambda: encode(pixels).numpy()), (lambda: torch_encode(weights, layers, pixels))
+    calls = (lambda: encode(pixels)), (lambda: torch_encode(weights, layers, pixels))
     ours, theirs = (call() for call in calls)
     if tune:
         print(cw.tune(lambda: encode(pixels), seconds=tune, progress=False), file=sys.stderr)

@@ -59,24 +59,21 @@ class Inputs:
         inputs = []
         for number, text in enumerate(_listed("embed", "text", texts)):
             if isinstance(text, str):
-                ids = [
-                    *self.before,
-                    *self.needed_tokenizer().encode(prompt + checked_text(text)),
-                    *self.after,
-                ]
+                own = self.needed_tokenizer().encode(prompt + checked_text(text))
+                ids = id_array([*self.before, *own, *self.after], self._vocabulary)
             elif isinstance(text, bytes) or not np.iterable(text) or isinstance(next(iter(text), 0), str):
                 raise FormatError(f"text {number} must be a str or a list of ids, got {text!r:.80}")
             elif prompt_name is not None:
                 raise FormatError(f"prompt_name needs texts, and text {number} is a list of ids")
             else:
-                ids = id_array(text, self._vocabulary).tolist()
-            if not ids:
+                ids = id_array(text, self._vocabulary).astype(np.int64)
+            if not ids.size:
                 raise ShapeError(f"text {number} is empty")
             if self._exceeds(f"text {number}", len(ids), truncate):
                 after = self.after if isinstance(text, str) else []
-                ids = ids[: self._context - len(after)] + after
+                ids = np.array([*ids[: self._context - len(after)], *after])
             left_out = min(skipped * isinstance(text, str), len(ids) - 1)
-            inputs.append(Input(id_array(ids, self._vocabulary), left_out))
+            inputs.append(Input(ids, left_out))
         return inputs
 
     def pairs(self, query: str, documents: Iterable[str], truncate: bool) -> list[Input]:

@@ -5,6 +5,7 @@ import json
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
+from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import Any, TypeAlias, TypeVar
@@ -35,6 +36,7 @@ EMBEDDED_AT_ONCE = 16384  # tokens, after which other requests get a turn and an
 NEVER = -1e30  # a logit bias
 
 T = TypeVar("T")
+Begun: TypeAlias = tuple[GenerationBody, Request, Job, Writer]
 News: TypeAlias = asyncio.Queue[list[int] | None]  # the replies that a step added to, and None at the end
 
 
@@ -56,13 +58,7 @@ class Service:
         async with AsyncExitStack() as lease:
             name, model = await self._model(exchange, lease)
             async with self._threads_for(exchange) as threads:
-                body, request = await _on(threads, _translated, kind, exchange)
-                if threads is self._usual and _has_grammar(request):
-                    threads = self._grammars
-                job = await _on(
-                    threads, _prepared, name, _generating(name, model), body, request, exchange.client
-                )
-                writer = await _on(threads, request.writer, job)
+                body, request, job, writer = await self._begun(kind, exchange, name, model, threads)
             with self._counted(job):
                 news: News = asyncio.Queue()
                 running = asyncio.create_task(self._run(job, request, news if body.stream else None, lease))
@@ -77,6 +73,23 @@ class Service:
         is_large = _logprobs(job, request) > LARGE_BODY // 64
         threads = self._large if is_large else self._usual
         await exchange.respond(await _on(threads, lambda: to_json(writer.whole())))
+
+    async def _begun(
+        self, kind: type[GenerationBody], exchange: Exchange, name: str, model: AnyModel, threads: Executor
+    ) -> Begun:
+        """Each change of thread delays the first token, so only a grammar makes a second one."""
+
+        def prepare(body: GenerationBody, request: Request) -> Begun:
+            job = _prepared(name, _generating(name, model), body, request, exchange.client)
+            return body, request, job, request.writer(job)
+
+        def begin() -> Begun | Callable[[], Begun]:
+            body, request = _translated(kind, exchange)
+            rest = partial(prepare, body, request)
+            return rest if threads is self._usual and _has_grammar(request) else rest()
+
+        begun = await _on(threads, begin)
+        return await _on(self._grammars, begun) if callable(begun) else begun
 
     async def count_tokens(self, kind: type[GenerationBody], exchange: Exchange) -> None:
         async with AsyncExitStack() as lease:

@@ -250,7 +250,7 @@ class Runner:
         for sequences in 2, 4, 8, 16, 32, 64, 3, 5, 6:
             for depth in 1, context:
                 self.trace([1] * min(sequences, limits.sequences), depth)
-        for tokens in range(320, 1024, 128):
+        for tokens in range(320, 2048, 128):
             self.trace([min(tokens, limits.tokens)], tokens)
         for sequences in 1, 32:  # that decode while a prompt joins them
             self.trace([min(128, limits.tokens), *[1] * min(sequences, limits.sequences - 1)], 1)
