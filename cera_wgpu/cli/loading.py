@@ -70,11 +70,8 @@ def options_with_draft(args: argparse.Namespace) -> dict[str, Any]:
     options, draft = loading_options(args), args.draft
     if hint := dawn_hint(options["device"][0]):
         print(hint, file=sys.stderr)
-    if draft not in (
-        None,
-        "ngram",
-        "mtp",
-    ):  # with a short context, which leaves the memory to the larger model
+    if draft not in (None, "ngram", "mtp"):
+        # A short context leaves the memory to the larger model.
         own = {"device": options["device"][0], "context": args.context or SHORTEST_DEFAULT_CONTEXT}
         own |= {"projector": False, "lora": None}
         if args.quantize and _is_quantized(draft):

@@ -7,59 +7,51 @@ from cera_wgpu.kernels.base import BuiltIn
 from cera_wgpu.kernels.operands import Epilogue, Operand
 
 
-@dataclass(frozen=True)
-class RoundInt8(BuiltIn):
+@dataclass(frozen=True, kw_only=True)
+class Rounder(BuiltIn):
+    """Rounds an operand, after an RMS norm if `norm` is set."""
+
     x: Operand
-    batch_axes: int
     width: int
     norm: bool = False
+
+    @property
+    def threads(self) -> int:
+        return self.width
+
+    @property
+    def norm_bytes(self) -> int:
+        return 4 * (self.threads + 32) * self.norm
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return self.x.workgroup_bytes + 16 + self.norm_bytes
+
+
+@dataclass(frozen=True)
+class RoundInt8(Rounder):
+    batch_axes: int
 
     template = "matmul/round_int8.wgsl"
 
     @property
-    def threads(self) -> int:
-        return self.width
-
-    @property
     def workgroup_bytes(self) -> int:
-        return 4 * (self.threads + 32) * self.norm
+        return self.norm_bytes
 
 
 @dataclass(frozen=True)
-class RoundF16(BuiltIn):
-    x: Operand
+class RoundF16(Rounder):
     batch_axes: int
     convert: bool
-    width: int
-    norm: bool = False
 
     template = "matmul/round_f16.wgsl"
 
-    @property
-    def threads(self) -> int:
-        return self.width
-
-    @property
-    def workgroup_bytes(self) -> int:
-        return self.x.workgroup_bytes + 16 + 4 * (self.threads + 32) * self.norm
-
 
 @dataclass(frozen=True)
-class Rotate(BuiltIn):
-    x: Operand
+class RoundRotated(Rounder):
     stage: Literal["whole", "measure", "convert"]
-    width: int
-    norm: bool = False
 
     template = "matmul/rotate.wgsl"
-
-    @property
-    def threads(self) -> int:
-        return self.width
-
-    @property
-    def workgroup_bytes(self) -> int:
-        return self.x.workgroup_bytes + 16 + 4 * (self.threads + 32) * self.norm
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,15 @@
 
 import functools
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeAlias
 
 from cera_wgpu.formats.storage import Layout
 from cera_wgpu.formats.table import Format
 from cera_wgpu.kernels.functions import Call, Expression, Function, version
-from cera_wgpu.ops.launch import launch
+from cera_wgpu.ops.launch import launch, setting
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import evaluate
 from cera_wgpu.planning.views import View
@@ -27,14 +27,9 @@ Argument: TypeAlias = Tensor | int | float
 fuses: ContextVar[bool] = ContextVar("fuses", default=False)
 
 
-@contextmanager
-def fusing() -> Iterator[None]:
+def fusing() -> AbstractContextManager[None]:
     """Defers elementwise operations. Pass each result that leaves the block through `computed`."""
-    token = fuses.set(True)
-    try:
-        yield
-    finally:
-        fuses.reset(token)
+    return setting(fuses, True)
 
 
 def fused(function: Callable[P, Tensor]) -> Callable[P, Tensor]:

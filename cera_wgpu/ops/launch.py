@@ -1,9 +1,9 @@
 """The path of every operation: find the device, plan once for each signature, upload arrays, and run."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from cera_wgpu.errors import MixedDevicesError
 from cera_wgpu.formats import host
@@ -18,6 +18,7 @@ from cera_wgpu.runtime.memory import Allocation
 from cera_wgpu.runtime.program import Program
 from cera_wgpu.tensor import Tensor, array
 
+T = TypeVar("T")
 Planner = Callable[..., View | tuple[View, ...] | None]
 """Takes a Builder, a View or None for each operand, and the options. It checks them, and plans."""
 
@@ -26,23 +27,23 @@ _rotates: ContextVar[bool] = ContextVar("rotates", default=False)
 
 
 @contextmanager
-def forcing(chooser: Chooser) -> Iterator[None]:
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Gives a variable this value within a block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def forcing(chooser: Chooser) -> AbstractContextManager[None]:
     """Lets the tuner and the tests choose the kernels of matmuls."""
-    token = _forced.set(chooser)
-    try:
-        yield
-    finally:
-        _forced.reset(token)
+    return setting(_forced, chooser)
 
 
-@contextmanager
-def rotating() -> Iterator[None]:
+def rotating() -> AbstractContextManager[None]:
     """Lets fast matmuls be those of planning/rotation.py, which exceed the error bound of `linear`."""
-    token = _rotates.set(True)
-    try:
-        yield
-    finally:
-        _rotates.reset(token)
+    return setting(_rotates, True)
 
 
 def device_of(operands: Sequence[object]) -> Device:

@@ -134,9 +134,8 @@ def _launch(
         lanes = min(power_of_two(ceil_div(loads, 4)), threads // min(power_of_two(shape[-1] // outputs), 32))
     tiles = ceil_div(count // outputs, threads // lanes)
     groups = GROUPS_A_CORE * plan.device.full_grid
-    fewest_loads = FEWEST_LOADS * (
-        2 if isinstance(how, str) and not rows else 1
-    )  # a state is large to hand on
+    # A state is large to hand on.
+    fewest_loads = FEWEST_LOADS * (2 if isinstance(how, str) and not rows else 1)
     each = (
         min(
             max(loads * tiles // (groups * lanes), MOST_LOADS if plan.device.cpu else fewest_loads),

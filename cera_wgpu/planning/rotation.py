@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from cera_wgpu.kernels.base import ceil_div
-from cera_wgpu.kernels.helpers import Rotate
+from cera_wgpu.kernels.helpers import RoundRotated
 from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.kernels.staged import Matrix
 from cera_wgpu.planning import rounding
@@ -55,7 +55,7 @@ def rotated_x(plan: Builder, kernel: Matmul, x: View, norm: rounding.Norm | None
     (m, k), parameters = x.shape, rounding.parameters_of(kernel, x, norm)
     values, scales = plan.scratch(rounding.patched_bytes(kernel, x)), plan.scratch(4 * m)
     width = workgroup_size(plan, min(ceil_div(k, 32 * 32) * 32, 512))
-    rotate = Rotate(x=x.operand, stage="whole", width=width, norm=norm is not None)
+    rotate = RoundRotated(x=x.operand, stage="whole", width=width, norm=norm is not None)
     inputs = {"x": x, "norm": norm.weight} if norm else {"x": x}
     plan.launch(rotate, m, {**inputs, "scales": scales, "out": values}, parameters, work=16 * x.size)
     return {"x": values, "x_scales": scales}
@@ -64,12 +64,10 @@ def rotated_x(plan: Builder, kernel: Matmul, x: View, norm: rounding.Norm | None
 def rotated_weight(plan: Builder, kernel: Matmul, name: str, w: View, constant: bool) -> dict[str, int]:
     """Returns the kernel's bindings for w of shape (n, k). A constant input's scales are found only once."""
     n, parameters, width = w.shape[0], rounding.parameters_of(kernel, w, None), workgroup_size(plan, 128)
-    values, scales = plan.scratch(rounding.patched_bytes(kernel, w)), plan.scratch(4 * n)
+    size, rounder = rounding.patched_bytes(kernel, w), partial(RoundRotated, x=w.operand, width=width)
+    values, scales = plan.scratch(size), plan.scratch(4 * n)
     bindings: Bindings = {"x": w, "scales": scales, "out": values}
     memo = (w.slot, scales) if constant and plan.is_input(w) else None
-    plan.launch(Rotate(x=w.operand, stage="measure", width=width), n, bindings, parameters, memo=memo)
-    groups = ceil_div(rounding.patched_bytes(kernel, w), 32 * width)
-    plan.launch(
-        Rotate(x=w.operand, stage="convert", width=width), groups, bindings, parameters, work=16 * w.size
-    )
+    plan.launch(rounder(stage="measure"), n, bindings, parameters, memo=memo)
+    plan.launch(rounder(stage="convert"), ceil_div(size, 32 * width), bindings, parameters, work=16 * w.size)
     return {name: values, f"{name}_scales": scales}

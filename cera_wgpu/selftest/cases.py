@@ -77,7 +77,12 @@ def _rotated() -> Iterator[Case]:
 
     def prepare(case: Case, inputs: Inputs) -> Check:
         call, error = case.prepare(inputs)
-        return Check(rotating()(call), error)
+
+        def rotated() -> Any:
+            with rotating():
+                return call()
+
+        return Check(rotated, error)
 
     for row, n in product((*rotation.FORMATS, "swiglu"), (525, 4108)):
         case = _matmul(rotation.FEWEST_ROWS + 3, n, 1280, "fast", row)

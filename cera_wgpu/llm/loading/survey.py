@@ -42,10 +42,8 @@ class Recipe(NamedTuple):
         self, device: Device, residence: Residence, limits: Limits | None
     ) -> tuple[Network, Weights, Cache, Tower | None]:
         """Builds the whole network. Only the layers of the residence get memory."""
-        config, counts = (
-            self.checkpoint.config(self.guesses),
-            {kind: getattr(limits, kind, 1) for kind in KINDS},
-        )
+        config = self.checkpoint.config(self.guesses)
+        counts = {kind: getattr(limits, kind, 1) for kind in KINDS}
         cache = Cache(device, self.cache_dtype, counts, residence.layers)
         projector, tensors = self.checkpoint.projector, self.checkpoint.tensors
         tensors = {**tensors, **tower_tensors(projector)} if projector else tensors
