@@ -1,6 +1,7 @@
 """Tensors, and the ways to make one."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache
 from importlib import import_module
 from math import prod
@@ -16,6 +17,7 @@ from cera_wgpu.formats.storage import Layout, check_shape, lay_out
 from cera_wgpu.formats.table import BOOL, F32, Format, lookup
 from cera_wgpu.runtime.device import Device, default_device
 from cera_wgpu.runtime.memory import Allocation
+from cera_wgpu.runtime.staging import Uploads
 
 Operand: TypeAlias = "Tensor | ArrayLike"
 
@@ -347,8 +349,12 @@ def streamed(
     shape: tuple[int, ...],
     device: Device | None,
     on_host: bool = False,
+    uploads: Uploads | None = None,
 ) -> Tensor:
-    """Uploads GGML's bytes piece by piece, so that the host never holds them all."""
+    """Uploads GGML's bytes piece by piece, so that the host never holds them all.
+
+    As one of `uploads`, the Tensor must not be used until their block has ended.
+    """
     device, size = resolve_device(device), format.nbytes(shape)
     layout = lay_out(format, shape, device.profile.binding_bytes)
     reusable = not format.quantized and size < 1 << 20
@@ -357,7 +363,8 @@ def streamed(
         executor.allocate_on_host(size) if on_host else executor.allocate(size, reusable)
         for size in layout.shard_bytes()
     )
-    transfer.upload(executor, layout, read, shards)
+    with nullcontext(uploads) if uploads else Uploads() as pending:
+        transfer.upload(executor, layout, read, shards, pending)
     return Tensor(device, layout, shards)
 
 

@@ -10,6 +10,7 @@ from support import QUANTIZED, normal
 import cera_wgpu as cw
 from cera_wgpu.formats import transfer
 from cera_wgpu.formats.table import lookup
+from cera_wgpu.runtime.staging import Uploads
 from cera_wgpu.tensor import streamed
 
 
@@ -65,6 +66,18 @@ def test_an_upload_within_a_compiled_function_happens_once_and_at_once(target):
     ids = cw.array([0, 511], device=target)
     assert "repack" not in str(cw.explain(rows, ids))
     np.testing.assert_array_equal(cw.compile(rows)(ids), values[[0, 511]])
+
+
+def test_tensors_that_are_read_side_by_side_all_arrive(target):
+    format, rng = lookup("q8_0"), np.random.default_rng(0)
+    contents = [rng.integers(0, 256, format.nbytes((rows, 64)), np.uint8) for rows in (4096, 9000, 200)]
+
+    def reader(data):
+        return transfer.DirectReader(lambda start, into: np.copyto(into, data[start : start + len(into)]))
+
+    with Uploads() as uploads:
+        tensors = [streamed(reader(d), format, (len(d) // 68, 64), target, uploads=uploads) for d in contents]
+    assert [tensor.to_blocks() for tensor in tensors] == [data.tobytes() for data in contents]
 
 
 def test_a_readers_first_error_is_raised_and_the_device_goes_on(target):

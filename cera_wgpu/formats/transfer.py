@@ -16,10 +16,11 @@ from cera_wgpu.formats.table import Format
 from cera_wgpu.runtime import background
 from cera_wgpu.runtime.executor import ESCAPED, Executor, recorder
 from cera_wgpu.runtime.memory import Allocation
+from cera_wgpu.runtime.staging import Send, Uploads
 
 PIECE_BYTES = 2 << 20  # the most that a thread reads at a time, so that it stays in the CPU's cache
 LEAST_PIECE_BYTES = 128 << 10
-DIRECT_BYTES = 1 << 20  # the least that is worth a thread of its own
+DIRECT_BYTES = 4 << 20  # of one job that needs no copy
 TRIAL_BYTES = 512 << 10
 QUICK_SECONDS, QUICK_RATE = 5e-4, 5e8  # to open a file, and bytes a second: a quantizer takes longer
 # Smaller shards are not worth a submit and threads. Plain ones have less to gain, as nothing repacks them.
@@ -81,32 +82,30 @@ class _Rows:
         data = self.source.read(self.start * row, self.stop * row)
         return pack(self.format, data.reshape(-1, row)) if packed and self.format.quantized else data
 
-    def fill(self, memory: memoryview, packed: bool = True) -> None:
-        """Reads the rows into memory, on several threads."""
+    def reads(self, memory: memoryview, packed: bool = True) -> list[Callable[[], object]]:
+        """Returns jobs that between them read the rows into memory."""
 
-        def fill_part(part: _Rows) -> None:
+        def read_part(part: _Rows) -> None:
             data = part.data(packed)
             np.frombuffer(memory, np.uint8, len(data), part.offset_in(self, packed))[:] = data
 
         if isinstance(read := self.source.read, DirectReader) and not (packed and self.format.quantized):
-            target, start = (
-                np.frombuffer(memory, np.uint8, self.nbytes),
-                self.format.nbytes((self.start, self.k)),
-            )
-            size = max(-(-len(target) // background.THREADS), DIRECT_BYTES)
-            places = range(0, len(target), size)
-            background.run_all([partial(read.read_into, start + at, target[at : at + size]) for at in places])
-            return
+            target = np.frombuffer(memory, np.uint8, self.nbytes)
+            start = self.format.nbytes((self.start, self.k))
+            places = range(0, len(target), DIRECT_BYTES)
+            return [partial(read.read_into, start + at, target[at : at + DIRECT_BYTES]) for at in places]
         size, rest = min(max(self.nbytes // background.THREADS, LEAST_PIECE_BYTES), PIECE_BYTES), self
         if not self.source.quick:
             first, began = next(self.parts(min(size, TRIAL_BYTES))), time.perf_counter()
-            fill_part(first)
+            read_part(first)
             self.source.quick = time.perf_counter() - began < QUICK_SECONDS + first.nbytes / QUICK_RATE
             size, rest = size if self.source.quick else LEAST_PIECE_BYTES, replace(self, start=first.stop)
-        background.run_all([partial(fill_part, part) for part in rest.parts(size)])
+        return [partial(read_part, part) for part in rest.parts(size)]
 
 
-def upload(executor: Executor, layout: Layout, read: Reader, shards: Sequence[Allocation]) -> None:
+def upload(
+    executor: Executor, layout: Layout, read: Reader, shards: Sequence[Allocation], uploads: Uploads
+) -> None:
     format, source = layout.format, _Source(read)
     k = layout.stored_shape[-1] if format.quantized else 1
     large = LARGE_QUANTIZED_BYTES if format.quantized else LARGE_PLAIN_BYTES
@@ -116,7 +115,7 @@ def upload(executor: Executor, layout: Layout, read: Reader, shards: Sequence[Al
         if shard.size >= large and tile_bytes(format, k) <= executor.staging.capacity // 2:
             # A CPU adapter would repack more slowly than NumPy does.
             on_gpu = format.quantized and not executor.profile.cpu
-            (_send_blocks if on_gpu else _send_tiles)(executor, rows, shard)
+            (_send_blocks if on_gpu else _send_tiles)(executor, rows, shard, uploads)
         elif k:
             for part in rows.parts(PIECE_BYTES):
                 executor.stream.write(
@@ -124,28 +123,34 @@ def upload(executor: Executor, layout: Layout, read: Reader, shards: Sequence[Al
                 )
 
 
-def _send_tiles(executor: Executor, rows: _Rows, shard: Allocation) -> None:
+def _send_tiles(executor: Executor, rows: _Rows, shard: Allocation, uploads: Uploads) -> None:
     format = rows.format
+
+    def deliver(send: Send, part: _Rows) -> None:
+        send(shard.buffer, len(header(format)) + part.offset_in(rows))
+
     for part in rows.parts(executor.staging.capacity):
         tiles = -(-(part.stop - part.start) // TILE_ROWS)
         size = tiles * tile_bytes(format, rows.k) if format.quantized else part.nbytes
-        executor.staging.send(part.fill, size, shard.buffer, len(header(format)) + part.offset_in(rows))
+        memory, send = executor.staging.mapped(size)
+        uploads.add(part.reads(memory), partial(deliver, send, part))
 
 
-def _send_blocks(executor: Executor, rows: _Rows, shard: Allocation) -> None:
+def _send_blocks(executor: Executor, rows: _Rows, shard: Allocation, uploads: Uploads) -> None:
     """Sends GGML's bytes as they are, for a kernel to repack."""
     format, table, capacity = rows.format, repack.table(rows.format), executor.staging.capacity
 
-    def fill(part: _Rows, memory: memoryview) -> None:
-        memory[: len(table)] = table.data
-        part.fill(memory[len(table) :], packed=False)
-
-    # In few sizes, so that the pool keeps few buffers.
-    blocks = executor.allocate(min(1 << (len(table) + rows.nbytes).bit_length(), capacity))
-    for part in rows.parts(capacity - len(table)):
-        executor.staging.send(partial(fill, part), len(table) + part.nbytes, blocks.buffer, 0)
+    def deliver(send: Send, part: _Rows) -> None:
+        # In few sizes, so that the pool keeps few buffers.
+        blocks = executor.allocate(min(1 << (len(table) + rows.nbytes).bit_length(), capacity))
+        send(blocks.buffer, 0)
         offset = len(header(format)) + part.offset_in(rows)
         repack.repack(executor, format, part.stop - part.start, rows.k, blocks, shard, offset)
+
+    for part in rows.parts(capacity - len(table)):
+        memory, send = executor.staging.mapped(len(table) + part.nbytes)
+        memory[: len(table)] = table.data
+        uploads.add(part.reads(memory[len(table) :], packed=False), partial(deliver, send, part))
 
 
 def check_readable(executor: Executor, shards: Sequence[Allocation]) -> None:

@@ -14,6 +14,7 @@ from cera_wgpu.formats.layout import Bytes
 from cera_wgpu.formats.table import Format
 from cera_wgpu.formats.transfer import Reader
 from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.staging import Uploads
 from cera_wgpu.tensor import Tensor, streamed
 
 
@@ -29,8 +30,8 @@ class Entry:
     def nbytes(self) -> int:
         return self.format.nbytes(self.shape)
 
-    def upload(self, device: Device | None, on_host: bool = False) -> Tensor:
-        return streamed(self.read, self.format, self.shape, device, on_host)
+    def upload(self, device: Device | None, on_host: bool = False, uploads: Uploads | None = None) -> Tensor:
+        return streamed(self.read, self.format, self.shape, device, on_host, uploads)
 
 
 class Entries(Mapping[str, Entry]):

@@ -197,6 +197,9 @@ class _Cursor:
             if length > longest:
                 raise self._absurd(length, "bytes of string")
             at = start + length
-            strings.append(_text(data[start:at]))
+            try:
+                strings.append(data[start:at].decode())
+            except UnicodeDecodeError:
+                strings.append(_text(data[start:at]))
         self._skip(at - self.at)
         return strings

@@ -58,24 +58,28 @@ def _helpers() -> futures.Executor:
     return futures.ThreadPoolExecutor(THREADS, "cera-wgpu upload")
 
 
-def run_all(jobs: Sequence[Callable[[], object]]) -> None:
-    """Runs the jobs side by side. The earliest error is raised, when later jobs may still be running."""
-    started: deque[futures.Future[object]] = deque()  # emptied, or an error's traceback would form a cycle
-    try:
+class Jobs:
+    """Jobs that start at once, side by side."""
+
+    def __init__(self, jobs: Sequence[Callable[[], object]]) -> None:
+        self._started: deque[futures.Future[object]] = deque()
         try:
-            if len(jobs) > 1:
-                started.extend(map(_helpers().submit, jobs))
+            self._started.extend(map(_helpers().submit, jobs))
         except RuntimeError as error:  # the helpers end with the main thread
             if "shutdown" not in str(error):
                 raise
-        left = jobs[len(started) :]
-        while started:
-            started.popleft().result()
-        for job in left:
+        self._left = jobs[len(self._started) :]
+
+    def wait(self) -> None:
+        """Raises the earliest error, when later jobs may still be running."""
+        while self._started:  # emptied, or an error's traceback would form a cycle
+            self._started.popleft().result()
+        for job in self._left:
             job()
-    finally:
-        while started:
-            started.pop().cancel()
+
+    def cancel(self) -> None:
+        while self._started:
+            self._started.pop().cancel()
 
 
 def _forget_after_fork() -> None:

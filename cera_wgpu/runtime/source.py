@@ -15,8 +15,9 @@ import jinja2
 
 from cera_wgpu.runtime.compilers.shader_cache import cached
 
-_STORAGE = re.compile(r"^var<storage(?:,\s*(\w+))?>\s*(\w+)", re.MULTILINE)
-_PARAMETER = re.compile(r"(?<![\w.])p\.(\w+)")
+# A pattern that starts with a literal is searched for many times faster, so these look behind afterwards.
+_STORAGE = re.compile(r"var(?<![^\n]var)<storage(?:,\s*(\w+))?>\s*(\w+)")
+_PARAMETER = re.compile(r"p\.(?<![\w.]p\.)(\w+)")
 _COMMENT = re.compile(r"//.*")
 _F16_CONVERSION = re.compile(r"\b(?:un)?pack2x16float\b")
 
@@ -97,7 +98,7 @@ def link(wgsl: str) -> Source:
     numbers = iter(range(len(bindings)))
     code = _STORAGE.sub(lambda match: f"@group(0) @binding({next(numbers)}) {match[0]}", wgsl)
     code += uniform(dict.fromkeys(parameters, "u32"), len(bindings))  # a float travels as its bits
-    return Source(re.sub(r"\n{3,}", "\n\n", code).lstrip(), bindings, parameters)
+    return Source(re.sub(r"\n\n\n+", "\n\n", code).lstrip(), bindings, parameters)
 
 
 def uniform(types: Mapping[str, str], binding: int) -> str:

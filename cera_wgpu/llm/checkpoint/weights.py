@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import groupby
 from math import prod
 from typing import Any, Literal, NamedTuple
@@ -22,6 +23,7 @@ from cera_wgpu.model_ops.low_rank import Adapters, Selection
 from cera_wgpu.runtime.ahead import placeholder
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.runtime.progress import Bar, progress_bar
+from cera_wgpu.runtime.staging import Uploads
 from cera_wgpu.tensor import Tensor
 
 _LAYER = re.compile(r"blk\.(\d+)\.")
@@ -77,7 +79,9 @@ class Weights:
         precision: str,
         residence: Residence,
         adapters: Mapping[str, Mapping[str, Lora]] = {},
+        uploads: Uploads | None = None,
     ) -> None:
+        self._uploads = uploads
         self.adapters = Adapters(
             tuple(adapters), Selection(ALWAYS in adapters), Selection(ALWAYS in adapters)
         )
@@ -147,7 +151,7 @@ class Weights:
             kind = "table"
         layer = int(found[1]) if (found := _LAYER.match(name)) else -1
         if layer in self.residence.layers or (layer < 0 and self.residence.ends):
-            tensor = entry.upload(self.device, on_host=name in self.residence.on_host)
+            tensor = entry.upload(self.device, name in self.residence.on_host, self._uploads)
         else:
             tensor = blank(self.device, entry.format, entry.shape)
         self.handed_out.append(HandedOut(name, layer, kind, tensor))
@@ -212,10 +216,10 @@ class Weights:
         return self.values(f"{name}.scale", count) if f"{name}.scale" in self else np.ones(count)
 
     def _in_f32(self, name: str, entry: Entry) -> Entry:
-        def read(start: int, stop: int) -> NDArray[np.uint8]:
-            return entry.upload(self.device).numpy().astype(np.float32).ravel().view(np.uint8)[start:stop]
-
-        return converted(name, entry, F32) if entry.format in FLOATS else Entry(F32, entry.shape, read)
+        if entry.format in FLOATS:
+            return converted(name, entry, F32)
+        data = cache(lambda: entry.upload(self.device).numpy().astype(np.float32).ravel().view(np.uint8))
+        return Entry(F32, entry.shape, lambda start, stop: data()[start:stop])
 
     def close(self) -> None:
         self._progress.close()

@@ -13,6 +13,7 @@ from cera_wgpu.llm.loading.plan import Plan, budget_of, give_back
 from cera_wgpu.llm.loading.sizes import spelled
 from cera_wgpu.llm.loading.survey import Recipe, Survey
 from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.staging import Uploads
 
 
 class Assembly:
@@ -116,7 +117,8 @@ class Assembly:
         for device, share, scratch in zip(self._devices, self._placement.shares, self._scratch):
             slots = {layer: count for part, count in share.slots.items() for layer in groups[part]}
             residence = Residence(self._layers(share), 0 in share.parts, share.on_host, slots)
-            network, _, cache, tower = self._recipe.built(device, residence, limits)
+            with Uploads() as uploads:
+                network, _, cache, tower = self._recipe.built(device, residence, limits, uploads)
             stages.append(Stage(network, self._layers(share), cache, limits, scratch.buffers))
             towers.append(tower)
         return Runner(stages, limits, towers[0])

@@ -23,6 +23,7 @@ from cera_wgpu.model_ops.expert_cache import cacheable
 from cera_wgpu.model_ops.rope import POSITIONS
 from cera_wgpu.runtime.ahead import Trace, compile_ahead
 from cera_wgpu.runtime.device import Device
+from cera_wgpu.runtime.staging import Uploads
 from cera_wgpu.tensor import Tensor
 
 MOST_SEQUENCES, STEP_TOKENS = 128, 512
@@ -39,7 +40,7 @@ class Recipe(NamedTuple):
     guesses: bool = False  # with its own layer for that
 
     def built(
-        self, device: Device, residence: Residence, limits: Limits | None
+        self, device: Device, residence: Residence, limits: Limits | None, uploads: Uploads | None = None
     ) -> tuple[Network, Weights, Cache, Tower | None]:
         """Builds the whole network. Only the layers of the residence get memory."""
         config = self.checkpoint.config(self.guesses)
@@ -47,7 +48,7 @@ class Recipe(NamedTuple):
         cache = Cache(device, self.cache_dtype, counts, residence.layers)
         projector, tensors = self.checkpoint.projector, self.checkpoint.tensors
         tensors = {**tensors, **tower_tensors(projector)} if projector else tensors
-        weights = Weights(tensors, device, self.precision, residence, self.checkpoint.adapters)
+        weights = Weights(tensors, device, self.precision, residence, self.checkpoint.adapters, uploads)
         tower = built_tower(projector, weights, config.width) if projector else None
         cache.whole_images = bool(tower and tower.whole)
         network = ARCHITECTURES[self.checkpoint.architecture](config, weights, cache)

@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import compress
 from string import whitespace
-from typing import Any
+from typing import Any, TypeVar
 
 from gguf import TokenType
 
@@ -22,6 +23,7 @@ from cera_wgpu.llm.text.tokenizers.tokenizer import (
 )
 
 Encode = Callable[[str], list[int]]
+Key = TypeVar("Key")
 
 # The names that a chat template has for tokens, and the file's. "seperator" is the format's own spelling.
 NAMED_TOKENS = {"unk": "unknown", "sep": "seperator", "pad": "padding", "cls": "cls", "mask": "mask"}
@@ -44,7 +46,7 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
         id = settings.get(f"{name}_token_id")
         if id is not None and (type(id) is not int or not 0 <= id < len(tokens)):
             raise settings.error(f"{settings.prefix}{name}_token_id is {id!r:.80}, which is no token")
-        return default if id is None and default in range(len(tokens)) else id
+        return default if id is None and default is not None and default < len(tokens) else id
 
     bos, eos = (token_id("bos"), token_id("eos")) if pre else (token_id("bos", 1), token_id("eos", 2))
     # Gemma 4 needs its BOS token, which the first files of it did not ask for.
@@ -52,14 +54,16 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
     if add_bos and bos is None:
         raise settings.error("the model wants a BOS token, but tokenizer.ggml.bos_token_id is missing")
 
-    control = frozenset(id for id, kind in enumerate(kinds) if kind in (TokenType.UNKNOWN, TokenType.CONTROL))
+    def of_kind(*wanted: TokenType) -> frozenset[int]:
+        return frozenset(compress(range(len(kinds)), map(set(wanted).__contains__, kinds)))
+
+    control, added = of_kind(TokenType.UNKNOWN, TokenType.CONTROL), of_kind(TokenType.USER_DEFINED)
     ends = named_ends(ids, control)
-    added = {id for id, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
     control |= ends | {id for id in added if FRAMING_TOKEN.fullmatch(tokens[id])}
     literal = control | added
 
     # Without the control tokens, so that no merge can make one out of text.
-    ordinary = {token: id for token, id in ids.items() if id not in control}
+    ordinary = _without(ids, (tokens[id] for id in control if ids.get(tokens[id]) == id))
     space_prefix = not pre and settings.flag("add_space_prefix", True)
     plain = _plain_encoder(settings, ordinary, len(tokens), pre, space_prefix)
     # Phi-3's special tokens swallow the white space after them, which no key says.
@@ -78,7 +82,7 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
         encode_parts=_with_specials(
             plain, {tokens[id]: id for id in sorted(literal - control)}, stripping, mask
         ),
-        tokens={id: text for id, text in enumerate(tokens) if kinds[id] != TokenType.UNUSED or id in literal},
+        tokens=_without(dict(enumerate(tokens)), of_kind(TokenType.UNUSED) - literal),
         literal=literal,
         control=control,
         byte_level=pre is not None and pre.byte_level,
@@ -97,6 +101,14 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer | None:
             if type(id) is int and 0 <= id < len(tokens)
         },
     )
+
+
+def _without(entries: dict[Key, Any], keys: Iterable[Key]) -> dict[Key, Any]:
+    """For a vocabulary, copying and deleting is far faster than filtering."""
+    kept = entries.copy()
+    for key in keys:
+        del kept[key]
+    return kept
 
 
 def _pretokenizer(settings: Settings) -> Pretokenizer | None:

@@ -16,7 +16,6 @@ LONGEST_CACHED_WORD = 64
 
 def sentencepiece_encoder(ids: Mapping[str, int], scores: Sequence[float]) -> Callable[[str], list[int]]:
     """Returns an encoder for text whose spaces are spelled as in the vocabulary."""
-    costs = {token: -scores[id] for token, id in ids.items()}
     byte_ids = [ids.get(f"<0x{byte:02X}>") for byte in range(256)]
     # A space starts a word of its own, unless some token joins it to the character before.
     inner = (token for token in ids if SPACE in token[1:])
@@ -25,7 +24,7 @@ def sentencepiece_encoder(ids: Mapping[str, int], scores: Sequence[float]) -> Ca
 
     def word_ids(word: str) -> list[int]:
         found: list[int | None] = []
-        for piece in _pieces(word, costs):
+        for piece in _pieces(word, ids, scores):
             found += [ids[piece]] if piece in ids else [byte_ids[byte] for byte in piece.encode()]
         return [id for id in found if id is not None]
 
@@ -38,12 +37,12 @@ def sentencepiece_encoder(ids: Mapping[str, int], scores: Sequence[float]) -> Ca
     return encode
 
 
-def _pieces(word: str, costs: Mapping[str, float]) -> list[str]:
-    """Joins the neighbours that make the cheapest token, until no two make one."""
+def _pieces(word: str, ids: Mapping[str, int], scores: Sequence[float]) -> list[str]:
+    """Joins the neighbours that make the token with the best score, until no two make one."""
     size = len(word)
     # The piece that starts at i ends at ends[i], which is 0 once it is joined to the piece at before[i].
     ends, before = list(range(1, size + 1)), list(range(-1, size))
-    pairs = [(costs[word[i : i + 2]], i, i + 2) for i in range(size - 1) if word[i : i + 2] in costs]
+    pairs = [(-scores[ids[word[i : i + 2]]], i, i + 2) for i in range(size - 1) if word[i : i + 2] in ids]
     heapify(pairs)
     while pairs:
         _, start, end = heappop(pairs)
@@ -51,8 +50,8 @@ def _pieces(word: str, costs: Mapping[str, float]) -> list[str]:
         if not 0 < middle < end or ends[middle] != end:
             continue
         ends[start], ends[middle], before[end] = end, 0, start
-        if start and (cost := costs.get(word[before[start] : end])) is not None:
-            heappush(pairs, (cost, before[start], end))
-        if end < size and (cost := costs.get(word[start : ends[end]])) is not None:
-            heappush(pairs, (cost, start, ends[end]))
+        if start and (id := ids.get(word[before[start] : end])) is not None:
+            heappush(pairs, (-scores[id], before[start], end))
+        if end < size and (id := ids.get(word[start : ends[end]])) is not None:
+            heappush(pairs, (-scores[id], start, ends[end]))
     return [word[start:end] for start, end in enumerate(ends) if end]
