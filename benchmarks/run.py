@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import cliffs
 import generation
 import model_files
 import offload
@@ -150,6 +151,12 @@ def whole_models() -> Rows:
     return generation.rows(_files([*generation.MAIN, "1B"]), generation.MAIN)
 
 
+def sweeps() -> Rows:
+    worker("dawn")  # for its version
+    os.environ["CERA_WGPU_CACHE"] = _scratch().name  # which keeps tuning results out
+    return cliffs.rows(Path(_scratch().name))
+
+
 def memory() -> Rows:
     return offload.rows(_files([offload.DENSE, offload.EXPERTS]))
 
@@ -190,6 +197,7 @@ GROUPS = {
         routes,
         attention,
         whole_models,
+        sweeps,
         architectures,
         latent_and_mamba,
         memory,

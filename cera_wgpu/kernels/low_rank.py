@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from cera_wgpu.formats.table import Format
 from cera_wgpu.kernels.base import BuiltIn
+from cera_wgpu.kernels.few_row import FewRow
 from cera_wgpu.kernels.operands import LowRank
+from cera_wgpu.runtime.capabilities import DeviceProfile
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,24 @@ class Shrink(BuiltIn):
     @property
     def workgroup_bytes(self) -> int:
         return 4 * self.sums * (self.width + self.lanes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptedGemv(FewRow):
+    low_rank: LowRank
+    loads: int
+
+    template = "matmul/adapted_gemv.wgsl"
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return super().workgroup_bytes + 4 * self.lanes
+
+    def fits(self, device: DeviceProfile) -> bool:
+        form = self.form
+        buffers = 6 + len(form.weights) + len(form.epilogue.addends) + form.norm
+        plain = self.rows == 1 and not self.split and not self.x.prepared and not form.batch_axes
+        return plain and form.quantized and buffers <= device.storage_buffers and super().fits(device)
 
 
 @dataclass(frozen=True)

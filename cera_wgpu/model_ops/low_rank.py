@@ -1,11 +1,13 @@
 """Matmuls with LoRA adapters, where each token has its own adapter or none.
 
 One dispatch shrinks x to x @ A.T. For few tokens the matmul's epilogue multiplies that by B.T, so an adapter
-costs no other dispatch. For more, a second one does, and the matmul adds its result as a bias.
+costs no other dispatch. For more, a second one does, and the matmul adds its result as a bias. For a
+single token, the matmul can do both itself: see planning/adapted_gemv.py.
 """
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -19,8 +21,9 @@ from cera_wgpu.ops import checks
 from cera_wgpu.ops.launch import launch
 from cera_wgpu.ops.linear import plan_linear
 from cera_wgpu.ops.swiglu import fusable
+from cera_wgpu.planning import adapted_gemv
 from cera_wgpu.planning.builder import Builder
-from cera_wgpu.planning.elementwise import as_f32, map_into, power_of_two, workgroup_size
+from cera_wgpu.planning.elementwise import as_f32, filled, map_into, power_of_two, workgroup_size
 from cera_wgpu.planning.matmul import Options, multiply, spread
 from cera_wgpu.planning.rounding import Norm
 from cera_wgpu.planning.rows import rms_norm
@@ -31,6 +34,7 @@ from cera_wgpu.tensor import Tensor
 RANK_STEP = 8  # ranks are padded to a multiple of this
 FUSED_ROWS = 8  # the most for which the epilogue expands, or twice that with the short_matrix kernel
 FUSED_REGISTERS = 96  # that a thread then needs
+MAILBOX_WORDS = 1 << 15  # that one dispatch clears
 
 
 class Factors(NamedTuple):
@@ -52,6 +56,7 @@ class Selection:
         self.used = False  # by any block
         self.first = 0  # the row of the table at which the next matmul's rows start
         self._written = array("i")
+        self._mailboxes: list[Tensor] | None = None  # what is left of them, during a step
 
     def allocate(self, device: Device, rows: int) -> None:
         if self.used:
@@ -61,6 +66,25 @@ class Selection:
     @property
     def rows(self) -> Tensor:
         return self._table[self.first :] if self.first else self._table
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Within it, `mailbox` hands out parts of one Tensor, which must not outlive the step's scratch."""
+        self._mailboxes = []
+        try:
+            yield
+        finally:
+            self._mailboxes = None
+
+    def mailbox(self, x: Tensor, words: int) -> Tensor | None:
+        """Returns words that nothing has used, if a matmul of x can have a use for them."""
+        if self._mailboxes is None or len(x) > 1 or x.device.profile.family not in adapted_gemv.POLLS:
+            return None
+        if not self._mailboxes or len(self._mailboxes[0]) < words:
+            self._mailboxes = [mailbox(x.device, max(words, MAILBOX_WORDS))]
+        (left,) = self._mailboxes
+        self._mailboxes = [left[words:]]
+        return left[:words]
 
     def describe(self, adapters: Iterable[int]) -> None:
         """Names the adapters of the first rows. Later rows keep theirs."""
@@ -79,6 +103,12 @@ class Adapters(NamedTuple):
     names: tuple[str, ...]
     tokens: Selection
     head: Selection
+
+
+def mailbox(device: Device, words: int) -> Tensor:
+    """Returns words through which the workgroups of one call can pass sums."""
+    result: Tensor = launch(_plan_mailbox, (), words, device=device)
+    return result
 
 
 def shrink(x: Tensor, a: Tensor, adapters: Tensor, norm: Tensor | None = None, eps: float = 0) -> Tensor:
@@ -109,16 +139,17 @@ def adapted_linear(
     bias: Tensor | None = None,
     activation: str | None = None,
     residual: Tensor | None = None,
+    mailbox: Tensor | None = None,
     precision: str,
 ) -> Tensor:
     """Returns act(n @ W.T + n @ A.T @ B.T + bias) + residual, where n is rms_norm(x), or x without `norm`.
 
     The results of several `weights` lie side by side. With two ranks they are a gate and up, and the result
-    is act(gate) * up.
+    is act(gate) * up. A `mailbox`, with the ranks of each weight, can save a single token a dispatch.
     """
-    shrunk = shrink(x, factors.a, adapters, norm, eps)
+    operands = x, norm, factors.a, factors.b, adapters, mailbox, bias, residual, *weights
     options = factors.ranks, activation, eps, checks.is_fast(precision)
-    result: Tensor = launch(_plan_linear, (x, norm, shrunk, factors.b, bias, residual, *weights), *options)
+    result: Tensor = launch(_plan_linear, operands, *options)
     return result
 
 
@@ -128,6 +159,10 @@ def _whole(stack: View) -> View:
             f"the {stack.shape[0]} adapters of one matrix exceed one binding of the device; load fewer"
         )
     return stack
+
+
+def _plan_mailbox(plan: Builder, words: int) -> View:
+    return filled(plan, plan.tensor(I32, (words,)), -1)
 
 
 def _plan_shrink(plan: Builder, x: View, a: View, adapters: View, norm: View | None, eps: float) -> View:
@@ -184,41 +219,51 @@ def _plan_linear(
     plan: Builder,
     x: View,
     norm: View | None,
-    shrunk: View,
+    a: View,
     b: View,
+    adapters: View,
+    mailbox: View | None,
     bias: View | None,
     residual: View | None,
     *rest: Any,
 ) -> View:
     *weights, ranks, activation, eps, fast = rest
     out = plan.tensor(F32, (x.shape[0], b.shape[1]))
-    if ranks[1:] and not fusable(plan, *weights):
+    addends = {"bias": bias, "residual": residual}
+    given = {name: view.broadcast(out.shape) for name, view in addends.items() if view}
+    apart = bool(ranks[1:]) and not fusable(plan, *weights)
+
+    def matmuls(added: Views, **more: Any) -> None:
+        options = Options(activation, fast, Norm(norm, eps) if norm else None, **more)
+        if ranks[1:]:
+            multiply(plan, spread(plan, out, x, weights, **added), options)
+            return
+        for w, end in zip(weights, accumulate(w.shape[0] for w in weights)):
+            columns = -1, end - w.shape[0], end
+            own = {name: view.slice(*columns) for name, view in added.items()}
+            multiply(plan, spread(plan, out.slice(*columns), x, [w], **own), options)
+
+    if mailbox and not apart:
+        before = len(plan.launches)
+        matmuls(given)
+        gemvs, plan.launches = plan.launches[before:], plan.launches[:before]
+        views = {"a": _whole(a), "expansion": _whole(b), "adapters": adapters, "mailbox": mailbox}
+        low_rank = LowRank(b.format, ranks, b.shape[0] > 1)
+        if launches := adapted_gemv.adapted(plan, gemvs, len(weights) // len(ranks), low_rank, views):
+            plan.launches += launches
+            return out
+    shrunk = _plan_shrink(plan, x, a, adapters, norm, eps)
+    if apart:
         x, biases = rms_norm(plan, x, norm, eps) if norm else x, _plan_expand(plan, shrunk, b, None, ranks)
         gate, up = (
-            plan_linear(plan, x, w, added, None, act, fast)
-            for w, added, act in zip(weights, biases, (activation, None))
+            plan_linear(plan, x, w, term, None, act, fast)
+            for w, term, act in zip(weights, biases, (activation, None))
         )
         return map_into(plan, "multiply", out, gate, up)
-    low_rank, addends, parameters = _terms(shrunk, b, ranks)
     has_room = plan.device.core_registers >= FUSED_REGISTERS * plan.device.decoding_threads
-    fused = x.shape[0] <= FUSED_ROWS * (2 if plan.device.lockstep and plan.device.matrix else 1) and has_room
-    if not fused:
-        addends = dict(zip(("bias", "up_bias"), _plan_expand(plan, shrunk, b, bias, ranks)))
-    elif bias:
-        addends["bias"] = bias.broadcast(out.shape)
-    addends |= {"residual": residual.broadcast(out.shape)} if residual else {}
-    options = Options(
-        activation,
-        fast,
-        Norm(norm, eps) if norm else None,
-        parameters=parameters,
-        low_rank=low_rank if fused else None,
-    )
-    if ranks[1:]:
-        multiply(plan, spread(plan, out, x, weights, **addends), options)
-        return out
-    for w, end in zip(weights, accumulate(w.shape[0] for w in weights)):
-        columns = -1, end - w.shape[0], end
-        own = {name: view.slice(*columns) for name, view in addends.items()}
-        multiply(plan, spread(plan, out.slice(*columns), x, [w], **own), options)
+    if x.shape[0] <= FUSED_ROWS * (2 if plan.device.lockstep and plan.device.matrix else 1) and has_room:
+        low_rank, terms, parameters = _terms(shrunk, b, ranks)
+        matmuls(terms | given, parameters=parameters, low_rank=low_rank)
+    else:
+        matmuls(given | dict(zip(("bias", "up_bias"), _plan_expand(plan, shrunk, b, bias, ranks))))
     return out

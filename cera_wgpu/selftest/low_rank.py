@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from cera_wgpu.model_ops.low_rank import Factors, adapted_linear
+from cera_wgpu.model_ops.low_rank import Factors, Selection, adapted_linear
 from cera_wgpu.selftest.survey import RMS, Case, Check, Inputs, against
-from cera_wgpu.tensor import array
+from cera_wgpu.tensor import Tensor, array
 from cera_wgpu.tuning.reference import BOUNDS, normed, silu
 
 ADAPTERS, RANK, N, K = 3, 16, 205, 1280
@@ -33,7 +33,13 @@ def _adapted(tokens: int, gated: bool, precision: str, inputs: Inputs) -> Check:
         sums = [n @ w.T + part.sum(-1) for w, part in zip(values, np.split(terms, len(ranks), -1))]
         return silu(sums[0]) * sums[1] if gated else sums[0]
 
-    call = partial(adapted_linear, x, matrices, factors, adapters, precision=precision, **options)
+    def call() -> Tensor:
+        with (selection := Selection(always=False)).step():
+            mailbox = selection.mailbox(x, len(matrices) * sum(ranks))
+            return adapted_linear(
+                x, matrices, factors, adapters, mailbox=mailbox, precision=precision, **options
+            )
+
     return against(call, expected)
 
 

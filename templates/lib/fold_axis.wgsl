@@ -1,14 +1,18 @@
 {# The reductions that keep more than one number as they go, over the grid of lib/reduce_axis.wgsl. A State has four
-   words. `taken` adds four elements to one, `merged` joins two, and `result` ends it. Launches hand on States.
+   words. `taken` adds a trip's elements to one, `merged` joins two, and `result` ends it. Launches hand on States.
+   Element c of a trip's quad j has the place `place + j * strides.x + c * strides.y`.
 
    Parameters: fold, x (how it is accessed, or none if it holds States), last (it writes results), rank, rows, unroll. #}
 {% extends "lib/reduce_axis.wgsl" %}
 {% import "lib/elements.wgsl" as elements %}
 {% import "lib/strided.wgsl" as strided %}
 {% set type = x.type if x else "f32" %}
+{% set quads = range((unroll + kernel.outputs - 1) // kernel.outputs) %}
 
 {% block declarations %}
 alias State = vec4<u32>;
+alias Values = array<vec4<{{ type }}>, {{ quads | length }}>;
+alias Inside = array<vec4<bool>, {{ quads | length }}>;
 
 {% if x %}
 {{ elements.conversions() }}
@@ -24,22 +28,26 @@ var<workgroup> states: array<State, {{ kernel.threads }}>;
 {% include "nn/float_rank.wgsl" %}
 
 // The best rank, and the complement of its first place, so that both are maxima and zeros are an empty State.
-fn taken_one(state: State, value: {{ type }}, place: u32) -> State {
-    let bits = bitcast<u32>(value);
-    {% if type == "i32" %}
-    let its = bits ^ {{ "0x80000000u" if fold == "argmax" else "0x7fffffffu" }};
-    let better = (its > state.x) | (state.y == 0u);
-    {% else %}
-    let its = rank(bits{{ " ^ 0x80000000u" if fold == "argmin" }});
-    let better = its > state.x;
-    {% endif %}
-    return select(state, State(its, ~place, 0u, 0u), better);
-}
-
 // What is not inside repeats an earlier element.
-fn taken(state: State, values: vec4<{{ type }}>, places: vec4<u32>, inside: vec4<bool>) -> State {
-    let half = taken_one(taken_one(state, values.x, places.x), values.y, places.y);
-    return taken_one(taken_one(half, values.z, places.z), values.w, places.w);
+fn taken(state: State, values: Values, inside: Inside, place: u32, strides: vec2<u32>) -> State {
+    {% for j in quads %}
+    let bits{{ j }} = bitcast<vec4<u32>>(values[{{ j }}]);
+        {% if type == "i32" %}
+    let ranks{{ j }} = bits{{ j }} ^ vec4({{ "0x80000000u" if fold == "argmax" else "0x7fffffffu" }});
+        {% else %}
+    let ranks{{ j }} = vec4({% for c in "xyzw" %}rank(bits{{ j }}.{{ c }}{{ " ^ 0x80000000u" if fold == "argmin" }}), {% endfor %});
+        {% endif %}
+    {% endfor %}
+    var best = 0u;
+    {% for j in quads %}
+    best = max(max(max(max(best, ranks{{ j }}.x), ranks{{ j }}.y), ranks{{ j }}.z), ranks{{ j }}.w);
+    {% endfor %}
+    if (best <= state.x) & (state.y != 0u) { return state; }
+    var first = 0u;
+    {% for i in range(4 * quads | length) | reverse %}
+    first = select(first, {{ i }}u, ranks{{ i // 4 }}.{{ "xyzw"[i % 4] }} == best);
+    {% endfor %}
+    return State(best, ~(place + first / 4u * strides.x + first % 4u * strides.y), 0u, 0u);
 }
 
 fn merged(a: State, b: State) -> State { return select(a, b, (b.x > a.x) | ((b.x == a.x) & (b.y > a.y))); }
@@ -48,14 +56,25 @@ fn result(state: State) -> u32 { return ~state.y; }
 {% elif fold in ("var", "std") %}
 // Welford's count, mean and sum of squared deviations. The mean is in two parts, the first element and the rest,
 // so that values far from zero keep their digits.
-fn taken(state: State, values: vec4<{{ type }}>, places: vec4<u32>, inside: vec4<bool>) -> State {
+fn taken(state: State, values: Values, inside: Inside, place: u32, strides: vec2<u32>) -> State {
     let s = bitcast<vec4<f32>>(state);
-    let first = select(s.y, f32(values.x), state.x == 0u);
-    let deviations = select(vec4(0.0), (vec4<f32>(values) - first) - s.z, inside);
-    let count = s.x + dot(vec4<f32>(inside), vec4(1.0));
-    let shift = dot(deviations, vec4(1.0)) / count;
-    let next = vec4(count, first, s.z + shift, s.w + dot(deviations, deviations - shift));
-    return select(state, bitcast<State>(next), inside.x);
+    let first = select(s.y, f32(values[0].x), state.x == 0u);
+    var counts = vec4(0.0);
+    var sums = vec4(0.0);
+    {% for j in quads %}
+    let deviations{{ j }} = (vec4<f32>(values[{{ j }}]) - first) - s.z;
+    counts += vec4<f32>(inside[{{ j }}]);
+    sums += select(vec4(0.0), deviations{{ j }}, inside[{{ j }}]);
+    {% endfor %}
+    let added = dot(counts, vec4(1.0));
+    let gap = dot(sums, vec4(1.0)) / added;
+    var squares = vec4(0.0);
+    {% for j in quads %}
+    squares = select(squares, fma(deviations{{ j }} - gap, deviations{{ j }} - gap, squares), inside[{{ j }}]);
+    {% endfor %}
+    let shift = gap * (added / (s.x + added));
+    let next = vec4(s.x + added, first, s.z + shift, s.w + dot(squares, vec4(1.0)) + gap * shift * s.x);
+    return select(state, bitcast<State>(next), inside[0].x);
 }
 
 fn merged(left: State, right: State) -> State {
@@ -73,9 +92,13 @@ fn result(state: State) -> u32 {
 }
 {% else %}
 // A count of the elements that are zero, for `all`, and else of the others.
-fn taken(state: State, values: vec4<{{ type }}>, places: vec4<u32>, inside: vec4<bool>) -> State {
-    let zero = (bitcast<vec4<u32>>(values){{ " << vec4(1u)" if type == "f32" }}) == vec4(0u);
-    return State(state.x + dot(vec4<u32>(inside & {{ "zero" if fold == "all" else "!zero" }}), vec4(1u)), 0u, 0u, 0u);
+fn taken(state: State, values: Values, inside: Inside, place: u32, strides: vec2<u32>) -> State {
+    var counts = vec4(0u);
+    {% for j in quads %}
+    let zero{{ j }} = (bitcast<vec4<u32>>(values[{{ j }}]){{ " << vec4(1u)" if type == "f32" }}) == vec4(0u);
+    counts += vec4<u32>(inside[{{ j }}] & {{ "!" if fold != "all" }}zero{{ j }});
+    {% endfor %}
+    return State(state.x + dot(counts, vec4(1u)), 0u, 0u, 0u);
 }
 
 fn merged(a: State, b: State) -> State { return State(a.x + b.x, 0u, 0u, 0u); }
@@ -97,15 +120,14 @@ fn result(state: State) -> u32 { return u32(state.x{{ {"any": " != 0u", "all": "
     {% endif %}
 {% endfor %}
 {% if kernel.outputs == 4 %}
-        let rows = {{ "vec4(k0.x, k1.x, k2.x, k3.x)" if unroll == 4 else "vec4(k0.x, vec3(stop))" }};
+        let inside = Inside({% for j in quads %}vec4({% for i in range(4 * j, 4 * j + 4) %}{{ "k%d.x < stop" % i if i < unroll else "false" }}, {% endfor %}), {% endfor %});
     {% for c in "xyzw" %}
-        let column_{{ c }} = vec4({% for j in range(unroll) %}values{{ j }}.{{ c }}, {% endfor %});
-        state{{ loop.index0 }} = taken(state{{ loop.index0 }}, column_{{ c }}, p.first + rows, rows < vec4(stop));
+        let column_{{ c }} = Values({% for j in quads %}vec4({% for i in range(4 * j, 4 * j + 4) %}values{{ [i, unroll - 1] | min }}.{{ c }}, {% endfor %}), {% endfor %});
+        state{{ loop.index0 }} = taken(state{{ loop.index0 }}, column_{{ c }}, inside, p.first + k0.x, vec2(4u * advance, advance));
     {% endfor %}
 {% elif x %}
-    {% for j in range(unroll) %}
-        state0 = taken(state0, values{{ j }}, p.first + k{{ j }}, k{{ j }}{{ ".xxxx" if x.kind == "vector" }} < vec4(stop));
-    {% endfor %}
+        let inside = Inside({% for j in quads %}k{{ j }}{{ ".xxxx" if x.kind == "vector" }} < vec4(stop), {% endfor %});
+        state0 = taken(state0, Values({% for j in quads %}values{{ j }}, {% endfor %}), inside, p.first + k0.x, vec2(advance, places.y - places.x));
 {% else %}
     {% for c in "xyzw" %}
         state0 = merged(state0, select(State(), x[at0.{{ c }}], k0.{{ c }} < stop));

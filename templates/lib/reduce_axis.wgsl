@@ -1,7 +1,7 @@
 {# Reduces an axis of p.k elements, p.step apart, for each of p.count outputs. The axis is cut into parts of p.part
    elements, which go to different workgroups, and whose results lie p.out_step apart.
 
-   p.lanes threads share an output. Along `rows` they are neighbours; along columns, neighbours take neighbouring
+   p.lanes threads, a power of two, share an output. Along `rows` they are neighbours; along columns, neighbours take neighbouring
    outputs. A vector of x holds four elements of a row, or one element of each of four columns.
    Parameters: function, x (how it is accessed), rank, rows, unroll. #}
 {% extends "lib/kernel.wgsl" %}
@@ -38,14 +38,14 @@ fn finish(at: u32, total: {{ type }}) {
 {% endblock %}
 
 {% block main %}
-    let width = {{ kernel.threads }}u / p.lanes;
+    let width = {{ kernel.threads }}u >> firstTrailingBit(p.lanes);
 {% if rows %}
-    let lane = thread % p.lanes;
-    let slot = thread / p.lanes;
+    let lane = thread & (p.lanes - 1u);
+    let slot = thread >> firstTrailingBit(p.lanes);
     let lane_distance = 1u;
 {% else %}
-    let lane = thread / width;
-    let slot = thread % width;
+    let lane = thread >> firstTrailingBit(width);
+    let slot = thread & (width - 1u);
     let lane_distance = width;
 {% endif %}
     let part = group / p.tiles;

@@ -182,6 +182,7 @@ fn squares_of_row(m: u32) -> f32 { return {{ pairwise("slice_squares[%du + m]", 
         }
 {% endfor %}
     }
+{% block more_terms %}{% endblock %}
 
 {% for m in range(rows) if form.norm %}
     {% for distance in (1, 2, 4) %}

@@ -42,11 +42,14 @@ def test_sums_follow_numpy(small, shape, data, keepdims):
     equal(cw.sum(x, axes, keepdims).numpy(), a.sum(axes, keepdims=keepdims), strict=True)
 
 
-@pytest.mark.parametrize("shape", [(3, 40000), (9000, 12), (2, 33333), (1100, 33), (700, 5)])
+@pytest.mark.parametrize("shape", [(3, 40000), (9000, 12), (2, 33333), (1100, 33), (700, 5), (300, 100)])
 def test_rows_and_columns_as_on_a_gpu(gpu, shape):
     x = cw.array(a := integers(*shape), device=gpu)
     for axis in 0, 1:
         equal(cw.sum(x, axis), a.sum(axis))
+        equal(cw.argmin(x, axis=axis), a.argmin(axis))
+        equal(cw.count_nonzero(x, axis=axis), np.count_nonzero(a, axis))
+        np.testing.assert_allclose(cw.var(x, axis=axis), a.var(axis, np.float64), 1e-5)
     equal(x - x[0], a - a[0])
 
 

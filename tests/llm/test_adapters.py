@@ -16,6 +16,7 @@ from cera_wgpu.cli import main
 from cera_wgpu.llm.checkpoint.entries import floats
 from cera_wgpu.llm.loading.files import model_files
 from cera_wgpu.llm.saving import save_model
+from cera_wgpu.planning import adapted_gemv
 from cera_wgpu.server import create_app
 
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.up_proj"
@@ -149,7 +150,9 @@ def test_adapters_count_in_the_plan_and_leave_other_calls_alone(model, sources):
     assert model.plan.device_bytes[0] - base.plan.device_bytes[0] > 2 * 4 * 8 * 2 * 3 * (WIDTH + HIDDEN)
 
 
-def test_one_adapter_for_everything_token_by_token(sources, tmp_path):
+@pytest.mark.parametrize("in_the_gemv", [False, True])
+def test_one_adapter_for_everything_token_by_token(sources, tmp_path, device, monkeypatch, in_the_gemv):
+    monkeypatch.setattr(adapted_gemv, "POLLS", {device.profile.family: 100} if in_the_gemv else {})
     tensors, expected = finetune(*FINETUNES["all"])
     model = cw.llm.load(
         sources[0], lora=peft(tmp_path, tensors) / "adapter_model.safetensors", precision="exact"

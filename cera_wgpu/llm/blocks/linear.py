@@ -85,16 +85,18 @@ class Linear(NamedTuple):
         residual: Tensor | None = None,
     ) -> Tensor:
         assert self.low_rank
+        factors, selection = self.low_rank
         return adapted_linear(
             x,
             matrices,
-            self.low_rank.factors,
-            self.low_rank.selection.rows,
+            factors,
+            selection.rows,
             norm=norm.weight if norm else None,
             eps=norm.eps if norm else 0,
             bias=self.bias,
             activation=activation,
             residual=residual,
+            mailbox=selection.mailbox(x, len(matrices) * sum(factors.ranks)),
             precision=self.precision,
         )
 

@@ -93,7 +93,7 @@ class Network:
 
     def through(self, layers: Iterable[int], batch: Batch, x: Tensor, inputs: Tensor | None = None) -> Tensor:
         """Returns the states after some of the layers. After the last, `head` turns them into logits."""
-        with rotating():
+        with rotating(), self.adapters.tokens.step():
             for i in layers:
                 own = None
                 if inputs is not None and self.layers[i] is self.guesser:

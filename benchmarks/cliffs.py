@@ -1,0 +1,58 @@
+"""Sweeps prompt lengths, numbers of sequences and depths, to find sizes slower than their neighbours.
+
+A point's `share` is its speed over the one that a straight line between its neighbours' times suggests.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import model_files
+
+import cera_wgpu as cw
+from cera_wgpu.llm.speed import decode_rate, prompt_rate
+from cera_wgpu.runtime import background
+
+MODELS = "4B", "Qwen3-30B-A3B"
+# Kernels and padding change just past the powers of two, so each is followed by a size a little larger.
+SIZES = sorted({int(2**i * factor) for i in range(18) for factor in (1, 1.125, 1.5)} | {3, 5, 7})
+LONGEST_PROMPT, MOST_SEQUENCES, SHALLOWEST, DEEPEST = 32768, 128, 128, 131072
+
+
+def curve(sizes: Sequence[int], seconds: Callable[[int], float]) -> Iterator[dict[str, Any]]:
+    """Each point gets the best of 2 to 6 runs, of which the first may have to compile."""
+
+    def best(size: int) -> float:
+        times = [seconds(size)]
+        while len(times) < 6 and sum(times[1:]) < 0.1:
+            times.append(seconds(size))
+        return min(times)
+
+    points = [(size, best(size)) for size in sizes]
+    for before, (size, time), after in zip([None, *points], points, [*points[1:], None]):
+        row = {"size": size, "ms": round(1e3 * time, 3)}
+        if before and after:
+            suggested = before[1] + (after[1] - before[1]) * (size - before[0]) / (after[0] - before[0])
+            row["share"] = round(suggested / time, 3)
+        yield row
+
+
+def curves(model: cw.llm.Model, longest: int, deepest: int) -> Iterator[dict[str, Any]]:
+    sweeps: dict[str, tuple[int, int, Callable[[int], float]]] = {
+        "prompt": (1, longest, lambda n: n / prompt_rate(model, n)),
+        "sequences": (1, MOST_SEQUENCES, lambda n: n / decode_rate(model, 24, 128, n)),
+        "depth": (SHALLOWEST, deepest, lambda n: 1 / decode_rate(model, 24, n)),
+    }
+    for name, (first, last, seconds) in sweeps.items():
+        yield from ({"curve": name} | row for row in curve([n for n in SIZES if first <= n <= last], seconds))
+
+
+def rows(folder: Path) -> Iterator[dict[str, Any]]:
+    for name in MODELS:
+        design, path = model_files.DESIGNS[name], folder / f"{name}-deep.gguf"
+        model_files.write(design._replace(settings=design.settings | {"context_length": 2 * DEEPEST}), path)
+        with cw.llm.load(path, context=DEEPEST + 1024) as model:
+            background.wait()
+            prompt_rate(model, 4096)  # which brings the GPU's clock up
+            yield from ({"model": name} | row for row in curves(model, LONGEST_PROMPT, DEEPEST))
+        path.unlink()
