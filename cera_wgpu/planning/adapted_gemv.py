@@ -12,7 +12,7 @@ from cera_wgpu.runtime.program import Launch
 
 POLLS = {"NVIDIA": 4096}
 """For the GPU families that are known to start workgroups in order: how often one looks for another's sum."""
-LOADS = 4
+LOADS = 8
 
 
 def adapted(

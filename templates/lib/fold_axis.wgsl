@@ -62,18 +62,17 @@ fn taken(state: State, values: Values, inside: Inside, place: u32, strides: vec2
     var counts = vec4(0.0);
     var sums = vec4(0.0);
     {% for j in quads %}
-    let deviations{{ j }} = (vec4<f32>(values[{{ j }}]) - first) - s.z;
-    counts += vec4<f32>(inside[{{ j }}]);
-    sums += select(vec4(0.0), deviations{{ j }}, inside[{{ j }}]);
+    let deviations{{ j }} = select(vec4(0.0), (vec4<f32>(values[{{ j }}]) - first) - s.z, inside[{{ j }}]);
+    counts {{ "+" if j }}= vec4<f32>(inside[{{ j }}]);
+    sums {{ "+" if j }}= deviations{{ j }};
     {% endfor %}
-    let added = dot(counts, vec4(1.0));
-    let gap = dot(sums, vec4(1.0)) / added;
-    var squares = vec4(0.0);
+    let count = s.x + dot(counts, vec4(1.0));
+    let shift = dot(sums, vec4(1.0)) / count;
+    var squares = s.w;
     {% for j in quads %}
-    squares = select(squares, fma(deviations{{ j }} - gap, deviations{{ j }} - gap, squares), inside[{{ j }}]);
+    squares += dot(deviations{{ j }}, deviations{{ j }} - shift);
     {% endfor %}
-    let shift = gap * (added / (s.x + added));
-    let next = vec4(s.x + added, first, s.z + shift, s.w + dot(squares, vec4(1.0)) + gap * shift * s.x);
+    let next = vec4(count, first, s.z + shift, squares);
     return select(state, bitcast<State>(next), inside[0].x);
 }
 
