@@ -7,15 +7,18 @@ import sys
 from dataclasses import replace
 
 import pytest
+from absent import H100
 from support import assert_product, normal, weights
 
 import cera_wgpu as cw
 from cera_wgpu.cli import main
 from cera_wgpu.formats.table import lookup
 from cera_wgpu.kernels.few_row import FewRow
+from cera_wgpu.kernels.operands import Form, Operand
 from cera_wgpu.ops.expert_linear import expert_linear
 from cera_wgpu.planning import defaults, stored
 from cera_wgpu.planning.matmul_space import MatmulSpace
+from cera_wgpu.planning.problem import Problem
 from cera_wgpu.tuning import timing
 from cera_wgpu.tuning.reference import random_blocks
 from cera_wgpu.tuning.search import spaces_of
@@ -178,6 +181,16 @@ def test_every_product_of_a_compiled_function_is_found_once(fresh, rival):
     twice = cw.compile(lambda x: cw.linear(cw.linear(cw.linear(cw.linear(x, up), down), up), down))
     report = cw.tune(twice, cw.array(X, device=fresh), **QUIET)
     assert [result.product.split("M<=")[1] for result in report] == ["2 N=96 K=256", "2 N=256 K=96"]
+
+
+@pytest.mark.parametrize("m", [48, 80, 160])
+def test_a_default_whose_tile_suits_one_size_leads_only_to_choices_that_can_be_stored(m):
+    w = Operand("blocks", lookup("q4_0"))
+    space = MatmulSpace(Problem(Form(Operand("aligned", lookup("f32")), (w,)), m, 14336, 4096, 1, True), H100)
+    default, *others = space.seeds()
+    near = list(space.neighbours(default, ["dawn"]))
+    assert default.kernel.tile_m == m and near
+    assert all(space.lists(choice.kernel) for choice in others + near)
 
 
 def test_a_call_without_products(fresh):

@@ -19,7 +19,7 @@ from cera_wgpu.tensor import Tensor
 
 FEW_TOKENS = 8  # of one sequence, which attend one by one
 NO_OUTPUT = NO_SLOT = -1
-_PADDED = (1, 2, 3, 4, 5, 6, 8, 16, 24, 32, 48, 64, 96, 128)
+_PADDED = (1, 2, 3, 4, 5, 6, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160)
 
 
 def padded(count: int) -> int:

@@ -88,6 +88,8 @@ def _matrix(
     matrix = partial(MatrixAttention, problem.form, False, units=units)
     wide = problem.depth > SHALLOW and problem.tokens * problem.ratio > 64 * problem.chunks
     if _is_timed(units) and problem.form.heads.size <= 128:
+        if wide and problem.form.heads.size <= 96 and device.registers is None:  # a core has room for two
+            yield matrix(4, 1, down=2, keys=16)
         if wide:
             yield matrix(4, 2, down=2, keys=32)
         for kernel in matrix(2, 2, down=2, keys=32), matrix(2, 2, down=1, keys=32):

@@ -11,6 +11,7 @@ from cera_wgpu.kernels.matmul import Direct, Matmul, Tiny
 from cera_wgpu.kernels.operands import Form
 from cera_wgpu.kernels.short_matrix import ShortMatrix
 from cera_wgpu.kernels.staged import Matrix, Tiled
+from cera_wgpu.planning import waves
 from cera_wgpu.planning.problem import Choice, Problem
 from cera_wgpu.planning.registers import fitted
 from cera_wgpu.runtime.capabilities import DeviceProfile
@@ -18,6 +19,7 @@ from cera_wgpu.runtime.capabilities import DeviceProfile
 FEW_ROWS = 16
 INLINE_ROWS = 6  # that every workgroup can afford to quantize for itself
 MANY_ROWS = 1024  # that repay rounding dense weights ahead
+HEIGHTS = 128, 160, 96, 80, 64, 48  # of tiles on matrix units
 # These are for each core, so that they grow with the GPU.
 READERS = 1024  # threads that keep the memory busy
 LARGE_WEIGHT = 1 << 15  # elements, beyond which a split tile repays its extra launch
@@ -179,9 +181,16 @@ def _matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
             yield small
         if not form.quantized and m >= MANY_ROWS:
             few = problem.tiles(large) < 4 * device.cores
-            yield replace(matrix((128, 64, 32), (2, 2, 1)) if few else large, prepared=True)
+            widths = (128, 160, 64) if waves.is_fitted(device) else (64 if few else 128,)
+            prepared = (replace(matrix((128, width, 32), (2, 2, 1)), prepared=True) for width in widths)
+            yield from waves.quickest_first(problem, prepared, device)
+        if form.quantized and waves.is_fitted(device) and (height := _height(m)) % 64:
+            tall = matrix((height, 128, 32), *(((2, 2, 1), 1) if height > 128 else ((1, 4, 1), 2)))
+            narrow = matrix((80 if height % 80 == 0 else 48, 64, 64), (1, 2, 2))
+            yield from waves.quickest_first(problem, (tall, narrow), device)
         splits_well = problem.k >= 2048 and not 0 < m % 128 <= 64
-        if m > 64 and problem.tiles(large) >= (device.cores // 2 if splits_well else device.cores):
+        fewest = device.cores // (1 if not splits_well else 2 if problem.k < 8192 else 8)
+        if m > 64 and problem.tiles(large) >= fewest:
             if not form.quantized and problem.tiles(large) <= device.cores:
                 yield matrix((128, 128, 64), (2, 2, 2))
             yield large
@@ -191,6 +200,13 @@ def _matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     if not device.cpu:
         yield matrix((32 if m <= 32 else 64, 64, 32), (2, 2, 1))
     yield replace(matrix((32, 32, 32), (2, 2, 1)), tile_n=32)
+
+
+def _height(m: int) -> int:
+    """The rows of the tiles that cover m soonest. Unpacking a tile's weights takes as long as 64 rows."""
+    if not 32 < m <= 3 * HEIGHTS[1]:
+        return HEIGHTS[0]
+    return min(HEIGHTS, key=lambda height: ceil_div(m, height) * (height + 64))
 
 
 def _short_matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
@@ -274,6 +290,8 @@ def _matrix_splits(problem: Problem, kernel: Matrix, device: DeviceProfile) -> i
     """As many as run in one wave, if that repays the launch that adds them up."""
     if _has_fast_units(device) and _needs_no_split(problem):
         return 1
+    if waves.is_fitted(device) and (kernel.prepared or (kernel.tile_m > 32 and kernel.tile_m % 64)):
+        return waves.best_splits(problem, kernel, device)
     resident = min(device.shared_bytes // kernel.workgroup_bytes, 4)
     if kernel.tile_m >= 64 and problem.form.epilogue.gated:
         resident = min(resident, 2)  # for want of registers

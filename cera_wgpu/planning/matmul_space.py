@@ -88,7 +88,9 @@ class MatmulSpace(Space[Problem]):
     def seeds(self) -> Iterator[AnyChoice]:
         """Yields the default, what it would fall back to, and the defaults of nearby sizes."""
         problem, device = self.problem, self.device
-        yield from defaults.choices(problem, device)
+        yield from (
+            c for i, c in enumerate(defaults.choices(problem, device)) if not i or self.lists(c.kernel)
+        )
         others: list[Matmul] = [Direct(problem.form, split=False, pixels=4)] if problem.m <= 32 else []
         if problem.m <= 4 * defaults.FEW_ROWS:
             others += defaults.few_rows(replace(problem, m=min(problem.m, defaults.FEW_ROWS)), device)

@@ -14,6 +14,7 @@ from cera_wgpu.planning.views import View, Views, addressing, collapsed, counter
 
 GROUPS_A_CORE = 32  # several waves of workgroups, so that the last one matters little
 FEWEST_LOADS, MOST_LOADS = 32, 512  # of a thread. The upper bound keeps the error of an f32 sum small.
+WIDE = 1
 FOLD_LOADS, FOLD_LANES = 16, 4  # a fold's lanes cost more to merge, so a row gets fewer
 
 
@@ -151,6 +152,7 @@ def _launch(
     kernel: FoldAxis | ReduceAxis
     if isinstance(how, str):
         one_trip = rows and 4 * lanes < loads <= 8 * lanes
+        unroll *= WIDE if outputs == 4 and unroll > 1 else 1
         kernel = FoldAxis(
             fold=how,
             x=None if x.format is STATE else access,

@@ -7,7 +7,7 @@ from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.helpers import RoundRotated
 from cera_wgpu.kernels.matmul import Matmul
 from cera_wgpu.kernels.staged import Matrix
-from cera_wgpu.planning import rounding
+from cera_wgpu.planning import rounding, waves
 from cera_wgpu.planning.builder import Bindings, Builder
 from cera_wgpu.planning.elementwise import workgroup_size
 from cera_wgpu.planning.problem import Choice, Problem
@@ -45,8 +45,17 @@ def choose(problem: Problem, device: DeviceProfile) -> Choice[Matmul] | None:
         groups_k=1,
         units=units,
     )
-    deep = [replace(kernel, tile_k=128)] if problem.tiles(kernel) <= device.cores and not device.cpu else []
-    found = next(fitted([*deep, kernel], partial(problem.suits, device=device), device), None)
+    others = [
+        replace(kernel, tile_n=width // len(form.weights)) for width in (96, 160) if waves.is_fitted(device)
+    ]
+    # A deep tile leaves no room for a second workgroup on its core.
+    deep = [
+        replace(k, tile_k=128)
+        for k in (kernel, *others)
+        if problem.tiles(k) <= device.cores and not device.cpu
+    ]
+    kernels = waves.quickest_first(problem, [*deep, kernel, *others], device)
+    found = next(fitted(kernels, partial(problem.suits, device=device), device), None)
     return Choice(found) if found else None
 
 

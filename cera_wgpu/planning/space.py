@@ -56,11 +56,18 @@ class Space(ABC, Generic[P]):
         ]
         near += [replace(choice, route=route) for route in routes]
         near += [replace(choice, kernel=k) for k in self._nearby(choice.kernel) if self.worth_trying(k)]
-        return (allowed for other in near if (allowed := self.allowed(other)))
+        return (allowed for other in near if self.lists(other.kernel) and (allowed := self.allowed(other)))
+
+    def lists(self, kernel: Any) -> bool:
+        """Whether `settings` has the kernel's. A default can have a tile that suits just one size."""
+        return all(getattr(kernel, name) in values for name, values in self.settings[type(kernel)].items())
 
     def _nearby(self, kernel: Any) -> Iterator[Any]:
         values = self.settings[type(kernel)]
         now = {name: getattr(kernel, name) for name in values}
+        now = {
+            name: v if v in values[name] else min(filter(v.__lt__, values[name])) for name, v in now.items()
+        }
         moves = [{name: 1} for name in values]
         moves += [
             {first: 1, second: sign} for first, second, sign in self.pairs if {first, second} <= set(values)

@@ -86,6 +86,6 @@ class Recording:
                 self._unbound.pop()
             for piece, load in zip(self._pieces, self._loads):
                 if stream.load >= stream.batch:
-                    stream.flush(growth=4)  # a replay fills a batch about four times as fast as eager calls
+                    stream.flush()
                 stream.pending += piece
                 stream.load += load

@@ -141,8 +141,8 @@ class Stream:
     def copy(self, source: Buffer, target: Buffer, size: int, offset: int = 0) -> None:
         self.pending.append(copying(source, target, size, offset))
 
-    def flush(self, growth: int = 2) -> Signal:
-        """Submits what is pending, and signals its end. The next batch is `growth` times as large."""
+    def flush(self) -> Signal:
+        """Submits what is pending, and signals its end. The next batch is twice as large."""
         with self.lock, self.checked():
             while len(self.in_flight) >= IN_FLIGHT:
                 self.wait(self.in_flight[0])
@@ -154,7 +154,7 @@ class Stream:
             submitted, self.pending, self.load = self.pending, [], 0.0
             submit()
             del submitted
-            self.batch = min(growth * self.batch, LARGEST_BATCH)
+            self.batch = min(2 * self.batch, LARGEST_BATCH)
             self.in_flight.append(signal := self.backend.when_done(self.device.queue))
             return signal
 

@@ -35,7 +35,7 @@ _QUANTIZED = [name for name, format in FORMATS.items() if format.quantized]
 _FLOATS = [name for name, format in FORMATS.items() if not format.quantized and format is not I32]
 
 # The grid on which planning is asked. N is ragged too, and K has both odd and even multiples of each power.
-_M = (1, 2, 3, 5, 6, 7, 13, 27, 50, 100, 150, 300, 1030)
+_M = (1, 2, 3, 5, 6, 7, 13, 27, 41, 50, 73, 90, 100, 150, 300, 1030)
 _N = (77, 205, 525, 1037, 1040, 2093, 4109, 8205, 16397, 65549, 151949)
 _K = (7, 32, 64, 96, 128, 256, 512, 768, 1024, 1280, 2048, 2304, 4096, 4352, 8192, 16640, 131328)
 
@@ -53,7 +53,7 @@ def cases(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
         if asked := [row for row in group if row in wanted]:
             found += _matmuls(device, asked if full else group, full)
     if rotation.doubles_the_rate(device.profile):
-        found += [case.planned(device) for case in _rotated() if case.row in wanted]
+        found += _rotated(device)
     if "attention" in wanted:
         found += attention_cases(device, "attention", full)
     if "conv2d" in wanted:
@@ -72,7 +72,7 @@ def _others() -> Iterator[Case]:
         yield Case("attention", "other", label, bound, partial(_attention, dtype, tokens))
 
 
-def _rotated() -> Iterator[Case]:
+def _rotated(device: Device) -> list[Case]:
     """The matmuls of a model's long prompts."""
 
     def prepare(case: Case, inputs: Inputs) -> Check:
@@ -84,15 +84,15 @@ def _rotated() -> Iterator[Case]:
 
         return Check(rotated, error)
 
-    for row, n in product((*rotation.FORMATS, "swiglu"), (525, 4108)):
-        case = _matmul(rotation.FEWEST_ROWS + 3, n, 1280, "fast", row)
-        yield replace(
-            case,
-            column="other",
-            label=f"{case.label}, rotated",
-            bound=3 * case.bound,
-            prepare=partial(prepare, case),
-        )
+    def case_for(m: int, n: int, row: str) -> Case:
+        case = _matmul(m, n, 1280, "fast", row)
+        label, bound = f"{case.label}, rotated", 3 * case.bound
+        return replace(case, column="other", label=label, bound=bound, prepare=partial(prepare, case))
+
+    fewest, rows = rotation.FEWEST_ROWS + 3, (*rotation.FORMATS, "swiglu")
+    first = [case_for(fewest, n, row) for row, n in product(rows, (525, 4108))]
+    sizes = (partial(case_for, m, n) for m, n in product((fewest, 1021), range(508, 8192, 512)))
+    return cover(device, rotation.FORMATS, first, sizes, full=False)
 
 
 def _matmuls(device: Device, rows: Sequence[str], full: bool) -> list[Case]:

@@ -10,11 +10,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from cera_wgpu.formats.table import F32, I32
+from cera_wgpu.kernels.cache import PAGE
 from cera_wgpu.model_ops.batch import Batch, Span
 from cera_wgpu.model_ops.buffers import mutable
 from cera_wgpu.model_ops.expert_cache import ExpertCache
 from cera_wgpu.model_ops.experts import expert_mlp, route
 from cera_wgpu.model_ops.joins import add_normed, grouped_norm
+from cera_wgpu.model_ops.paged import states_before, store_states
 from cera_wgpu.model_ops.recurrent import gated_delta_rule, selective_scan, short_conv
 from cera_wgpu.model_ops.sampling import CHOSEN, RowSettings, encoded, sample
 from cera_wgpu.ops.copies import concat
@@ -173,6 +175,18 @@ def scan_check(inputs: Inputs, size: int = 0, state: int = 0) -> Check:
     return against(call, expected)
 
 
+def _token_states(inputs: Inputs) -> Check:
+    """Those that `draft="mtp"` keeps."""
+    states, rows = inputs.normal(TOKENS, 1000)
+    pages, batch = mutable(inputs.device, I32, 2, PAGE * 500), _prompt(inputs)
+
+    def call() -> Tensor:
+        store_states(pages, batch, states)
+        return states_before(pages, batch)
+
+    return against(call, lambda: rows[:-1].astype(np.float16).astype(np.float64), np.s_[1:])
+
+
 def _add_normed(inputs: Inputs) -> Check:
     (x, rows), (norm, weight), (residual, r) = (inputs.normal(*s) for s in ((5, 2560), (2560,), (5, 2560)))
     return against(partial(add_normed, x, norm, residual, eps=1e-5), lambda: r + normed(rows, weight))
@@ -185,7 +199,9 @@ _PLAIN: dict[str, Callable[[Inputs], Check]] = {
     "delta_rule": _delta_rule,
     "mamba": scan_check,
     "sampling": _sampling,
+    "token_states": _token_states,
 }
+_LOOSER = {"delta_rule": 10, "mamba": 10, "token_states": 100}  # a GPU may round to f16 either way
 LAYERS = ("mixture", "lora", *_PLAIN)
 
 
@@ -197,6 +213,4 @@ def layer_cases() -> Iterator[Case]:
             yield Case("mixture", f"{size} {precision}", f"{tokens} tokens, {precision}", 3 * bound, prepare)
     yield from low_rank_cases()
     for row, prepare_plain in _PLAIN.items():
-        yield Case(
-            row, "other", row, BOUNDS["exact"] * (10 if row in ("delta_rule", "mamba") else 1), prepare_plain
-        )
+        yield Case(row, "other", row, BOUNDS["exact"] * _LOOSER.get(row, 1), prepare_plain)

@@ -83,6 +83,12 @@ sum = dot({% for j in range(own // 4) %}weight{{ j }}{{ " + " if not loop.last }
 {% endfor %}
 {% endmacro %}
 
+{% block declarations %}
+// It branches on words of shared memory, for which workgroupUniformLoad would cost another barrier.
+enable chromium_disable_uniformity_analysis;
+{{ super() }}
+{% endblock %}
+
 {% block helpers %}
 alias Left = subgroup_matrix_left<{{ units.dtype }}, {{ units.k }}, {{ units.m }}>;
 alias Right = subgroup_matrix_right<{{ units.dtype }}, {{ units.n }}, {{ units.k }}>;

@@ -1,7 +1,6 @@
 {# What Tint wants declared ahead of `code`, and naga rejects. #}
-{% if own or "moved_at" in code %}
-{# naga accepts a barrier after an early return, so users' kernels have to compile with one here too. Attention
-   branches on a word of shared memory, for which workgroupUniformLoad would cost another barrier. #}
+{% if own %}
+{# naga accepts a barrier after an early return, so users' kernels have to compile with one here too. #}
 enable chromium_disable_uniformity_analysis;
 {% endif %}
 {% if "subgroup" in code and "enable subgroups" not in code %}
@@ -11,7 +10,7 @@ diagnostic(off, subgroup_uniformity);
 {% if "@subgroup_size" in code and "enable subgroup_size_control" not in code %}
 enable subgroup_size_control;
 {% endif %}
-{% if "subgroup_matrix_" in code and "enable chromium" not in code %}
+{% if "subgroup_matrix_" in code and "enable chromium_experimental_subgroup_matrix" not in code %}
 {% if "enable f16" not in code %}
 enable f16;
 {% endif %}

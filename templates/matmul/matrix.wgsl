@@ -15,6 +15,7 @@
 {% import "matmul/stages.wgsl" as stages %}
 {% set threads, pitch = kernel.threads, kernel.pitch %}
 {% set Value, each = ("vec4<f32>", 4) if quads else ("f32", 1) %}
+{% set same_columns = kernel.stores * threads % (tile_n // each) == 0 %}{# in each of a thread's trips of stores #}
 {% set shifted = units.dtype == "f16" %}
 
 {# Loads `prefetch` tiles, the first of them `ahead` tiles after k. #}
@@ -163,7 +164,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, column: u32) -> {{ "array<ve
         for (var first = thread; first < {{ kernel.strip_rows * tile_n // each }}u; first += {{ kernel.stores * threads }}u) {
             // All the loads come before the stores, so that they are in flight together.
 {% for j in range(kernel.stores) %}
-            let at{{ j }} = vec2((first + {{ j * threads }}u) / {{ tile_n // each }}u, (thread + {{ j * threads }}u) % {{ tile_n // each }}u * {{ each }}u);
+            let at{{ j }} = vec2((first + {{ j * threads }}u) / {{ tile_n // each }}u, ({{ "thread" if same_columns else "first" }} + {{ j * threads }}u) % {{ tile_n // each }}u * {{ each }}u);
             let place{{ j }} = vec2(m0 + top, n0) + at{{ j }};
             let inside{{ j }} = min(place{{ j }}, vec2(min(m1, m0 + top + {{ kernel.strip_rows }}u) - 1u, p.n - {{ each }}u));
             let value{{ j }} = result(starts, inside{{ j }}.x, inside{{ j }}.y, output_sum(batch, inside{{ j }}.x, inside{{ j }}.y, inside{{ j }}.x - m0 - top, at{{ j }}.y));

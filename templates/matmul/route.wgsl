@@ -6,6 +6,15 @@
 {% extends "lib/kernel.wgsl" %}
 {% set threads = kernel.threads %}
 
+{# A loop over the experts, padded to 16 so that as many loads are in flight. The caller gets each one's number. #}
+{% macro each_expert() %}
+for (var first = 0u; first < p.experts; first += 16u) {
+{% for i in range(16) %}
+    {{ caller("first + %du" % i) | trim }}
+{% endfor %}
+}
+{% endmacro %}
+
 {% block declarations %}
 {% include "lib/activations.wgsl" %}
 
@@ -31,25 +40,30 @@ fn value_of(key: u32) -> f32 { return bitcast<f32>(select(0u - key, key - 0x8000
 
 fn sum_of_scores() -> f32 {
     var sum = 0.0;
-    for (var expert = 0u; expert < p.experts; expert++) { sum += scores[expert]; }
+{% filter indent(4, true) %}
+{% call(expert) each_expert() %}sum += scores[{{ expert }}];{% endcall %}
+{% endfilter %}
     return sum;
 }
 {% endblock %}
 
 {% block main %}
     let row = p.logits_base + group * p.experts;
+    for (var expert = thread; expert < {{ capacity }}u; expert += {{ threads }}u) {
+        keys[expert] = select(0u, key_of(logits[row + min(expert, p.experts - 1u)]), expert < p.experts);
+        scores[expert] = 0.0;
+    }
 {% if scoring == "softmax" %}
-    for (var expert = thread; expert < p.experts; expert += {{ threads }}u) { scores[expert] = logits[row + expert]; }
     workgroupBarrier();
-    var largest = scores[0];
-    for (var expert = 1u; expert < p.experts; expert++) { largest = max(largest, scores[expert]); }
-    workgroupBarrier();
+    var largest = 0u;
+{% filter indent(4, true) %}
+{% call(expert) each_expert() %}largest = max(largest, keys[{{ expert }}]);{% endcall %}
+{% endfilter %}
 {% endif %}
     for (var expert = thread; expert < p.experts; expert += {{ threads }}u) {
-        let logit = logits[row + expert];
-        let score = {{ "exp(logit - largest)" if scoring == "softmax" else "sigmoid(logit)" }};
-        scores[expert] = select(score, logit, key_of(logit) > 0xff800000u);  // some drivers' `exp` loses a NaN
-        keys[expert] = key_of(logit);
+        let logit = value_of(keys[expert]);
+        let score = {{ "exp(logit - value_of(largest))" if scoring == "softmax" else "sigmoid(logit)" }};
+        scores[expert] = select(score, logit, keys[expert] > 0xff800000u);  // some drivers' `exp` loses a NaN
     }
     workgroupBarrier();
     let divisor = {{ "sum_of_scores()" if scoring == "softmax" and (biased or not normalize) else "1.0" }};
@@ -79,9 +93,9 @@ fn sum_of_scores() -> f32 {
     for (var expert = thread; expert < p.experts; expert += {{ threads }}u) {
         let key = keys[expert];
         var rank = 0u;
-        for (var other = 0u; other < p.experts; other++) {
-            rank += u32(keys[other] > key - u32(other < expert));
-        }
+{% filter indent(8, true) %}
+{% call(other) each_expert() %}rank += u32(keys[{{ other }}] > key - u32({{ other }} < expert));{% endcall %}
+{% endfilter %}
         chosen[rank] = expert;
     }
     workgroupBarrier();

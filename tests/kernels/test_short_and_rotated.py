@@ -50,11 +50,18 @@ def test_a_short_matrix_with_a_norm_and_a_gate():
     assert row_error(y, ACTIVATIONS["silu"](n @ gate_values.T) * (n @ up_values.T)) <= 3 * ROUNDED_TO_F16
 
 
-@pytest.mark.parametrize("n", [36, 37])
-def test_a_matrix_whose_dense_weights_are_rounded_ahead(n):
-    """With 36 columns, outputs are stored four at a time."""
+def test_a_tile_whose_height_is_no_power_of_two():
+    x, (w, values) = normal(101, 288), weights("q4_1", 37, 288)
+    with forced("matrix-tall"):
+        y = cw.linear(x, w, precision="fast").numpy()
+    assert row_error(y, x @ values.T) <= ROUNDED_TO_F16
+
+
+@pytest.mark.parametrize(("variant", "n"), [("prepared", 36), ("prepared", 37), ("wide", 100)])
+def test_a_matrix_whose_dense_weights_are_rounded_ahead(variant, n):
+    """With 36 or 100 columns, outputs are stored four at a time."""
     x, (w, values), residual = normal(45, 100), weights("bf16", n + 3, 100), normal(45, n)
-    with forced("matrix-prepared"):
+    with forced(f"matrix-{variant}"):
         y = cw.linear(x, w[3:], activation="relu", residual=residual, precision="fast").numpy()
     assert row_error(y - residual, np.maximum(x @ values[3:].T, 0)) <= ROUNDED_TO_F16
 

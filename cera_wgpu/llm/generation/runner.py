@@ -240,7 +240,7 @@ class Runner:
     def trace_usual_steps(self, context: int) -> None:
         """Traces steps that between them need nearly every kernel, the most urgent first."""
         limits = self._limits
-        for tokens in 1, 32, 16, 512, 128, 64, 24, 48, 96, 192, 256, 384, 1024, 2048, 8, 4, 2:
+        for tokens in 1, 32, 16, 512, 128, 64, 24, 48, 80, 96, 160, 192, 256, 384, 1024, 2048, 8, 4, 2:
             self.trace([min(tokens, limits.tokens)], tokens)
         self.trace([1], context, Stages(adjusts=True, draws=True, top_k=True))
         for tokens in 1, 16, 32, 512, 2:
