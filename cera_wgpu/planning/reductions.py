@@ -14,7 +14,7 @@ from cera_wgpu.planning.views import View, Views, addressing, collapsed, counter
 
 GROUPS_A_CORE = 32  # several waves of workgroups, so that the last one matters little
 FEWEST_LOADS, MOST_LOADS = 32, 512  # of a thread. The upper bound keeps the error of an f32 sum small.
-WIDE = 1
+WIDE_GROUPS_A_CORE = 4  # where a thread takes four columns, and so has four results to merge
 FOLD_LOADS, FOLD_LANES = 16, 4  # a fold's lanes cost more to merge, so a row gets fewer
 
 
@@ -134,7 +134,7 @@ def _launch(
     else:
         lanes = min(power_of_two(ceil_div(loads, 4)), threads // min(power_of_two(shape[-1] // outputs), 32))
     tiles = ceil_div(count // outputs, threads // lanes)
-    groups = GROUPS_A_CORE * plan.device.full_grid
+    groups = (WIDE_GROUPS_A_CORE if outputs == 4 else GROUPS_A_CORE) * plan.device.full_grid
     # A state is large to hand on.
     fewest_loads = FEWEST_LOADS * (2 if isinstance(how, str) and not rows else 1)
     each = (
@@ -152,7 +152,6 @@ def _launch(
     kernel: FoldAxis | ReduceAxis
     if isinstance(how, str):
         one_trip = rows and 4 * lanes < loads <= 8 * lanes
-        unroll *= WIDE if outputs == 4 and unroll > 1 else 1
         kernel = FoldAxis(
             fold=how,
             x=None if x.format is STATE else access,
