@@ -350,14 +350,16 @@ def streamed(
     device: Device | None,
     on_host: bool = False,
     uploads: Uploads | None = None,
+    pooled_bytes: int = 1 << 20,
 ) -> Tensor:
     """Uploads GGML's bytes piece by piece, so that the host never holds them all.
 
-    As one of `uploads`, the Tensor must not be used until their block has ended.
+    As one of `uploads`, the Tensor must not be used until their block has ended. Below `pooled_bytes`, a
+    plain Tensor borrows a buffer from the pool, and otherwise it gets one of its exact size.
     """
     device, size = resolve_device(device), format.nbytes(shape)
     layout = lay_out(format, shape, device.profile.binding_bytes)
-    reusable = not format.quantized and size < 1 << 20
+    reusable = not format.quantized and size < pooled_bytes
     executor = device.executor
     shards = tuple(
         executor.allocate_on_host(size) if on_host else executor.allocate(size, reusable)
@@ -405,7 +407,8 @@ def _uploaded(a: Operand, format: Format | None, device: Device | None, finite: 
     data = (
         plain.reshape(-1).view(np.uint8) if format in host.NUMPY_TYPES else quantizers.encode(plain, format)
     )
-    return streamed(lambda start, stop: data[start:stop], format, values.shape, device)
+    # Arrays are often inputs that come again. A new buffer for each would also cost all cached bind groups.
+    return streamed(lambda start, stop: data[start:stop], format, values.shape, device, pooled_bytes=32 << 20)
 
 
 def from_blocks(data: Any, dtype: str, shape: tuple[int, ...], *, device: Device | None = None) -> Tensor:

@@ -42,6 +42,14 @@ def test_the_signature_that_was_used_longest_ago_is_forgotten():
     assert calls == [*range(SIGNATURES + 1), 1]
 
 
+def test_a_large_input_that_comes_again_needs_no_new_bind_group(device, monkeypatch):
+    a = np.ones(1 << 19, np.float32)
+    for _ in range(3):
+        cw.sum(cw.array(a)).item()
+    monkeypatch.setattr(device.stream, "bind_group", None)
+    assert cw.sum(cw.array(a)).item() == a.size
+
+
 def test_a_replay_makes_no_buffer_and_no_bind_group(monkeypatch):
     device = cw.Device()
     w, _ = weights("q8_0", 64, 64, device=device)

@@ -20,7 +20,9 @@ fn exponent(value: f32) -> i32 { return i32((bitcast<u32>(value) >> 23u) & 255u)
 // In f16, a key is off by up to 2^-39 of the largest key, and a weight by 2^-25. These say whether that shows.
 fn scores_suffer(query: vec3<u32>, largest_key: f32) -> bool {
     var sizes = vec4(0.0);
-    for (var quad = 0u; 4u * quad < p.q_size; quad++) { sizes = max(sizes, abs(q_quad(query, quad))); }
+{% for i in quads %}
+    sizes = max(sizes, abs(q_quad(query, {{ i }}u)));
+{% endfor %}
     let largest = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)) * bitcast<f32>(p.scale);
     return exponent(largest) + exponent(largest_key) > 20;
 }
