@@ -184,7 +184,7 @@ def _matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
             widths = (128, 160, 64) if waves.is_fitted(device) else (64 if few else 128,)
             prepared = (replace(matrix((128, width, 32), (2, 2, 1)), prepared=True) for width in widths)
             yield from waves.quickest_first(problem, prepared, device)
-        if form.quantized and waves.is_fitted(device) and (height := _height(m)) % 64:
+        if form.quantized and not form.experts and waves.is_fitted(device) and (height := _height(m)) % 64:
             tall = matrix((height, 128, 32), *(((2, 2, 1), 1) if height > 128 else ((1, 4, 1), 2)))
             narrow = matrix((80 if height % 80 == 0 else 48, 64, 64), (1, 2, 2))
             yield from waves.quickest_first(problem, (tall, narrow), device)

@@ -14,7 +14,7 @@ from cera_wgpu.planning.views import View, Views, addressing, collapsed, counter
 
 GROUPS_A_CORE = 32  # several waves of workgroups, so that the last one matters little
 FEWEST_LOADS, MOST_LOADS = 32, 512  # of a thread. The upper bound keeps the error of an f32 sum small.
-WIDE_GROUPS_A_CORE = 4  # where a thread takes four columns, and so has four results to merge
+COLUMN_GROUPS_A_CORE = {1: 6, 4: 4}  # by a thread's columns. Their parts are many results to hand on.
 FOLD_LOADS, FOLD_LANES = 16, 4  # a fold's lanes cost more to merge, so a row gets fewer
 
 
@@ -134,7 +134,7 @@ def _launch(
     else:
         lanes = min(power_of_two(ceil_div(loads, 4)), threads // min(power_of_two(shape[-1] // outputs), 32))
     tiles = ceil_div(count // outputs, threads // lanes)
-    groups = (WIDE_GROUPS_A_CORE if outputs == 4 else GROUPS_A_CORE) * plan.device.full_grid
+    groups = (GROUPS_A_CORE if rows else COLUMN_GROUPS_A_CORE[outputs]) * plan.device.full_grid
     # A state is large to hand on.
     fewest_loads = FEWEST_LOADS * (2 if isinstance(how, str) and not rows else 1)
     each = (

@@ -42,12 +42,16 @@ fn taken(state: State, values: Values, inside: Inside, place: u32, strides: vec2
     {% for j in quads %}
     best = max(max(max(max(best, ranks{{ j }}.x), ranks{{ j }}.y), ranks{{ j }}.z), ranks{{ j }}.w);
     {% endfor %}
+    let better = (best > state.x) | (state.y == 0u);
+    {% if rows and x and x.kind != "vector" %}
+    if !better { return state; }
+    {% endif %}
     var first = 0u;
     {% for i in range(4 * quads | length) | reverse %}
     first = select(first, {{ i }}u, ranks{{ i // 4 }}.{{ "xyzw"[i % 4] }} == best);
     {% endfor %}
     let found = State(best, ~(place + first / 4u * strides.x + first % 4u * strides.y), 0u, 0u);
-    return select(state, found, (best > state.x) | (state.y == 0u));
+    return select(state, found, better);
 }
 
 fn merged(a: State, b: State) -> State { return select(a, b, (b.x > a.x) | ((b.x == a.x) & (b.y > a.y))); }

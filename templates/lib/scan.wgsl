@@ -36,9 +36,9 @@ fn after(total: {{ type }}, v: vec4<{{ type }}>) -> vec4<{{ type }}> {
 {% endblock %}
 
 {% block main %}
-    let lane = thread % p.lanes;
+    let lane = thread & (p.lanes - 1u);
     let part = group / p.tiles;
-    let wanted_line = group % p.tiles * ({{ kernel.threads }}u / p.lanes) + thread / p.lanes;
+    let wanted_line = group % p.tiles * ({{ kernel.threads }}u >> firstTrailingBit(p.lanes)) + (thread >> firstTrailingBit(p.lanes));
     let line = min(wanted_line, p.count - 1u);
     let x_start = x_address(line);
     let out_start = out_address(line);
