@@ -151,4 +151,5 @@ def _splits(problem: AttentionProblem, kernel: AttentionKernel, device: DevicePr
         busy, most = device.cores * max(device.shared_bytes // kernel.workgroup_bytes, 1), tiles // 4
     else:
         busy, most = device.full_grid * (1 if kernel.threads > 128 else 2), tiles // 4
-    return max(min(busy // problem.groups(kernel), MOST_SPLITS, most), 1)
+    cap = MOST_SPLITS * (2 if isinstance(kernel, MatrixAttention) and kernel.apart else 1)
+    return max(min(busy // problem.groups(kernel), cap, most), 1)

@@ -1,7 +1,6 @@
 """The kernel that a matmul gets when nothing was measured on the device."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from math import ceil, sqrt
 
@@ -11,18 +10,13 @@ from cera_wgpu.kernels.matmul import Direct, Matmul, Tiny
 from cera_wgpu.kernels.operands import Form
 from cera_wgpu.kernels.short_matrix import ShortMatrix
 from cera_wgpu.kernels.staged import Matrix, Tiled
-from cera_wgpu.planning import waves
-from cera_wgpu.planning.problem import Choice, Problem
+from cera_wgpu.planning import matrix_defaults
+from cera_wgpu.planning.problem import FEW_ROWS, INLINE_ROWS, LARGE_WEIGHT, Choice, Problem
 from cera_wgpu.planning.registers import fitted
 from cera_wgpu.runtime.capabilities import DeviceProfile
 
-FEW_ROWS = 16
-INLINE_ROWS = 6  # that every workgroup can afford to quantize for itself
-MANY_ROWS = 1024  # that repay rounding dense weights ahead
-HEIGHTS = 128, 160, 96, 80, 64, 48  # of tiles on matrix units
 # These are for each core, so that they grow with the GPU.
 READERS = 1024  # threads that keep the memory busy
-LARGE_WEIGHT = 1 << 15  # elements, beyond which a split tile repays its extra launch
 BRIEF = 1 << 20  # multiplications that take as long as a few launches
 
 
@@ -51,11 +45,11 @@ def _rounded_up(value: int) -> int:
 def _preferred(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     form, m, n, k = problem.form, problem.m, problem.n, problem.k
     if form.quantized and 4 < m <= FEW_ROWS and device.lockstep:
-        yield from _short_matrix(problem, device)
+        yield from matrix_defaults.short(problem, device)
     if form.quantized and not device.cpu and _is_brief(problem, device):
         yield _few_quantized_rows(problem, device, 4, "inline")
-    if form.quantized and m > FEW_ROWS // 2 and _has_fast_units(device):
-        yield from _matrix(problem, device)
+    if form.quantized and m > FEW_ROWS // 2 and matrix_defaults.has_fast_units(device):
+        yield from matrix_defaults.tiles(problem, device)
     if form.weights[0].kind == "patches":
         if m < 8 or k < 16:
             yield Direct(form, False, 4)
@@ -68,7 +62,7 @@ def _preferred(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
             yield _tiled(form, FEW_ROWS, 64, 128, 2, 4, True)
         yield from few_rows(problem, device)
     if device.matrix:
-        yield from _matrix(problem, device)
+        yield from matrix_defaults.tiles(problem, device)
     yield from _tiles(problem, device)
 
 
@@ -80,7 +74,7 @@ def _is_brief(problem: Problem, device: DeviceProfile) -> bool:
     if problem.m == 5 and problem.batch * problem.n > 8 * device.cores and not problem.form.experts:
         return False  # a second pass for the fifth row would find no idle cores
     work = problem.batch * problem.m * problem.n * problem.k * len(problem.form.weights)
-    unrivalled = FEW_ROWS // 2 if _has_fast_units(device) else FEW_ROWS
+    unrivalled = FEW_ROWS // 2 if matrix_defaults.has_fast_units(device) else FEW_ROWS
     return 2 < problem.m <= 4 * FEW_ROWS and work <= BRIEF * device.full_grid * (
         2 if problem.m <= unrivalled else 1
     )
@@ -147,114 +141,6 @@ def _few_quantized_rows(problem: Problem, device: DeviceProfile, rows: int, roun
     return FewRow(form, False, rows, 8, columns, max(slices, 1), unroll, rounding, ahead)
 
 
-def _matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
-    """The tiles are small enough for several workgroups to share a core."""
-    units, form, m = device.matrix, problem.form, problem.m
-    assert units
-
-    def matrix(tile: tuple[int, int, int], groups: tuple[int, int, int], prefetch: int = 1) -> Matrix:
-        return Matrix(
-            form=form,
-            split=False,
-            tile_m=tile[0],
-            tile_n=tile[1] // len(form.weights),
-            tile_k=tile[2],
-            buffers=1,
-            groups_m=groups[0],
-            groups_n=groups[1],
-            groups_k=groups[2],
-            units=units,
-            prefetch=prefetch if form.quantized else 1,
-        )
-
-    if _has_fast_units(device):
-        if m <= 16:
-            for n, k in _short_tile(problem, device), (32, 128):
-                yield matrix((16, n, k), (1, n // 32, 128 // n), 2)
-        if m <= 32:
-            wide = matrix((32, 128, 64), (1, 4, 1))
-            if problem.tiles(wide) >= device.cores * 3 // 2:
-                yield wide
-            yield matrix((32, 64, 64), (1, 2, 2), 2)
-        small, large = matrix((64, 64, 128), (2, 2, 2)), matrix((128, 128, 32), (2, 2, 1))
-        if problem.tiles(small) <= device.cores and problem.k < 4096:
-            yield small
-        if not form.quantized and m >= MANY_ROWS:
-            few = problem.tiles(large) < 4 * device.cores
-            widths = (128, 160, 64) if waves.is_fitted(device) else (64 if few else 128,)
-            prepared = (replace(matrix((128, width, 32), (2, 2, 1)), prepared=True) for width in widths)
-            yield from waves.quickest_first(problem, prepared, device)
-        if form.quantized and not form.experts and waves.is_fitted(device) and (height := _height(m)) % 64:
-            tall = matrix((height, 128, 32), *(((2, 2, 1), 1) if height > 128 else ((1, 4, 1), 2)))
-            narrow = matrix((80 if height % 80 == 0 else 48, 64, 64), (1, 2, 2))
-            yield from waves.quickest_first(problem, (tall, narrow), device)
-        splits_well = problem.k >= 2048 and not 0 < m % 128 <= 64
-        fewest = device.cores // (1 if not splits_well else 2 if problem.k < 8192 else 8)
-        if m > 64 and problem.tiles(large) >= fewest:
-            if not form.quantized and problem.tiles(large) <= device.cores:
-                yield matrix((128, 128, 64), (2, 2, 2))
-            yield large
-        if not form.quantized:  # whose rows are read in whole cache lines
-            yield matrix((64, 64, 64), (2, 2, 1))
-        yield matrix((64, 128, 32), (1, 4, 1), 2)
-    if not device.cpu:
-        yield matrix((32 if m <= 32 else 64, 64, 32), (2, 2, 1))
-    yield replace(matrix((32, 32, 32), (2, 2, 1)), tile_n=32)
-
-
-def _height(m: int) -> int:
-    """The rows of the tiles that cover m soonest. Unpacking a tile's weights takes as long as 64 rows."""
-    if not 32 < m <= 3 * HEIGHTS[1]:
-        return HEIGHTS[0]
-    return min(HEIGHTS, key=lambda height: ceil_div(m, height) * (height + 64))
-
-
-def _short_matrix(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
-    """Yields it where it is faster. Up to 16 subgroups share a core, as one workgroup if tiles are few."""
-    form, m, k, columns = problem.form, problem.m, problem.k, problem.batch * problem.n
-    few = columns <= 32 * device.cores and not form.epilogue.gated
-    costly = m > FEW_ROWS // 2 and form.weights[0].format.block > 32  # to unpack
-    if not (costly or columns * k * len(form.weights) > LARGE_WEIGHT * device.full_grid):
-        return
-    if m <= INLINE_ROWS and not few:
-        return
-    splits_well = m > FEW_ROWS // 2 and columns < 24 * device.cores and not _needs_no_split(problem)
-    if not device.matrix or splits_well or columns > 256 * device.cores:
-        return
-    if few:
-        tile_n, slices = 32 if columns > 16 * device.cores else 16, 16
-    elif columns <= 64 * device.cores:
-        tile_n, slices = (32, 8) if form.epilogue.gated else (64, 16)
-    else:
-        tile_n, slices = 32, 4
-    for depth in (2, 1) if few and tile_n == 32 and k > 4096 else (1,):
-        yield ShortMatrix(form, False, max(_rounded_up(m), 8), tile_n, slices, depth, few, device.matrix)
-
-
-def _short_tile(problem: Problem, device: DeviceProfile) -> tuple[int, int]:
-    """The width and depth of a matrix tile of 16 rows. The fewer the tiles, the more each keeps in flight."""
-    form = problem.form
-    columns = problem.batch * problem.n * len(form.weights)
-    if form.experts:
-        return 64, 64
-    if _needs_no_split(problem):
-        if columns <= 64 * device.cores:
-            return 32, 256 if columns <= 32 * device.cores else 128
-    elif problem.n * problem.k <= 4 * LARGE_WEIGHT * device.full_grid or form.epilogue.gated:
-        return 32, 128
-    return 64, 128 if form.quantized and 32 * device.full_grid <= columns <= 320 * device.cores else 64
-
-
-def _needs_no_split(problem: Problem) -> bool:
-    """Whether a deep matrix tile is faster than a split of K, with the launch that adds it up."""
-    return problem.form.quantized and problem.m <= 16 and problem.k <= 5120
-
-
-def _has_fast_units(device: DeviceProfile) -> bool:
-    units = device.matrix
-    return bool(units and units.dtype == "f16" and not device.cpu)
-
-
 def _tiled(form: Form, m: int, n: int, k: int, thread_m: int, thread_n: int, int8: bool) -> Tiled:
     """The two weights of a gated matmul share the tile's columns."""
     gated = len(form.weights)
@@ -286,19 +172,6 @@ def _tiles(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     yield tiled(32, 32, 16, 4, 4, False)
 
 
-def _matrix_splits(problem: Problem, kernel: Matrix, device: DeviceProfile) -> int:
-    """As many as run in one wave, if that repays the launch that adds them up."""
-    if _has_fast_units(device) and _needs_no_split(problem):
-        return 1
-    if waves.is_fitted(device) and (kernel.prepared or (kernel.tile_m > 32 and kernel.tile_m % 64)):
-        return waves.best_splits(problem, kernel, device)
-    resident = min(device.shared_bytes // kernel.workgroup_bytes, 4)
-    if kernel.tile_m >= 64 and problem.form.epilogue.gated:
-        resident = min(resident, 2)  # for want of registers
-    splits = max(min(device.cores * resident // problem.tiles(kernel), problem.k // 256), 1)
-    return splits if problem.k - problem.k // splits >= 1024 else 1
-
-
 def _splits(problem: Problem, kernel: Matmul, device: DeviceProfile) -> int:
     if device.cpu or not kernel.tile or isinstance(kernel, ShortMatrix):
         return 1
@@ -310,5 +183,5 @@ def _splits(problem: Problem, kernel: Matmul, device: DeviceProfile) -> int:
     elif isinstance(kernel, Tiled):
         busy *= 4 if problem.m <= 64 else 2
     elif isinstance(kernel, Matrix):
-        return _matrix_splits(problem, kernel, device)
+        return matrix_defaults.splits(problem, kernel, device)
     return max(min(busy // problem.tiles(kernel), problem.k // shortest), 1)

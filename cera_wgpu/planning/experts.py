@@ -24,7 +24,7 @@ from cera_wgpu.planning.matmul import (
     parameters_of,
     required_choice,
 )
-from cera_wgpu.planning.problem import Problem
+from cera_wgpu.planning.problem import FEW_ROWS, Problem
 from cera_wgpu.planning.views import View, Views, shape_of, split_at
 
 MOST_PAIRS = 1 << 18  # at a time, since one workgroup sorts them
@@ -151,7 +151,7 @@ def _launch(plan: Builder, views: Views, x: View, first: int, routing: Routing, 
         raise LimitError(f"an expert's rows can have at most {FewRow.longest_sum} weights, got {k}")
     rows = defaults.rows_an_expert(pairs, routing.experts) if routing.sorter(plan).fits(plan.device) else 1
     if k > Matmul.longest_sum:  # which only the kernel for few rows sums whole
-        rows = min(rows, defaults.FEW_ROWS // 2)
+        rows = min(rows, FEW_ROWS // 2)
     choice = required_choice(plan, Problem(form, rows, n, k, min(pairs, routing.experts), options.fast))
     kernel = choice.kernel
     routes = routing.grouped(plan, kernel.tile[0]) if kernel.grouped else routing.ids

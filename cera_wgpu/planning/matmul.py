@@ -17,7 +17,7 @@ from cera_wgpu.kernels.staged import Matrix
 from cera_wgpu.planning import defaults, rotation, rounding, rows
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import whole_rows, zeros
-from cera_wgpu.planning.problem import Choice, Problem
+from cera_wgpu.planning.problem import FEW_ROWS, Choice, Problem
 from cera_wgpu.planning.views import View, Views, addressing, collapsed, pieces, shape_of, split_at
 
 M, N, K = -3, -2, -1
@@ -62,7 +62,7 @@ def multiply(plan: Builder, views: Views, options: Options) -> None:
         }
     views = _merged(views)
     x, w = views["x"], views["w"]
-    narrow = n < min(x.shape[M], defaults.FEW_ROWS + 1) and not w.format.quantized
+    narrow = n < min(x.shape[M], FEW_ROWS + 1) and not w.format.quantized
     if x.format.quantized or (narrow and "up" not in views):
         views = _merged({name: view.swapped(M, N) for name, view in (views | {"x": w, "w": x}).items()})
     waiting = list(pieces(views))
@@ -78,7 +78,7 @@ def multiply(plan: Builder, views: Views, options: Options) -> None:
 def _may_fuse(norm: View, n: int, w: View) -> bool:
     """Whether kernels can read the norm's weights, and x will not change places with a narrow w."""
     plain = norm.format is F32 and norm.operand.kind == "aligned" and not norm.cut() and norm.size > 0
-    return plain and (w.format.quantized or n > defaults.FEW_ROWS)
+    return plain and (w.format.quantized or n > FEW_ROWS)
 
 
 def _merged(views: Views) -> Views:

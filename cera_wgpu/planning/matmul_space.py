@@ -10,7 +10,7 @@ from cera_wgpu.kernels.matmul import Direct, Matmul, Tiny
 from cera_wgpu.kernels.short_matrix import ShortMatrix
 from cera_wgpu.kernels.staged import Matrix, Staged, Tiled
 from cera_wgpu.planning import defaults
-from cera_wgpu.planning.problem import Choice, Problem
+from cera_wgpu.planning.problem import FEW_ROWS, Choice, Problem
 from cera_wgpu.planning.space import AnyChoice, Settings, Space
 
 
@@ -92,8 +92,8 @@ class MatmulSpace(Space[Problem]):
             c for i, c in enumerate(defaults.choices(problem, device)) if not i or self.lists(c.kernel)
         )
         others: list[Matmul] = [Direct(problem.form, split=False, pixels=4)] if problem.m <= 32 else []
-        if problem.m <= 4 * defaults.FEW_ROWS:
-            others += defaults.few_rows(replace(problem, m=min(problem.m, defaults.FEW_ROWS)), device)
+        if problem.m <= 4 * FEW_ROWS:
+            others += defaults.few_rows(replace(problem, m=min(problem.m, FEW_ROWS)), device)
         yield from (Choice(kernel) for kernel in others if problem.suits(kernel, device))
 
     def build(self, kind: Any, settings: Mapping[str, Any]) -> Any:

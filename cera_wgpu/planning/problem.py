@@ -12,6 +12,10 @@ from cera_wgpu.kernels.staged import Matrix
 from cera_wgpu.runtime.capabilities import DeviceProfile
 
 SHORTEST_INT8 = 256
+FEW_ROWS = 16
+INLINE_ROWS = 6  # that every workgroup can afford to quantize for itself
+LARGE_WEIGHT = 1 << 15  # elements for each core, beyond which a split tile repays its extra launch
+
 Kernel = TypeVar("Kernel", bound=BuiltIn, covariant=True)
 
 
