@@ -19,16 +19,13 @@ SIZES = sorted({int(2**i * factor) for i in range(18) for factor in (1, 1.125, 1
 LONGEST_PROMPT, MOST_SEQUENCES, SHALLOWEST, DEEPEST = 32768, 128, 128, 131072
 
 
-def curve(sizes: Sequence[int], seconds: Callable[[int], float]) -> Iterator[dict[str, Any]]:
-    """Each point gets the best of 2 to 6 runs, of which the first may have to compile."""
-
-    def best(size: int) -> float:
-        times = [seconds(size)]
-        while len(times) < 6 and sum(times[1:]) < 0.1:
-            times.append(seconds(size))
-        return min(times)
-
-    points = [(size, best(size)) for size in sizes]
+def curve(sizes: Sequence[int], seconds: Callable[[int], float], passes: int) -> Iterator[dict[str, Any]]:
+    """Each point gets its best of several passes, so that a busy moment of the host does not count."""
+    times: dict[int, list[float]] = {size: [] for size in sizes}
+    for size in [*sizes] * passes:
+        if sum(times[size][1:]) < 0.2:  # the first run may have to compile
+            times[size].append(seconds(size))
+    points = [(size, min(own)) for size, own in times.items()]
     for before, (size, time), after in zip([None, *points], points, [*points[1:], None]):
         row = {"size": size, "ms": round(1e3 * time, 3)}
         if before and after:
@@ -38,13 +35,14 @@ def curve(sizes: Sequence[int], seconds: Callable[[int], float]) -> Iterator[dic
 
 
 def curves(model: cw.llm.Model, longest: int, deepest: int) -> Iterator[dict[str, Any]]:
-    sweeps: dict[str, tuple[int, int, Callable[[int], float]]] = {
-        "prompt": (1, longest, lambda n: n / prompt_rate(model, n)),
-        "sequences": (1, MOST_SEQUENCES, lambda n: n / decode_rate(model, 24, 128, n)),
-        "depth": (SHALLOWEST, deepest, lambda n: 1 / decode_rate(model, 24, n)),
+    sweeps: dict[str, tuple[int, int, int, Callable[[int], float]]] = {
+        "prompt": (1, longest, 12, lambda n: n / prompt_rate(model, n)),
+        "sequences": (1, MOST_SEQUENCES, 4, lambda n: n / decode_rate(model, 24, 128, n)),
+        "depth": (SHALLOWEST, deepest, 4, lambda n: 1 / decode_rate(model, 24, n)),
     }
-    for name, (first, last, seconds) in sweeps.items():
-        yield from ({"curve": name} | row for row in curve([n for n in SIZES if first <= n <= last], seconds))
+    for name, (first, last, passes, seconds) in sweeps.items():
+        sizes = [size for size in SIZES if first <= size <= last]
+        yield from ({"curve": name} | row for row in curve(sizes, seconds, passes))
 
 
 def rows(folder: Path) -> Iterator[dict[str, Any]]:

@@ -206,6 +206,22 @@ def start() -> Lines:
 
 
 @table
+def cliffs() -> Lines:
+    yield "Model", "Curve", "Points", "Those under 90%"
+    for model, curve in dict.fromkeys((row["model"], row["curve"]) for row in rows("sweeps")):
+        points = rows("sweeps", model=model, curve=curve)
+        slow = (f"{row['size']} ({row['share']:.0%})" for row in points if row.get("share", 1) < 0.9)
+        yield model, f"{curve}, {points[0]['size']} to {points[-1]['size']}", len(points), ", ".join(slow)
+
+
+@table
+def lora() -> Lines:
+    yield "Case", "Without, tokens/s", "With", "Share"
+    for row in rows("adapters"):
+        yield row["case"], rate(row, "without"), rate(row, "with"), f"{row['with'] / row['without']:.0%}"
+
+
+@table
 def server() -> Lines:
     measures = [
         "tokens/s",

@@ -15,6 +15,7 @@ from typing import Any
 
 import cliffs
 import generation
+import lora
 import model_files
 import offload
 import real_weights
@@ -157,6 +158,11 @@ def sweeps() -> Rows:
     return cliffs.rows(Path(_scratch().name))
 
 
+def adapters() -> Rows:
+    os.environ["CERA_WGPU_CACHE"] = _scratch().name
+    return lora.rows(_files(["8B"])["8B"])
+
+
 def memory() -> Rows:
     return offload.rows(_files([offload.DENSE, offload.EXPERTS]))
 
@@ -200,6 +206,7 @@ GROUPS = {
         sweeps,
         architectures,
         latent_and_mamba,
+        adapters,
         memory,
         server,
         real,
