@@ -40,6 +40,15 @@ class Shrink(BuiltIn):
         return 4 * self.sums * (self.width + self.lanes)
 
 
+@dataclass(frozen=True)
+class RouterLogits(Shrink):
+    """A router's matrix has as few rows as an adapter's A."""
+
+    biased: bool
+
+    template = "matmul/router_logits.wgsl"
+
+
 @dataclass(frozen=True, kw_only=True)
 class AdaptedGemv(FewRow):
     low_rank: LowRank

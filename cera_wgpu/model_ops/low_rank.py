@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from cera_wgpu.errors import LimitError
-from cera_wgpu.formats.table import F32, I32
+from cera_wgpu.formats.table import F32, I32, Format
 from cera_wgpu.kernels.base import ceil_div
 from cera_wgpu.kernels.low_rank import Expand, Shrink
 from cera_wgpu.kernels.operands import LowRank
@@ -165,29 +165,25 @@ def _plan_mailbox(plan: Builder, words: int) -> View:
     return filled(plan, plan.tensor(I32, (words,)), -1)
 
 
+def shrink_for(plan: Builder, m: int, rank: int, k: int, format: Format, several: bool, norm: bool) -> Shrink:
+    """With few tokens, a workgroup takes few rows of A, and its threads have all their loads in flight."""
+    cpu = plan.device.cpu
+    ranks = 4 if cpu else min(power_of_two(ceil_div(2 * m * rank, 3 * plan.device.full_grid)), RANK_STEP)
+    width, loads = workgroup_size(plan, min(1024 // ranks, 512)), 32 // format.block_bytes
+    unroll = 1 if cpu else min(power_of_two(ceil_div(k, 4 * width)), loads // ranks, 4 if norm else 8)
+    return Shrink(
+        format=format, several=several, norm=norm, aligned=k % 4 == 0, ranks=ranks, unroll=unroll, width=width
+    )
+
+
 def _plan_shrink(plan: Builder, x: View, a: View, adapters: View, norm: View | None, eps: float) -> View:
     (m, k), (count, rank, _) = x.shape, a.shape
     out = in_one_binding(plan.tensor(F32, (m, 4 + rank)))
-    # With few tokens, a workgroup takes few rows of A, and its many threads have all their loads in flight.
-    ranks = min(power_of_two(ceil_div(2 * m * rank, 3 * plan.device.full_grid)), RANK_STEP)
-    ranks = 4 if plan.device.cpu else ranks
-    width, loads = workgroup_size(plan, min(1024 // ranks, 512)), 32 // a.format.block_bytes
-    unroll = (
-        1 if plan.device.cpu else min(power_of_two(ceil_div(k, 4 * width)), loads // ranks, 4 if norm else 8)
-    )
-    kernel = Shrink(
-        format=a.format,
-        several=count > 1,
-        norm=norm is not None,
-        aligned=k % 4 == 0,
-        ranks=ranks,
-        unroll=unroll,
-        width=width,
-    )
+    kernel = shrink_for(plan, m, rank, k, a.format, several=count > 1, norm=norm is not None)
     bindings = {"x": in_one_binding(as_f32(plan, x)), "a": _whole(a), "adapters": adapters, "out": out}
     bindings |= {"norm": as_f32(plan, norm)} if norm else {}
     parameters = {"m": m, "k": k, "rank": rank, "first_token": adapters.base, "eps": float(eps)}
-    plan.launch(kernel, m * rank // ranks, bindings, parameters, work=16 * m * rank * k)
+    plan.launch(kernel, m * rank // kernel.ranks, bindings, parameters, work=16 * m * rank * k)
     return out
 
 

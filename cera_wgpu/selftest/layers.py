@@ -18,6 +18,7 @@ from cera_wgpu.model_ops.experts import expert_mlp, route
 from cera_wgpu.model_ops.joins import add_normed, grouped_norm
 from cera_wgpu.model_ops.paged import states_before, store_states
 from cera_wgpu.model_ops.recurrent import gated_delta_rule, selective_scan, short_conv
+from cera_wgpu.model_ops.router import normed_logits
 from cera_wgpu.model_ops.sampling import CHOSEN, RowSettings, encoded, sample
 from cera_wgpu.ops.copies import concat
 from cera_wgpu.ops.take import take
@@ -76,6 +77,21 @@ def _mixture(tokens: int, precision: str, inputs: Inputs) -> Check:
     def expected() -> Any:
         shares = softmax(np.where(scores >= np.sort(scores)[:, -2:-1], scores, -np.inf))
         return np.einsum("me,emn->mn", shares, (silu(rows @ gate.mT) * (rows @ up.mT)) @ down.mT)
+
+    return against(call, expected)
+
+
+def _router(inputs: Inputs) -> Check:
+    (x, rows), (norm, gains), (w, values), (bias, added) = (
+        inputs.normal(*shape) for shape in ((3, 2880), (2880,), (32, 2880), (32,))
+    )
+
+    def expected() -> Any:
+        return np.hstack([50 * (n := normed(rows, gains)), n @ values.T + added])
+
+    def call() -> Tensor:
+        n, logits = normed_logits(x, norm, w, bias, 1e-5)
+        return concat([50 * n, logits], 1)
 
     return against(call, expected)
 
@@ -195,6 +211,7 @@ def _add_normed(inputs: Inputs) -> Check:
 _PLAIN: dict[str, Callable[[Inputs], Check]] = {
     "add_normed": _add_normed,
     "expert_cache": _expert_cache,
+    "router": _router,
     "short_conv": _short_conv,
     "delta_rule": _delta_rule,
     "mamba": scan_check,

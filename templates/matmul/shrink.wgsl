@@ -27,7 +27,9 @@ fn {{ name }}_quad(row: u32, quad: u32) -> vec4<f32> {
 {{ quads("norm") }}
 {% endif %}
 var<storage, read> a: array<{{ "vec2<u32>" if format.name == "bf16" else "vec4<f32>" }}>;
+{% block buffers %}
 var<storage, read> adapters: array<i32>;
+{% endblock %}
 var<storage, read_write> out: array<f32>;
 var<workgroup> by_thread: array<f32, {{ sums * width }}>;
 var<workgroup> by_lane: array<f32, {{ sums * lanes }}>;
@@ -44,9 +46,11 @@ fn total(sum: u32) -> f32 {
 {% block main %}
     let token = group % p.m;
     let first = group / p.m * {{ ranks }}u;
+{% block adapter %}
     let chosen = adapters[p.first_token + token];
     // With one adapter, no load has to wait for that one.
     let adapter = {{ "u32(max(chosen, 0))" if several else "0u" }};
+{% endblock %}
     let quads = (p.k + 3u) / 4u;
     let row = (adapter * p.rank + first) * quads;
 {% for i in range(sums) %}
@@ -87,6 +91,7 @@ fn total(sum: u32) -> f32 {
         by_lane[thread] = sum;
     }
     workgroupBarrier();
+{% block results %}
     let result = token * (4u + p.rank);
     if thread < {{ ranks }}u {
         var value = total(thread);
@@ -96,4 +101,5 @@ fn total(sum: u32) -> f32 {
         out[result + 4u + first + thread] = select(0.0, value, chosen >= 0);
     }
     if first == 0u && thread < 4u { out[result + thread] = f32(adapter); }
+{% endblock %}
 {% endblock %}

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from support import ACTIVATIONS, assert_product, forced, normal, sigmoid, weights
+from support import ACTIVATIONS, assert_product, forced, normal, normed, sigmoid, weights
 
 import cera_wgpu as cw
 from cera_wgpu.model_ops.experts import expert_mlp, route
+from cera_wgpu.model_ops.router import normed_logits
 from cera_wgpu.ops.expert_linear import expert_linear
 from cera_wgpu.tuning.reference import BOUNDS, row_error
 
@@ -80,6 +81,24 @@ def test_route(scoring, normalize, biased):
     assert ids.tolist() == expected.tolist()
     divisor = chosen.sum(axis=1, keepdims=True) if normalize else 1
     np.testing.assert_allclose(shares, chosen / divisor, rtol=1e-5, atol=1e-30)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "dtype", "dispatches"),
+    [(1, 8, "f32", 1), (5, 20, "bf16", 1), (2, 8, "f16", 2), (9, 8, "f32", 2)],
+)
+def test_the_norm_and_the_routers_logits(tokens, experts, dtype, dispatches):
+    x, gains, (w, values), bias = (
+        normal(tokens, 1100),
+        normal(1100),
+        weights(dtype, experts, 1100),
+        normal(experts),
+    )
+    operands = cw.array(x), cw.array(gains), w, cw.array(bias), 1e-5
+    assert min(len(cw.explain(normed_logits, *operands)), 2) == dispatches
+    n, logits = normed_logits(*operands)
+    assert row_error(n.numpy(), normed(x, gains)) <= BOUNDS["exact"]
+    assert row_error(logits.numpy(), normed(x, gains) @ values.T + bias) <= BOUNDS["exact"]
 
 
 def test_a_nan_logit_shows_in_the_weights():

@@ -120,8 +120,7 @@ class Mixture:
         return self.of_tokens(x, residual)
 
     def of_tokens(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        x, (up, down) = self.norm(x), self.shared
-        ids, shares = self.router(x)
+        (x, ids, shares), (up, down) = self.router.after(self.norm, x), self.shared
         residual = down(_relu_squared(up(x)), residual=residual)
         if self.latent:
             narrow, widen = self.latent

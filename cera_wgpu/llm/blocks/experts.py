@@ -11,6 +11,7 @@ from cera_wgpu.llm.checkpoint.weights import Weights
 from cera_wgpu.model_ops.expert_cache import ExpertCache
 from cera_wgpu.model_ops.experts import expert_mlp, route
 from cera_wgpu.model_ops.joins import gated
+from cera_wgpu.model_ops.router import normed_logits
 from cera_wgpu.ops import reductions
 from cera_wgpu.ops.expert_linear import expert_linear
 from cera_wgpu.ops.take import take
@@ -26,7 +27,7 @@ def expert_counts(config: Config) -> tuple[int, int]:
 
 
 class Router:
-    """Returns the ids of the experts that score best for each token, and their shares.
+    """Chooses the experts that score best for each token, and their shares.
 
     With `grouped`, as in DeepSeek-V3, a file can limit the choice to the best groups of experts and scale the
     shares, which are normalized only if it says so.
@@ -48,9 +49,15 @@ class Router:
                 "expert_group_count", "a choice among groups of experts without a bias"
             )
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return route(
-            self.logits(x),
+    def after(self, norm: RMSNorm, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns norm(x), and the ids and shares for it."""
+        linear = self.logits
+        if linear.adapters or linear.scales:
+            logits = linear(x := norm(x))
+        else:
+            x, logits = normed_logits(x, norm.weight, linear.matrix, linear.bias, norm.eps)
+        return x, *route(
+            logits,
             self.used,
             scoring=self.scoring,
             normalize=self.normalize,
@@ -153,8 +160,7 @@ class Experts:
                 self.shared_gate = Linear({name.removesuffix(".weight"): 1}, (matrix,), None, "exact")
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        x = self.norm(x)
-        ids, shares = self.router(x)
+        x, ids, shares = self.router.after(self.norm, x)
         if self.shared:
             hidden = self.shared.hidden(x)
             if self.shared_gate is not None:
