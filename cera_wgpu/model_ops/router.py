@@ -12,7 +12,8 @@ from cera_wgpu.planning.rows import rms_norm
 from cera_wgpu.planning.views import View
 from cera_wgpu.tensor import Tensor
 
-FEW_TOKENS = 8  # each of which reads the router's matrix again
+# Each token reads the router's matrix again. That pays for a few, and for more while it is little for a core.
+FEW_TOKENS, MOST_TOKENS, READS_A_CORE = 4, 32, 1 << 16
 
 
 def normed_logits(
@@ -27,7 +28,8 @@ def _plan(plan: Builder, x: View, norm: View, w: View, bias: View | None, eps: f
     check_norm(x, norm)
     (m, k), experts = x.shape, w.shape[0]
     plain = w.format in (F32, BF16) and w.contiguous and not w.offset and not w.cut() and not x.cut()
-    if plain and 0 < m <= FEW_TOKENS and k % 4 == 0:
+    most = min(max(READS_A_CORE * plan.device.full_grid // w.size, FEW_TOKENS), MOST_TOKENS)
+    if plain and 0 < m <= most and k % 4 == 0:
         shrink = shrink_for(plan, m, experts, k, w.format, several=False, norm=True)
         if experts % shrink.ranks == 0:
             normed, logits = plan.tensor(F32, (m, k)), plan.tensor(F32, (m, experts))
