@@ -16,6 +16,7 @@ class Route(BuiltIn):
     capacity: int
     scaled: bool = False
     grouped: bool = False
+    padded: bool = False
 
     template = "matmul/route.wgsl"
 

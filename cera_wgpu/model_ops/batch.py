@@ -84,6 +84,11 @@ class Batch:
         self.images: list[tuple[int, Image, range]] = []
         self.spans: list[Span] = []  # in the order of their tokens
 
+    @property
+    def may_pad(self) -> bool:
+        """Whether a step of this shape can have rows that only pad it. They are last, and under half."""
+        return self.shape.tokens > 1 and padded(self.shape.tokens - 1) == self.shape.tokens
+
     def describe(self, spans: Sequence[Span]) -> None:
         singles = [span for span in spans if len(span.ids) <= FEW_TOKENS]
         chunks = [span for span in spans if len(span.ids) > FEW_TOKENS]

@@ -7,6 +7,7 @@ from cera_wgpu.errors import FormatError, LimitError, ShapeError
 from cera_wgpu.formats.table import F32, I32
 from cera_wgpu.kernels.experts import MixExperts, Route
 from cera_wgpu.kernels.operands import Epilogue
+from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.model_ops.expert_cache import ExpertCache
 from cera_wgpu.ops import checks
 from cera_wgpu.ops.expert_linear import biases_of, check_experts, expert_ids
@@ -32,6 +33,7 @@ def route(
     selection_bias: "Operand | None" = None,
     scale: float = 1.0,
     groups: tuple[int, int] = (1, 1),
+    batch: Batch | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the ids and the weights of each token's k best experts, both (M, k), the best first.
 
@@ -40,11 +42,14 @@ def route(
 
     With a bias, `groups` of (g, n) cuts the experts into g equal runs, and chooses only within the n whose
     two best biased scores have the largest sums.
+
+    The rows that only pad a `batch` choose as real ones do, so that no other expert has to be read.
     """
     if scoring not in ("softmax", "sigmoid"):
         raise FormatError(f"unknown scoring {scoring!r}; it is 'softmax' or 'sigmoid'")
     options = k, scoring, bool(normalize), scale, groups
-    result: tuple[Tensor, Tensor] = launch(_plan_route, (logits, selection_bias), *options)
+    table = batch.table if batch and batch.may_pad else None
+    result: tuple[Tensor, Tensor] = launch(_plan_route, (logits, selection_bias, table), *options)
     return result
 
 
@@ -86,6 +91,7 @@ def _plan_route(
     plan: Builder,
     logits: View,
     bias: View | None,
+    batch: View | None,
     k: int,
     scoring: str,
     normalize: bool,
@@ -102,6 +108,8 @@ def _plan_route(
     biases = {"bias": as_f32(plan, bias, any_base=True)} if bias else {}
     ids, weights = plan.tensor(I32, (tokens, k)), plan.tensor(F32, (tokens, k))
     views = {"ids": ids, "weights": weights, "logits": in_rows(plan, as_f32(plan, logits, any_base=True))}
+    ranges = list(token_ranges(plan, list(views.values()), 1))
+    tables = {"batch": batch} if batch and len(ranges) == 1 else {}
     capacity = max(power_of_two(experts), 128)
     kernel = Route(
         scoring=scoring,
@@ -110,6 +118,7 @@ def _plan_route(
         capacity=capacity,
         scaled=scale != 1,
         grouped=groups[0] > 1,
+        padded=bool(tables),
     )
     sizes = {
         "experts": experts,
@@ -118,9 +127,9 @@ def _plan_route(
         "runs": groups[0],
         "kept_runs": groups[1],
     }
-    for start, stop in token_ranges(plan, list(views.values()), 1):
+    for start, stop in ranges:
         part = {name: view.slice(0, start, stop) for name, view in views.items()} | biases
-        plan.launch(kernel, stop - start, part, addressing(part, 0) | sizes)
+        plan.launch(kernel, stop - start, part | tables, addressing(part, 0) | sizes)
     return ids, weights
 
 

@@ -48,7 +48,11 @@ def _preferred(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
         yield from matrix_defaults.short(problem, device)
     if form.quantized and not device.cpu and _is_brief(problem, device):
         yield _few_quantized_rows(problem, device, 4, "inline")
-    if form.quantized and m > FEW_ROWS // 2 and matrix_defaults.has_fast_units(device):
+    if (
+        form.quantized
+        and m > FEW_ROWS // (4 if form.experts else 2)
+        and matrix_defaults.has_fast_units(device)
+    ):
         yield from matrix_defaults.tiles(problem, device)
     if form.weights[0].kind == "patches":
         if m < 8 or k < 16:

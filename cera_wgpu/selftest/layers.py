@@ -68,11 +68,11 @@ def _mixture(tokens: int, precision: str, inputs: Inputs) -> Check:
     matrices, values = zip(*(inputs.weights("q4_0", experts * width, width) for _ in range(3)))
     gate, up, down = (w.reshape(experts, width, width) for w in values)
     x, rows = inputs.normal(tokens, width, spread=1 / (RMS * width**0.5))
-    logits, scores = inputs.normal(tokens, experts)
+    (logits, scores), batch = inputs.normal(tokens, experts), _prompt(inputs, tokens)
 
     def call() -> Tensor:
         stacks = [w.reshape(experts, width, width) for w in matrices]
-        return expert_mlp(x, *route(logits, 2, normalize=True), *stacks, precision=precision)
+        return expert_mlp(x, *route(logits, 2, normalize=True, batch=batch), *stacks, precision=precision)
 
     def expected() -> Any:
         shares = softmax(np.where(scores >= np.sort(scores)[:, -2:-1], scores, -np.inf))
@@ -116,9 +116,10 @@ def _expert_cache(inputs: Inputs) -> Check:
     return against(call, lambda: values[np.concatenate([*steps, steps[-1]], axis=None)])
 
 
-def _prompt(inputs: Inputs) -> Batch:
-    batch = Batch(inputs.device, TOKENS, 1, 2, recurrent=True)
-    batch.describe([Span([0] * TOKENS, 0, [0, 1])])
+def _prompt(inputs: Inputs, tokens: int = TOKENS) -> Batch:
+    pages = range(tokens // PAGE + 2)
+    batch = Batch(inputs.device, tokens, 1, len(pages), recurrent=True)
+    batch.describe([Span([0] * tokens, 0, pages)])
     return batch
 
 

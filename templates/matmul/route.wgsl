@@ -1,5 +1,6 @@
 {# Chooses each token's p.choices best experts, the best first and the lower id among equals, and their weights.
-   A workgroup a token. Parameters: scoring (softmax or sigmoid), normalize, biased, capacity, scaled, grouped.
+   A workgroup a token. Parameters: scoring (softmax or sigmoid), normalize, biased, capacity, scaled, grouped,
+   padded (the rows are those of a `batch`: see model_ops/batch.py).
 
    With `grouped`, the experts form p.runs equal runs, and only those in the p.kept_runs best can be chosen. A run
    counts as the sum of its two best biased scores. #}
@@ -21,6 +22,9 @@ for (var first = 0u; first < p.experts; first += 16u) {
 var<storage, read> logits: array<f32>;
 {% if biased %}
 var<storage, read> bias: array<f32>;
+{% endif %}
+{% if padded %}
+var<storage, read> batch: array<vec4<u32>>;
 {% endif %}
 var<storage, read_write> ids: array<u32>;
 var<storage, read_write> weights: array<f32>;
@@ -48,7 +52,12 @@ fn sum_of_scores() -> f32 {
 {% endblock %}
 
 {% block main %}
+{% if padded %}
+    // Padding has no block table, and holds stale values. The first half of the rows is always real.
+    let row = p.logits_base + select(group, group / 2u, batch[group].y == 0u) * p.experts;
+{% else %}
     let row = p.logits_base + group * p.experts;
+{% endif %}
     for (var expert = thread; expert < {{ capacity }}u; expert += {{ threads }}u) {
         keys[expert] = select(0u, key_of(logits[row + min(expert, p.experts - 1u)]), expert < p.experts);
         scores[expert] = 0.0;

@@ -5,6 +5,7 @@ import pytest
 from support import ACTIVATIONS, assert_product, forced, normal, normed, sigmoid, weights
 
 import cera_wgpu as cw
+from cera_wgpu.model_ops.batch import Batch, Span
 from cera_wgpu.model_ops.experts import expert_mlp, route
 from cera_wgpu.model_ops.router import normed_logits
 from cera_wgpu.ops.expert_linear import expert_linear
@@ -99,6 +100,17 @@ def test_the_norm_and_the_routers_logits(tokens, experts, dtype, dispatches):
     n, logits = normed_logits(*operands)
     assert row_error(n.numpy(), normed(x, gains)) <= BOUNDS["exact"]
     assert row_error(logits.numpy(), normed(x, gains) @ values.T + bias) <= BOUNDS["exact"]
+
+
+@pytest.mark.parametrize("counts", [[1] * 7, [9], [1, 16], [65]])
+def test_padding_brings_in_no_expert_of_its_own(counts, device):
+    batch, real = Batch(device, 80, 8, 3), sum(counts)
+    batch.describe([Span([0] * count, 0, [0, 1, 2]) for count in counts])
+    logits = normal(batch.shape.tokens, 150)
+    logits[-1] = np.nan
+    ids = route(logits, 2, normalize=True, batch=batch)[0].tolist()
+    assert ids[:real] == np.argsort(-logits[:real])[:, :2].tolist()
+    assert ids[real:] and all(row in ids[:real] for row in ids[real:])
 
 
 def test_a_nan_logit_shows_in_the_weights():

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from cera_wgpu.llm.blocks import (
     Attention,
+    Block,
     Cache,
     Embedding,
     GatedMLP,
     Head,
-    Mixer,
     Network,
     PostNorm,
     plain_rope,
@@ -37,15 +37,15 @@ DEFAULTS = {
 
 @dataclass
 class Layer:
-    attention: Mixer
+    attention: Block
     attention_norm: PostNorm
-    mlp: Callable[[Tensor], Tensor]
+    mlp: Callable[[Tensor, Batch], Tensor]
     mlp_norm: PostNorm
     add_extra: Callable[[Tensor, Tensor], Tensor] | None = None  # in Gemma 4
 
     def __call__(self, x: Tensor, batch: Batch, extra: Tensor | None) -> Tensor:
         x = self.attention_norm(self.attention(x, batch), residual=x)
-        x = self.mlp_norm(self.mlp(x), residual=x)
+        x = self.mlp_norm(self.mlp(x, batch), residual=x)
         return self.add_extra(x, extra) if self.add_extra and extra is not None else x
 
 

@@ -31,6 +31,7 @@ from cera_wgpu.llm.checkpoint.conversion import Conversion
 from cera_wgpu.llm.checkpoint.refusals import refuse_unknown_parameters
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
+from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.model_ops.experts import route
 from cera_wgpu.model_ops.joins import add_normed, gated
 from cera_wgpu.ops.copies import concat
@@ -89,11 +90,11 @@ class MLPAndExperts:
         self.router_norm = RMSNorm(config, weights, f"{block}.ffn_gate_inp.scale", scale=width**-0.5)
         self.router = Linear.load(weights, f"{block}.ffn_gate_inp", self.experts.count, width).exact()
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         scores = self.router.after(self.router_norm, x)
-        ids, shares = route(scores, self.experts.used, normalize=True)
+        ids, shares = route(scores, self.experts.used, normalize=True, batch=batch)
         mixed = self.experts(self.norm(x), ids, shares)
-        return self.experts_norm(mixed, residual=self.mlp_norm(self.mlp(x)))
+        return self.experts_norm(mixed, residual=self.mlp_norm(self.mlp(x, batch)))
 
 
 def network(config: Config, weights: Weights, cache: Cache) -> Network:

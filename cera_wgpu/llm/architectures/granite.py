@@ -8,11 +8,11 @@ from dataclasses import replace
 from cera_wgpu.llm.architectures import llama
 from cera_wgpu.llm.blocks import (
     Attention,
+    Block,
     Cache,
     Embedding,
     Head,
     Mamba2,
-    Mixer,
     Network,
     PreNormLayer,
     feed_forward,
@@ -44,7 +44,7 @@ def network(config: Config, weights: Weights, cache: Cache) -> Network:
     config = replace(config, eps=config.eps / (residual or 1) / (residual or 1))
     rope = rope_of(config, weights, "adjacent") if settings.flag("rope.scaling.finetuned", True) else None
 
-    def mixer(i: int) -> Mixer:
+    def mixer(i: int) -> Block:
         if config.of_layer(KV_HEADS, i).get(KV_HEADS) == 0:
             return Mamba2(config, weights, i, cache, eps)
         return Attention(config, weights, i, cache, rope, bias=f"blk.{i}.attn_q.bias" in weights, scale=scale)

@@ -11,11 +11,11 @@ from cera_wgpu.llm.architectures.gemma4 import UNROTATED
 from cera_wgpu.llm.architectures.lfm2 import KV_HEADS
 from cera_wgpu.llm.blocks import (
     Attention,
+    Block,
     Cache,
     Embedding,
     GatedMLP,
     Head,
-    Mixer,
     Network,
     PostNorm,
     PreNormLayer,
@@ -48,7 +48,7 @@ def network(config: Config, weights: Weights, cache: Cache) -> Network:
     rope, window = rope_of(config, weights), config.window()
     local_rope = plain_rope(config, weights, config.settings.number("rope.freq_base_swa"))
 
-    def mixer(i: int) -> Mixer:
+    def mixer(i: int) -> Block:
         if config.of_layer(KV_HEADS, i).get(KV_HEADS) == 0:
             return ShortConv(config, weights, i, cache)
         its_rope, its_window = (local_rope, window) if config.slides(i, period=1) else (rope, None)

@@ -12,12 +12,12 @@ from gguf import ExpertGatingFuncType
 from cera_wgpu.llm.architectures import deepseek3, llama
 from cera_wgpu.llm.blocks import (
     Attention,
+    Block,
     Cache,
     Embedding,
     Head,
     Linear,
     Mamba2,
-    Mixer,
     Network,
     PreNormLayer,
     RMSNorm,
@@ -68,7 +68,7 @@ GUESSING = {
 
 @dataclass
 class Layer:
-    block: Mixer
+    block: Block
 
     def __call__(self, x: Tensor, batch: Batch, extra: Tensor | None) -> Tensor:
         return self.block(x, batch, residual=x)
@@ -117,10 +117,7 @@ class Mixture:
         self.cache = ExpertCache([None, self.up, self.down, None, None, None], slots) if slots else None
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
-        return self.of_tokens(x, residual)
-
-    def of_tokens(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        (x, ids, shares), (up, down) = self.router.after(self.norm, x), self.shared
+        (x, ids, shares), (up, down) = self.router.after(self.norm, x, batch), self.shared
         residual = down(_relu_squared(up(x)), residual=residual)
         if self.latent:
             narrow, widen = self.latent
@@ -146,7 +143,7 @@ def network(config: Config, weights: Weights, cache: Cache) -> Network:
         config.settings, "expert_count", "expert_group_count", "expert_weights_scale"
     )  # in dense files too
 
-    def block(i: int) -> Mixer:
+    def block(i: int) -> Block:
         if f"blk.{i}.ssm_in.weight" in weights:
             return Mamba2(config, weights, i, cache, config.eps)
         if f"blk.{i}.attn_output.weight" in weights:
@@ -159,7 +156,7 @@ def network(config: Config, weights: Weights, cache: Cache) -> Network:
 
     def guessing(i: int) -> PreNormLayer:
         """Attention and experts, which here count as one layer."""
-        return PreNormLayer(block(i), Mixture(config, weights, i, "post_attention_norm").of_tokens)
+        return PreNormLayer(block(i), Mixture(config, weights, i, "post_attention_norm"))
 
     return with_guesser(network, config, weights, cache, guessing, _layer_norm)
 

@@ -9,25 +9,24 @@ from cera_wgpu.llm.blocks.latent import LatentAttention
 from cera_wgpu.llm.blocks.linear import Linear
 from cera_wgpu.llm.blocks.mamba import Mamba2
 from cera_wgpu.llm.blocks.mlp import GatedMLP
-from cera_wgpu.llm.blocks.network import FeedForward, Mixer, Network, PreNormLayer, generating_layers
+from cera_wgpu.llm.blocks.network import Block, Network, PreNormLayer, generating_layers
 from cera_wgpu.llm.blocks.norms import PostNorm, RMSNorm
 from cera_wgpu.llm.blocks.recurrent import GatedDeltaNet, ShortConv
 from cera_wgpu.llm.blocks.rope import plain_rope, rope_of
 
 __all__ = [
     "Attention",
+    "Block",
     "Cache",
     "Embedding",
     "ExpertMLPs",
     "Experts",
-    "FeedForward",
     "GatedDeltaNet",
     "GatedMLP",
     "Head",
     "LatentAttention",
     "Linear",
     "Mamba2",
-    "Mixer",
     "Network",
     "PostNorm",
     "PreNormLayer",

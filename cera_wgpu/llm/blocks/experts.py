@@ -8,6 +8,7 @@ from cera_wgpu.llm.blocks.norms import RMSNorm
 from cera_wgpu.llm.checkpoint.config import Config, optional_number, optional_size
 from cera_wgpu.llm.checkpoint.settings import Settings
 from cera_wgpu.llm.checkpoint.weights import Weights
+from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.model_ops.expert_cache import ExpertCache
 from cera_wgpu.model_ops.experts import expert_mlp, route
 from cera_wgpu.model_ops.joins import gated
@@ -49,7 +50,7 @@ class Router:
                 "expert_group_count", "a choice among groups of experts without a bias"
             )
 
-    def after(self, norm: RMSNorm, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def after(self, norm: RMSNorm, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Returns norm(x), and the ids and shares for it."""
         linear = self.logits
         if linear.adapters or linear.scales:
@@ -64,6 +65,7 @@ class Router:
             selection_bias=self.selection_bias,
             scale=self.scale,
             groups=self.groups,
+            batch=batch,
         )
 
 
@@ -159,8 +161,8 @@ class Experts:
                 matrix = weights.floats(name, *shape).reshape(1, width)
                 self.shared_gate = Linear({name.removesuffix(".weight"): 1}, (matrix,), None, "exact")
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        x, ids, shares = self.router.after(self.norm, x)
+    def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
+        x, ids, shares = self.router.after(self.norm, x, batch)
         if self.shared:
             hidden = self.shared.hidden(x)
             if self.shared_gate is not None:

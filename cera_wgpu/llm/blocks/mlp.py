@@ -4,6 +4,7 @@ from cera_wgpu.llm.blocks.linear import GatedLinears
 from cera_wgpu.llm.blocks.norms import RMSNorm
 from cera_wgpu.llm.checkpoint.config import Config
 from cera_wgpu.llm.checkpoint.weights import Weights
+from cera_wgpu.model_ops.batch import Batch
 from cera_wgpu.tensor import Tensor
 
 
@@ -23,5 +24,5 @@ class GatedMLP:
         self.norm = RMSNorm(config, weights, f"blk.{layer}.{norm}.weight")
         self.linears = GatedLinears.load(weights, f"blk.{layer}.ffn_{{}}", config.width)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         return self.linears.after(self.norm, x, self.activation, residual)

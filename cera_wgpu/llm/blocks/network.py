@@ -20,16 +20,10 @@ class Layer(Protocol):
         """Returns the states after the layer. `extra` is its part of what `embed` gives the layers."""
 
 
-class Mixer(Protocol):
-    """A block through which tokens see earlier ones: attention, or a recurrence."""
+class Block(Protocol):
+    """Attention, a recurrence, an MLP or experts."""
 
     def __call__(self, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor: ...
-
-
-class FeedForward(Protocol):
-    """A block that works on each token alone."""
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
 
 class Guesser(Layer, Protocol):
@@ -42,12 +36,12 @@ class Guesser(Layer, Protocol):
 class PreNormLayer:
     """The usual layer. Each block normalizes its input. Its result is added to the states, as is `extra`."""
 
-    mixer: Mixer
-    mlp: FeedForward
+    mixer: Block
+    mlp: Block
 
     def __call__(self, x: Tensor, batch: Batch, extra: Tensor | None) -> Tensor:
         x = self.mixer(x, batch, residual=x)
-        x = self.mlp(x, residual=x)
+        x = self.mlp(x, batch, residual=x)
         return x if extra is None else x + extra
 
 
