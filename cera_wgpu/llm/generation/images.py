@@ -1,18 +1,20 @@
 """The states of a step's image tokens: a tower computes them, and they take the place of embeddings."""
 
 from collections import OrderedDict
+from itertools import starmap
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cera_wgpu.formats.host import natural_format
+from cera_wgpu.formats.host import converted, natural_format
 from cera_wgpu.formats.table import F32
 from cera_wgpu.llm.blocks.network import Pictured
 from cera_wgpu.llm.generation.stage import Stage, outputs
 from cera_wgpu.llm.vision.tower import Tower
 from cera_wgpu.model_ops.buffers import mutable, overwrite
 from cera_wgpu.model_ops.images import Image
-from cera_wgpu.tensor import array
+from cera_wgpu.tensor import Tensor
 
 KEPT_BYTES = 256 << 20  # of host memory, for the states of the latest tiles
 
@@ -28,6 +30,7 @@ class ImageStates:
         self._states = mutable(stage.device, F32, stage.rows, 1 + tower.depth, self._width)
         self._mask = mutable(stage.device, F32, stage.rows, 1)
         self._kept: OrderedDict[int, NDArray[np.float32]] = OrderedDict()
+        self._inputs: dict[int, Tensor] = {}  # the tower's, each as large as any tile has needed
 
     def prepare(self) -> None:
         """Uploads the states for the step that the stage has described."""
@@ -49,7 +52,7 @@ class ImageStates:
     def _encoded(self, image: Image) -> NDArray[np.float32]:
         stage, kept = self._stage, self._kept
         if image.key not in kept:
-            inputs = [array(values, device=stage.device) for values in self._tower.inputs(image.tile)]
+            inputs = list(starmap(self._uploaded, enumerate(self._tower.inputs(image.tile))))
             kept[image.key] = stage.read(
                 *stage.steps.run(lambda: outputs(self._tower.encode(image.tile, *inputs)))
             )
@@ -57,6 +60,15 @@ class ImageStates:
                 kept.popitem(last=False)
         kept.move_to_end(image.key)
         return kept[image.key]
+
+    def _uploaded(self, index: int, values: NDArray[Any]) -> Tensor:
+        """New buffers for each size of image would pile up in the pool, beyond the model's plan."""
+        format = natural_format(values)
+        if index not in self._inputs or self._inputs[index].size < values.size:
+            self._inputs.pop(index, None)
+            self._inputs[index] = mutable(self._stage.device, format, values.size)
+        overwrite(self._inputs[index], converted(values, format).data)
+        return self._inputs[index][: values.size].reshape(values.shape)
 
     def trace(self) -> None:
         """Makes the calls that encode the largest tile. It must be traced, not run."""
