@@ -34,11 +34,11 @@ def curve(sizes: Sequence[int], seconds: Callable[[int], float], passes: int) ->
         yield row
 
 
-def curves(model: cw.llm.Model, longest: int, deepest: int) -> Iterator[dict[str, Any]]:
+def curves(model: cw.llm.Model) -> Iterator[dict[str, Any]]:
     sweeps: dict[str, tuple[int, int, int, Callable[[int], float]]] = {
-        "prompt": (1, longest, 12, lambda n: n / prompt_rate(model, n)),
+        "prompt": (1, LONGEST_PROMPT, 12, lambda n: n / prompt_rate(model, n)),
         "sequences": (1, MOST_SEQUENCES, 4, lambda n: n / decode_rate(model, 24, 128, n)),
-        "depth": (SHALLOWEST, deepest, 4, lambda n: 1 / decode_rate(model, 24, n)),
+        "depth": (SHALLOWEST, DEEPEST, 4, lambda n: 1 / decode_rate(model, 24, n)),
     }
     for name, (first, last, passes, seconds) in sweeps.items():
         sizes = [size for size in SIZES if first <= size <= last]
@@ -52,5 +52,5 @@ def rows(folder: Path) -> Iterator[dict[str, Any]]:
         with cw.llm.load(path, context=DEEPEST + 1024) as model:
             background.wait()
             prompt_rate(model, 4096)  # which brings the GPU's clock up
-            yield from ({"model": name} | row for row in curves(model, LONGEST_PROMPT, DEEPEST))
+            yield from ({"model": name} | row for row in curves(model))
         path.unlink()

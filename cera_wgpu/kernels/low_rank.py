@@ -52,7 +52,6 @@ class RouterLogits(Shrink):
 @dataclass(frozen=True, kw_only=True)
 class AdaptedGemv(FewRow):
     low_rank: LowRank
-    loads: int
 
     template = "matmul/adapted_gemv.wgsl"
 

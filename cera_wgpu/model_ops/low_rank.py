@@ -56,7 +56,8 @@ class Selection:
         self.used = False  # by any block
         self.first = 0  # the row of the table at which the next matmul's rows start
         self._written = array("i")
-        self._mailboxes: list[Tensor] | None = None  # what is left of them, during a step
+        self._in_step = False
+        self._spare: Tensor | None = None  # the words that the step's mailboxes have not taken
 
     def allocate(self, device: Device, rows: int) -> None:
         if self.used:
@@ -70,21 +71,20 @@ class Selection:
     @contextmanager
     def step(self) -> Iterator[None]:
         """Within it, `mailbox` hands out parts of one Tensor, which must not outlive the step's scratch."""
-        self._mailboxes = []
+        self._in_step = True
         try:
             yield
         finally:
-            self._mailboxes = None
+            self._in_step, self._spare = False, None
 
     def mailbox(self, x: Tensor, words: int) -> Tensor | None:
         """Returns words that nothing has used, if a matmul of x can have a use for them."""
-        if self._mailboxes is None or len(x) > 1 or x.device.profile.family not in adapted_gemv.POLLS:
+        if not self._in_step or len(x) > 1 or x.device.profile.family not in adapted_gemv.POLLS:
             return None
-        if not self._mailboxes or len(self._mailboxes[0]) < words:
-            self._mailboxes = [mailbox(x.device, max(words, MAILBOX_WORDS))]
-        (left,) = self._mailboxes
-        self._mailboxes = [left[words:]]
-        return left[:words]
+        if self._spare is None or len(self._spare) < words:
+            self._spare = mailbox(x.device, max(words, MAILBOX_WORDS))
+        taken, self._spare = self._spare[:words], self._spare[words:]
+        return taken
 
     def describe(self, adapters: Iterable[int]) -> None:
         """Names the adapters of the first rows. Later rows keep theirs."""
@@ -111,12 +111,12 @@ def mailbox(device: Device, words: int) -> Tensor:
     return result
 
 
-def shrink(x: Tensor, a: Tensor, adapters: Tensor, norm: Tensor | None = None, eps: float = 0) -> Tensor:
-    """Returns a row for each of x: four times its adapter's number, and then rms_norm(x) @ A.T.
+def shrink(x: Tensor, a: Tensor, adapters: Tensor) -> Tensor:
+    """Returns a row for each of x: four times its adapter's number, and then x @ A.T.
 
-    `adapters` has each row's number, or -1. Without `norm`, x is taken as it is.
+    `adapters` has each row's number, or -1.
     """
-    result: Tensor = launch(_plan_shrink, (x, a, adapters, norm), eps)
+    result: Tensor = launch(_plan_shrink, (x, a, adapters))
     return result
 
 
@@ -176,7 +176,9 @@ def shrink_for(plan: Builder, m: int, rank: int, k: int, format: Format, several
     )
 
 
-def _plan_shrink(plan: Builder, x: View, a: View, adapters: View, norm: View | None, eps: float) -> View:
+def _plan_shrink(
+    plan: Builder, x: View, a: View, adapters: View, norm: View | None = None, eps: float = 0
+) -> View:
     (m, k), (count, rank, _) = x.shape, a.shape
     out = in_one_binding(plan.tensor(F32, (m, 4 + rank)))
     kernel = shrink_for(plan, m, rank, k, a.format, several=count > 1, norm=norm is not None)

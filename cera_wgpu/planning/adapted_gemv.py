@@ -12,7 +12,6 @@ from cera_wgpu.runtime.program import Launch
 
 POLLS = {"NVIDIA": 4096}
 """For the GPU families that are known to start workgroups in order: how often one looks for another's sum."""
-LOADS = 8
 
 
 def adapted(
@@ -28,7 +27,7 @@ def adapted(
         plain = gemv.shader
         if not isinstance(plain, FewRow) or not isinstance(gemv.groups, int):
             return None
-        kernel = AdaptedGemv(**vars(plain), low_rank=low_rank, loads=LOADS)
+        kernel = AdaptedGemv(**vars(plain), low_rank=low_rank)
         if not kernel.fits(plan.device):
             return None
         parameters = {

@@ -64,10 +64,7 @@ class Space(ABC, Generic[P]):
 
     def _nearby(self, kernel: Any) -> Iterator[Any]:
         values = self.settings[type(kernel)]
-        now = {name: getattr(kernel, name) for name in values}
-        now = {
-            name: v if v in values[name] else min(filter(v.__lt__, values[name])) for name, v in now.items()
-        }
+        now = {name: _listed(getattr(kernel, name), listed) for name, listed in values.items()}
         moves = [{name: 1} for name in values]
         moves += [
             {first: 1, second: sign} for first, second, sign in self.pairs if {first, second} <= set(values)
@@ -79,3 +76,8 @@ class Space(ABC, Generic[P]):
                     yield self.build(
                         type(kernel), now | {name: values[name][i] for name, i in places.items()}
                     )
+
+
+def _listed(value: Any, values: Sequence[Any]) -> Any:
+    """The value if it is listed, and else the next above it."""
+    return value if value in values else min(other for other in values if other > value)

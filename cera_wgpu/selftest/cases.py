@@ -33,6 +33,7 @@ _CLASSES = {"1 row": (1,), "few": (3, 2, 7, 13), "many": (150, 27, 50, 100, 300)
 COLUMNS = (*(f"{size} {precision}" for precision in BOUNDS for size in _CLASSES), "other")
 _QUANTIZED = [name for name, format in FORMATS.items() if format.quantized]
 _FLOATS = [name for name, format in FORMATS.items() if not format.quantized and format is not I32]
+_ROTATED = (*rotation.FORMATS, "swiglu")
 
 # The grid on which planning is asked. N is ragged too, and K has both odd and even multiples of each power.
 _M = (1, 2, 3, 5, 6, 7, 13, 27, 41, 50, 73, 90, 100, 150, 300, 1030)
@@ -52,7 +53,7 @@ def cases(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
     for group in _FLOATS, _QUANTIZED, *([row] for row in _FUSED):
         if asked := [row for row in group if row in wanted]:
             found += _matmuls(device, asked if full else group, full)
-    if rotation.doubles_the_rate(device.profile):
+    if rotation.doubles_the_rate(device.profile) and any(row in wanted for row in _ROTATED):
         found += _rotated(device)
     if "attention" in wanted:
         found += attention_cases(device, "attention", full)
@@ -89,8 +90,8 @@ def _rotated(device: Device) -> list[Case]:
         label, bound = f"{case.label}, rotated", 3 * case.bound
         return replace(case, column="other", label=label, bound=bound, prepare=partial(prepare, case))
 
-    fewest, rows = rotation.FEWEST_ROWS + 3, (*rotation.FORMATS, "swiglu")
-    first = [case_for(fewest, n, row) for row, n in product(rows, (525, 4108))]
+    fewest = rotation.FEWEST_ROWS + 3
+    first = [case_for(fewest, n, row) for row, n in product(_ROTATED, (525, 4108))]
     sizes = (partial(case_for, m, n) for m, n in product((fewest, 1021), range(508, 8192, 512)))
     return cover(device, rotation.FORMATS, first, sizes, full=False)
 

@@ -1,8 +1,8 @@
 {# Reduces an axis of p.k elements, p.step apart, for each of p.count outputs. The axis is cut into parts of p.part
    elements, which go to different workgroups, and whose results lie p.out_step apart.
 
-   p.lanes threads, a power of two, share an output. Along `rows` they are neighbours; along columns, neighbours take neighbouring
-   outputs. A vector of x holds four elements of a row, or one element of each of four columns.
+   p.lanes threads, a power of two, share an output. Along `rows` they are neighbours; along columns, neighbours take
+   neighbouring outputs. A vector of x holds four elements of a row, or one element of each of four columns.
    Parameters: function, x (how it is accessed), rank, rows, unroll. #}
 {% extends "lib/kernel.wgsl" %}
 {% import "lib/elements.wgsl" as elements %}

@@ -4,10 +4,11 @@
    Nothing promises that another workgroup runs meanwhile. So after p.polls looks a thread works out what is missing
    itself, in the same order and so with the same bits.
 
-   Parameters: those of few_row.wgsl, low_rank, loads (that a thread has in flight for A). #}
+   Parameters: those of few_row.wgsl, and low_rank. #}
 {% extends "matmul/few_row.wgsl" %}
 {% import "matmul/low_rank.wgsl" as lora %}
 {% set rank, narrow = low_rank.ranks | sum, low_rank.format.name == "bf16" %}
+{% set loads = 8 %}{# that a thread has in flight for A #}
 
 {% block helpers %}
 {{ super() }}
