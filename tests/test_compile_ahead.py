@@ -75,6 +75,17 @@ def test_a_launch_waits_for_no_kernel_but_its_own(eager, held):
     assert eager.pipelines.misses == 2
 
 
+def test_a_delayed_job_holds_up_no_other_and_waiting_ends_its_delay(monkeypatch):
+    monkeypatch.setattr(background, "THREADS", 1)
+    late, soon, prompt = (threading.Event() for _ in range(3))
+    background.submit(late.set, delay=3600)
+    background.submit(soon.set, delay=0.01)
+    background.submit(prompt.set)
+    assert prompt.wait(60) and soon.wait(60) and not late.is_set()
+    background.wait()
+    assert late.is_set()
+
+
 def test_a_cpu_adapter_traces_nothing(device):
     if device.adapter.kind != "cpu":
         pytest.skip("needs a CPU adapter")

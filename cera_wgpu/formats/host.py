@@ -37,7 +37,7 @@ def numbers(value: Any) -> NDArray[Any]:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         # A model's weights track gradients and are often bf16, and NumPy refuses both.
         value = value.detach().float() if value.dtype == torch.bfloat16 else value.detach()
-    if isinstance(value, np.ma.MaskedArray):
+    if (masked := sys.modules.get("numpy.ma")) and isinstance(value, masked.MaskedArray):  # a slow import
         raise FormatError("a masked array would lose its mask; pass array.filled(value)")
     try:
         array = np.asarray(value)

@@ -81,13 +81,14 @@ class Trace(Tracer):
         """Nothing runs, so the host's state stays too."""
 
 
-def compile_ahead(device: Device, call: Callable[[], Any]) -> None:
+def compile_ahead(device: Device, call: Callable[[], Any], delay: float = 0) -> None:
     """Starts to compile, on background threads and in order, the kernels that `call()` would launch.
 
-    The call is traced on this thread. As in `compile`, it cannot read a result back, and its results are of
-    no use afterwards. On a CPU adapter and on OpenGL, nothing happens.
+    The call is traced at once, on this thread, and compiling begins after `delay` seconds. As in `compile`,
+    the call cannot read a result back, and its results are of no use afterwards. On a CPU adapter and on
+    OpenGL, nothing happens.
     """
     if device.pipelines.compiles_ahead:
         trace = Trace()
         trace.arena(device.executor)
-        device.pipelines.compile_ahead(trace.follow(call).kernels)
+        device.pipelines.compile_ahead(trace.follow(call).kernels, delay)

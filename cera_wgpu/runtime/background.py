@@ -3,24 +3,32 @@
 import atexit
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import suppress
 from functools import cache
+from heapq import heappop, heappush
+from itertools import count
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 THREADS = min(CORES, 8)
 
-_waiting: deque[Callable[[], object]] = deque()
+_waiting: list[tuple[float, int, Callable[[], object]]] = []  # a heap, by the time at which each is due
+_numbers = count()
 _threads: set[threading.Thread] = set()
-_lock = threading.Lock()
+_lock = threading.Condition()
 
 
-def submit(job: Callable[[], object]) -> None:
-    """Jobs start in order. One that fails is forgotten, so whoever needs its result meets the error anew."""
+def submit(job: Callable[[], object], delay: float = 0) -> None:
+    """Jobs start in order, each after its `delay` in seconds.
+
+    One that fails is forgotten, so whoever needs its result meets the error anew.
+    """
     with _lock:
-        _waiting.append(job)
+        heappush(_waiting, (delay and time.monotonic() + delay, next(_numbers), job))
+        _lock.notify()
         if len(_threads) < THREADS:
             thread = threading.Thread(target=_work, name="cera-wgpu compiler", daemon=True)
             with suppress(RuntimeError):  # the process can have no more threads
@@ -31,16 +39,21 @@ def submit(job: Callable[[], object]) -> None:
 def _work() -> None:
     while True:
         with _lock:
+            while _waiting and (early := _waiting[0][0] - time.monotonic()) > 0:
+                _lock.wait(early)
             if not _waiting:
                 _threads.discard(threading.current_thread())
                 return
-            job = _waiting.popleft()
+            job = heappop(_waiting)[2]
         with suppress(Exception):
             job()
 
 
 def wait() -> None:
-    """Returns when every job that was submitted has ended."""
+    """Returns when every job that was submitted has ended. It cuts their delays short."""
+    with _lock:
+        _waiting[:] = [(0, *entry[1:]) for entry in sorted(_waiting, key=lambda entry: entry[1])]
+        _lock.notify_all()
     for thread in _threads.copy():
         thread.join()
 
@@ -84,7 +97,7 @@ class Jobs:
 
 def _forget_after_fork() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.Condition()
     _waiting.clear()
     _threads.clear()
     _helpers.cache_clear()

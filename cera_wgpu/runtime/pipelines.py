@@ -92,12 +92,12 @@ class Pipelines:
                 raise failure
         return found
 
-    def compile_ahead(self, kernels: Iterable[tuple[Shader, str | None]]) -> None:
-        """Leaves these kernels, each with its route, to background threads."""
+    def compile_ahead(self, kernels: Iterable[tuple[Shader, str | None]], delay: float = 0) -> None:
+        """Leaves these kernels, each with its route, to background threads, after `delay` seconds."""
         if self.compiles_ahead:
             for key in dict.fromkeys(self._key(shader, route) for shader, route in kernels if shader.trusted):
                 if key not in self._cache:
-                    background.submit(partial(self._compile_unless_begun, key))
+                    background.submit(partial(self._compile_unless_begun, key), delay)
 
     def _compile_unless_begun(self, key: Key) -> None:
         if key not in self._compiling:

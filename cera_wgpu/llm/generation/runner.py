@@ -237,12 +237,18 @@ class Runner:
             everything = Stages(*[True] * len(Stages._fields))
             self._sample(0, rows, everything, MOST_ALTERNATIVES, self._chosen)
 
+    def trace_first_steps(self) -> None:
+        """Traces the steps of a reply to a short prompt."""
+        for tokens in 1, 32, 16, 64:
+            self.trace([min(tokens, self._limits.tokens)], tokens)
+        self.trace([1], 1, Stages(adjusts=True, draws=True, top_k=True))
+
     def trace_usual_steps(self, context: int) -> None:
-        """Traces steps that between them need nearly every kernel, the most urgent first."""
+        """Traces steps that with the first ones need nearly every kernel, the most urgent first."""
         limits = self._limits
-        for tokens in 1, 32, 16, 512, 128, 64, 24, 48, 80, 96, 160, 192, 256, 384, 1024, 2048, 8, 4, 2:
+        for tokens in 512, 128, 24, 48, 80, 96, 160, 192, 256, 384, 1024, 2048, 8, 4, 2:
             self.trace([min(tokens, limits.tokens)], tokens)
-        self.trace([1], context, Stages(adjusts=True, draws=True, top_k=True))
+        self.trace([1], context)
         for tokens in 1, 16, 32, 512, 2:
             self.trace([min(tokens, limits.tokens)], min(context, 2048))
         for tokens in 32, 512:

@@ -28,6 +28,8 @@ from cera_wgpu.tensor import Tensor
 
 MOST_SEQUENCES, STEP_TOKENS = 128, 512
 FEW_SEQUENCES, FEW_STEP_TOKENS = 8, 64  # where nothing else fits
+# Seconds that the kernels beyond a first reply's wait. Rendering them holds the GIL, which slows the upload.
+COMPILE_DELAY = 1.0
 KINDS = "pages", "window_pages", "slots"
 
 
@@ -149,7 +151,8 @@ class Survey:
         for index, device in enumerate(self.devices):
             if device.pipelines.compiles_ahead:
                 runner = self._runner(index, limits, self._unlike_layers())
-                compile_ahead(device, partial(runner.trace_usual_steps, context))
+                compile_ahead(device, runner.trace_first_steps)
+                compile_ahead(device, partial(runner.trace_usual_steps, context), COMPILE_DELAY)
 
     def needs(self, scratch: Sequence[Scratch], small: bool) -> Needs:
         """It must follow `scratch`, whose traces show what kernels derive from weights and keep."""
