@@ -13,7 +13,8 @@ from cera_wgpu.planning.reductions import Combining, combining, reduce_last_axis
 from cera_wgpu.planning.views import View, addressing, collapsed, counter, pieces
 
 GROUPS_A_CORE = 1  # with fewer, lines are cut into parts, which costs a second read
-SHORT_ROW = 128  # whose vectors are stored as fast without staging
+TINY_ROW = 32  # whose vectors are stored as fast without staging
+SHORT_ROW = 128  # which takes one round, so that small workgroups spend less of it at barriers
 FEWEST_ROUNDS, MOST_ROUNDS = 8, 2048  # of a thread. The upper bound keeps the error of an f32 sum small.
 
 
@@ -36,8 +37,9 @@ def scanned(plan: Builder, name: str, x: View, axis: int, type: str, initial: bo
 def _scan_last_axis(plan: Builder, how: Combining, x: View, out: View, before: View | None) -> None:
     """`before` has the value that each line goes on from."""
     *shape, k = x.shape
-    count, threads = prod(shape), workgroup_size(plan)
+    count = prod(shape)
     rows = count == 1 or abs(out.strides[-1]) == 1
+    threads = workgroup_size(plan, 64) if rows and TINY_ROW < k <= SHORT_ROW else workgroup_size(plan)
     wanted = GROUPS_A_CORE * plan.device.full_grid
     widest = 32 if count * 32 >= 16 * wanted * threads else threads
     lanes = min(power_of_two(ceil_div(k, 8)), widest) if rows else 1
@@ -56,7 +58,7 @@ def _scan_last_axis(plan: Builder, how: Combining, x: View, out: View, before: V
             reduce_last_axis(plan, how, whole_parts, starts.slice(-1, 1, parts))
             views["starts"] = plan.tensor(out.format, starts.shape)
             _scan_last_axis(plan, how, starts, views["starts"], None)
-    staged = out.strides[-1] == 1 and (k > SHORT_ROW or not out.aligned)
+    staged = out.strides[-1] == 1 and (k > TINY_ROW or not out.aligned)
     kernel = Scan(
         function=how.function,
         x=Access(x.format, "vector" if x.aligned else "scalars"),
