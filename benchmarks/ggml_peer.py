@@ -23,8 +23,8 @@ class Parameters(ctypes.Structure):
     _fields_ = ("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool)
 
 
-_FOLDER = Path(os.environ["LLAMA_CPP_PREFIX"]) / "lib"
-ggml = ctypes.CDLL(str(_FOLDER / "libggml-vulkan.so.0"))  # lookups reach libggml-base, which it links
+# It is in lib/ once installed, and in bin/ of a build folder. Lookups reach libggml-base, which it links.
+ggml = ctypes.CDLL(str(min(Path(os.environ["LLAMA_CPP_PREFIX"]).glob("*/libggml-vulkan.so*"))))
 for _name, (_result, *_arguments) in {
     "ggml_version": (c_char_p,),
     "ggml_backend_vk_init": (c_void_p, c_size_t),

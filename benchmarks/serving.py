@@ -161,8 +161,8 @@ def ours(path: Path, load: Load, environment: Mapping[str, str]) -> Iterator[tup
                 yield route, asyncio.run(clients(port, route, load))
 
 
-def llama_server(path: Path, load: Load, environment: Mapping[str, str]) -> Figures:
-    command = [Path(os.environ["LLAMA_CPP_PREFIX"]) / "bin/llama-server", "-m", path, "-c", load.context]
+def llama_server(program: Path, path: Path, load: Load, environment: Mapping[str, str]) -> Figures:
+    command = [program, "-m", path, "-c", load.context]
     command += ["-np", load.clients, "-fa", "on", "-ngl", 99, "--cache-ram", 0, "--no-webui"]
     with serving(command, environment) as port:
         return asyncio.run(clients(port, COMPLETIONS, load))
@@ -194,8 +194,8 @@ def rows(path: Path, load: Load = Load(), environment: Mapping[str, str] = {}) -
 
     yield row("complete", best)
     yield from starmap(row, ours(path, load, environment))
-    if "LLAMA_CPP_PREFIX" in os.environ:
-        yield row("llama-server", llama_server(path, load, environment))
+    if (prefix := os.environ.get("LLAMA_CPP_PREFIX")) and (peer := Path(prefix, "bin/llama-server")).exists():
+        yield row("llama-server", llama_server(peer, path, load, environment))
 
 
 def main() -> None:
