@@ -113,6 +113,7 @@ SETTINGS = {
 SPECIAL = {  # which suit only some operands
     "short_matrix": ("fast", _short_matrix(8, 32, 4, 1, True)),
     "short_matrix-split": ("fast", _short_matrix(16, 32, 2, 1, False, splits=2)),
+    "short_matrix-tall": ("fast", _short_matrix(32, 32, 2, 1, False)),
     "matrix-prepared": ("fast", _matrix((32, 32, 32), (2, 2, 1), prepared=True)),
     "matrix-tall": ("fast", _matrix((48, 32, 32), (1, 2, 1), prefetch=2, splits=2)),
     "matrix-wide": ("fast", _matrix((32, 96, 32), (2, 2, 1), prepared=True)),

@@ -5,7 +5,9 @@ from itertools import accumulate
 from typing import ClassVar, NamedTuple
 
 from cera_wgpu.kernels.base import BuiltIn, ceil_div
+from cera_wgpu.kernels.few_row import FewRow
 from cera_wgpu.kernels.operands import Epilogue
+from cera_wgpu.runtime.capabilities import DeviceProfile
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Route(BuiltIn):
 class GroupPairs(BuiltIn):
     capacity: int
     width: int
+    skips: bool
 
     template = "matmul/group_pairs.wgsl"
 
@@ -39,6 +42,26 @@ class GroupPairs(BuiltIn):
     @property
     def workgroup_bytes(self) -> int:
         return 4 * self.capacity + 8 * self.threads
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixingGemv(FewRow):
+    """Its form's one batch axis is the experts."""
+
+    choices: int
+
+    template = "matmul/mixing_gemv.wgsl"
+
+    @property
+    def variant(self) -> str:
+        return "mixing_gemv"
+
+    @property
+    def k_slices(self) -> int:
+        return self.slices >> (self.choices - 1).bit_length()
+
+    def fits(self, device: DeviceProfile) -> bool:
+        return self.rows == 1 and self.k_slices > 0 and not self.x.prepared and super().fits(device)
 
 
 @dataclass(frozen=True)

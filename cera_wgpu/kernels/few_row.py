@@ -58,8 +58,13 @@ class FewRow(Matmul):
         return self.lanes * self.columns
 
     @property
+    def k_slices(self) -> int:
+        """The slices that take turns along one row of weights."""
+        return self.slices
+
+    @property
     def tile_k(self) -> int:
-        return self.step * self.slices * self.unroll
+        return self.step * self.k_slices * self.unroll
 
     @property
     def tile(self) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """What the matmul kernels have in common, and those that need no tile."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from cera_wgpu.kernels.base import BuiltIn
 from cera_wgpu.kernels.operands import Form, Operand
@@ -38,8 +38,19 @@ class Matmul(BuiltIn):
         return {"x": self.x, **self.form.named_weights}
 
     @property
+    def branches(self) -> list[Self]:
+        """The kernel itself, and the one that stands in for it in the workgroups of the form's tail."""
+        if not (tail := self.form.tail):
+            return [self]
+        return [self, replace(self, form=replace(self.form, weights=(tail,), tail=None, names=("tail",)))]
+
+    @property
+    def bound_operands(self) -> dict[str, Operand]:
+        return {name: operand for branch in self.branches for name, operand in branch.operands.items()}
+
+    @property
     def workgroup_bytes(self) -> int:
-        return sum(weight.workgroup_bytes for weight in self.form.weights)
+        return sum(weight.workgroup_bytes for weight in (*self.form.weights, self.form.tail) if weight)
 
     def fits(self, device: DeviceProfile) -> bool:
         return super().fits(device) and (

@@ -19,6 +19,7 @@ class Operand:
     kind: Literal["blocks", "aligned", "rows", "columns", "patches", "int8", "f16", "rotated"]
     format: Format
     window: tuple[int, int] | None = None
+    cached: bool = False  # blocks, some of which are read from a second buffer
 
     @property
     def prepared(self) -> bool:
@@ -87,10 +88,12 @@ class Form:
     batch_axes: int = 0
     norm: bool = False  # an RMS norm of x comes first
     experts: bool = False  # the batch axis is experts, and each row of the result names its own
+    tail: Operand | None = None  # the weight's last rows, in another format and a buffer of their own
+    names: tuple[str, ...] = ("w", "up")  # of the weights' bindings
 
     @property
     def named_weights(self) -> dict[str, Operand]:
-        return dict(zip(("w", "up"), self.weights))
+        return dict(zip(self.names, self.weights))
 
     @property
     def whole_sums(self) -> bool:

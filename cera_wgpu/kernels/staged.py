@@ -289,7 +289,7 @@ class Matrix(Staged):
 
     @property
     def bindings(self) -> int:
-        operands = len(self.operands) * (1 + self.x.prepared)  # with their shifts
+        operands = len(self.bound_operands) * (1 + self.x.prepared)  # with their shifts
         addends = len(self.form.epilogue.addends) + 2 * bool(self.form.epilogue.low_rank)
         return operands + addends + self.form.experts + 1
 

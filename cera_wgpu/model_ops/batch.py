@@ -86,7 +86,7 @@ class Batch:
 
     @property
     def may_pad(self) -> bool:
-        """Whether a step of this shape can have rows that only pad it. They are last, and under half."""
+        """Whether a step of this shape can have rows that only pad it."""
         return self.shape.tokens > 1 and padded(self.shape.tokens - 1) == self.shape.tokens
 
     def describe(self, spans: Sequence[Span]) -> None:

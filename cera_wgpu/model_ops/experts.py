@@ -17,6 +17,7 @@ from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import as_f32, map_into, power_of_two, whole_rows
 from cera_wgpu.planning.experts import Routing, in_rows, multiply_experts, token_ranges
 from cera_wgpu.planning.matmul import Options
+from cera_wgpu.planning.mixing_gemv import multiply_and_mix
 from cera_wgpu.planning.views import View, Views, addressing
 from cera_wgpu.tensor import Operand, Tensor
 
@@ -43,7 +44,7 @@ def route(
     With a bias, `groups` of (g, n) cuts the experts into g equal runs, and chooses only within the n whose
     two best biased scores have the largest sums.
 
-    The rows that only pad a `batch` choose as real ones do, so that no other expert has to be read.
+    The rows that only pad a `batch` get ids of -1, and any weights.
     """
     if scoring not in ("softmax", "sigmoid"):
         raise FormatError(f"unknown scoring {scoring!r}; it is 'softmax' or 'sigmoid'")
@@ -74,6 +75,7 @@ def expert_mlp(
     x has shape (M, K), gate and up (E, F, K), down (E, N, F), and each bias a row for each expert.
     "swiglu_oai" is gpt-oss's g * sigmoid(1.702 g) * (u + 1), with g at most 7 and u within ±7.
     Without a gate, the activation is "relu_squared", of up.
+    A token with an id out of range, as padding has, gets any result.
     A `cache` must be that of gate, up, down and the three biases, in this order.
     """
     if activation not in (("relu_squared",) if gate is None else GATES):
@@ -155,8 +157,10 @@ def _plan_mlp(plan: Builder, x: View, ids: View, weights: View, residual: View |
         views["residual"] = whole_rows(plan, addend)
     for start, stop in token_ranges(plan, list(views.values()), max(k, width, n)):
         part = {name: view.slice(0, start, stop) for name, view in views.items()}
-        routing = Routing(part["ids"], experts, cached)
+        routing = Routing(part["ids"], experts, cached, skips=True)
         hidden = _gated(plan, part["x"], routing, gate, up, inner, Options(activation, fast))
+        if not outer and multiply_and_mix(plan, part, hidden, routing, down, fast):
+            continue
         results = plan.tensor(F32, (*routing.ids.shape, n))
         multiply_experts(plan, results, hidden, routing, {"w": down}, outer, Options(fast=fast))
         _mix(plan, part | {"y": results})

@@ -12,6 +12,7 @@ from cera_wgpu.ops.linear import arrange, check_operands, plan_linear
 from cera_wgpu.ops.swiglu import fusable, plan_gated
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import whole_rows
+from cera_wgpu.planning.joined import multiply_joined
 from cera_wgpu.planning.matmul import Options, multiply, spread
 from cera_wgpu.planning.rounding import Norm
 from cera_wgpu.planning.rows import rms_norm
@@ -97,11 +98,13 @@ def _plan_projections(plan: Builder, x: View, norm: View, bias: View | None, *re
     ends = list(accumulate(w.shape[0] for w in weights))
     out = plan.tensor(F32, (*x.shape[:-1], ends[-1]))
     bias = checks.addend("bias", bias, out.shape)
-    rows, options = whole_rows(plan, x).with_axis(0), Options(fast=fast, norm=Norm(norm, eps))
+    rows, options = whole_rows(plan, x), Options(fast=fast, norm=Norm(norm, eps))
+    if len(weights) == 2 and multiply_joined(plan, out, rows, *weights, bias=bias, options=options):
+        return out
     for w, end in zip(weights, ends):
         columns = -1, end - w.shape[0], end
         part, addend = out.slice(*columns).with_axis(0), bias and bias.slice(*columns).with_axis(0)
-        multiply(plan, spread(plan, part, rows, [w], bias=addend), options)
+        multiply(plan, spread(plan, part, rows.with_axis(0), [w], bias=addend), options)
     return out
 
 

@@ -44,10 +44,10 @@ def _rounded_up(value: int) -> int:
 
 def _preferred(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     form, m, n, k = problem.form, problem.m, problem.n, problem.k
-    if form.quantized and 4 < m <= FEW_ROWS and device.lockstep:
-        yield from matrix_defaults.short(problem, device)
+    if form.quantized and 4 < m <= 2 * FEW_ROWS and device.lockstep:
+        yield from (matrix_defaults.short if m <= FEW_ROWS else matrix_defaults.unsplit)(problem, device)
     if form.quantized and not device.cpu and _is_brief(problem, device):
-        yield _few_quantized_rows(problem, device, 4, "inline")
+        yield _few_quantized_rows(problem, device, min(m, 4), "inline")
     if (
         form.quantized
         and m > FEW_ROWS // (4 if form.experts else 2)
@@ -98,7 +98,7 @@ def _is_narrow(problem: Problem, device: DeviceProfile) -> bool:
 
 def few_rows(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
     form, rows = problem.form, _rounded_up(problem.m)
-    if problem.m in (5, 6) and form.quantized and not form.experts and not device.cpu:  # a token and a draft
+    if problem.m in (3, 5, 6) and form.quantized and not form.experts and not device.cpu:  # as drafts have
         rows = problem.m
     roundings: tuple[Rounding, ...] = ("inline", "before", "none")
     for rounding in roundings:
@@ -121,7 +121,7 @@ def _few_quantized_rows(problem: Problem, device: DeviceProfile, rows: int, roun
     """The fewer rows the weight has, the more threads share each."""
     form, runs, passes = problem.form, problem.k // 32, ceil_div(problem.m, rows)
     outputs = problem.batch * problem.n * passes
-    rounds_several = rounding == "inline" and rows >= 4
+    rounds_several = rounding == "inline" and rows >= 3
     columns = (
         2
         if (outputs >= 32 * device.full_grid or passes > 1 or rounds_several) and not form.epilogue.gated
@@ -134,6 +134,8 @@ def _few_quantized_rows(problem: Problem, device: DeviceProfile, rows: int, roun
     wide = rounds_several or (rounding == "before" and 4 < rows <= 8)
     if wide:  # x costs more to load than a weight
         columns = 2 if rounds_several and outputs <= 16 * device.cores else 4 // len(form.weights)
+    if rounds_several and (columns, slices) == (4, 32) and form.weights[0].format.block > 32:
+        columns, slices = 2, 16  # a K-quant's four columns leave a core registers for one workgroup
     if form.experts and rows <= 2 and outputs > 128 * device.full_grid:  # of many small workgroups, fewer do
         columns, slices = 4 // len(form.weights), min(slices, 8 if runs > 32 else 4)
         return FewRow(form, False, rows, 8, columns, max(slices, 1), 1, rounding, runs > slices)

@@ -34,12 +34,14 @@ MOST_PAIRS = 1 << 18  # at a time, since one workgroup sorts them
 class Routing:
     """The ids of some tokens' experts, contiguous and in one shard, and their sortings by size of tile.
 
-    With a cache, an id from `experts` on names a slot of the cache's copy of each stack.
+    With a cache, an id from `experts` on names a slot of the cache's copy of each stack. A pair whose id is
+    out of range gives NaN. With `skips`, sorting leaves it out, so that it costs nothing and gives any value.
     """
 
     ids: View
     experts: int
     cached: Mapping[tuple[int, ...], View] = field(default_factory=dict)  # by the stack's shards
+    skips: bool = False
     sorted: dict[int, int] = field(default_factory=dict)
 
     @property
@@ -49,7 +51,7 @@ class Routing:
 
     def sorter(self, plan: Builder) -> GroupPairs:
         width = 256 if plan.device.threads >= 256 else 128
-        return GroupPairs(capacity=ceil_div(self.places + 1, 256) * 256, width=width)
+        return GroupPairs(capacity=ceil_div(self.places + 1, 256) * 256, width=width, skips=self.skips)
 
     def tiles(self, tile_m: int) -> int:
         """The most that any ids can need."""

@@ -51,7 +51,7 @@ def multiply(plan: Builder, views: Views, options: Options) -> None:
     *batch, m, n, k = shape_of(views)
     if not prod(batch) * m * n:
         return
-    if options.norm and not _may_fuse(options.norm.weight, n, views["w"]):
+    if options.norm and not may_fuse(options.norm.weight, n, views["w"]):
         _multiply_after_norm(plan, views, options)
         return
     if not k:  # a sum of nothing is one product of zeros
@@ -75,7 +75,7 @@ def multiply(plan: Builder, views: Views, options: Options) -> None:
             waiting[:0] = split_at(piece, axis, size // 2)
 
 
-def _may_fuse(norm: View, n: int, w: View) -> bool:
+def may_fuse(norm: View, n: int, w: View) -> bool:
     """Whether kernels can read the norm's weights, and x will not change places with a narrow w."""
     plain = norm.format is F32 and norm.operand.kind == "aligned" and not norm.cut() and norm.size > 0
     return plain and (w.format.quantized or n > FEW_ROWS)
@@ -123,7 +123,7 @@ def required_choice(plan: Builder, problem: Problem) -> Choice[Matmul]:
     )
 
 
-def _choice_with_norm(plan: Builder, problem: Problem) -> Choice[Matmul] | None:
+def choice_with_norm(plan: Builder, problem: Problem) -> Choice[Matmul] | None:
     """A kernel that applies the norm itself, or whose x is rounded by one that does."""
     normed = replace(problem, form=replace(problem.form, norm=True))
     if problem.m == 1 and (choice := choice_for(plan, normed)):
@@ -179,11 +179,12 @@ def bindings_of(
         bindings |= options.rounded[key]
     elif options.norm:
         bindings["norm"] = options.norm.weight
-    for name in kernel.form.named_weights if kernel.arithmetic in ("f16", "i8") else ():
+    names = (name for branch in kernel.branches for name in branch.form.named_weights)
+    for name in names if kernel.arithmetic in ("f16", "i8") else ():
         w, constant = without(views[name], M), options.constant_weights
         if kernel.x is ROTATED:
             bindings |= rotation.rotated_weight(plan, kernel, name, w, constant)
-        elif kernel.operands[name].patched:
+        elif kernel.bound_operands[name].patched:
             bindings[name], bindings[f"{name}_shifts"] = rounding.rounded(plan, kernel, w, None).values()
         else:
             bindings[f"{name}_shifts"] = rounding.weight_shifts(plan, kernel, w, constant)
@@ -204,12 +205,19 @@ def launch(plan: Builder, views: Views, options: Options) -> bool:
     """Launches a matmul whose views each lie in one shard. False if its scratch would exceed a binding."""
     views = _merged(views)
     *batches, m, n, k = shape_of(views)
-    form, batch = form_of(views, options), prod(batches)
-    problem = Problem(form, m, n, k, batch, options.fast)
-    choice = _choice_with_norm(plan, problem) if options.norm else required_choice(plan, problem)
+    problem = Problem(form_of(views, options), m, n, k, prod(batches), options.fast)
+    choice = choice_with_norm(plan, problem) if options.norm else required_choice(plan, problem)
     if not choice:
         _multiply_after_norm(plan, views, options)
         return True
+    return launch_choice(plan, problem, choice, views, options)
+
+
+def launch_choice(
+    plan: Builder, problem: Problem, choice: Choice[Matmul], views: Views, options: Options
+) -> bool:
+    """The rest of `launch`. Where the kernel has a tail, the views of the two weights have their own N."""
+    form, m, n, k, batch = problem.form, problem.m, problem.n, problem.k, problem.batch
     kernel, length = problem.launched(choice)
     if isinstance(kernel, Matrix) and _in_quads(views, kernel):
         kernel = replace(kernel, quads=True)

@@ -26,7 +26,7 @@ SETTINGS: Settings = {
         "unroll": _powers(1, 4),
         "ahead": (False, True),
         "rounding": ("inline", "before", "none"),
-        "rows": (1, 2, 4, 5, 6, 8, 16),
+        "rows": (1, 2, 3, 4, 5, 6, 8, 16),
         "lanes": _powers(1, 64),
     },
     Tiled: {
@@ -46,7 +46,7 @@ SETTINGS: Settings = {
         "prepared": (False, True),
     },
     ShortMatrix: {
-        "rows": (8, 16),
+        "rows": (8, 16, 32),
         "tile_n": _powers(16, 64),
         "slices": _powers(2, 16),
         "depth": (1, 2),
@@ -118,7 +118,7 @@ class MatmulSpace(Space[Problem]):
                 kernel.rows < 2 * self.problem.m and sums * kernel.unroll <= 32 * room and kernel.threads >= 8
             )
         if not isinstance(kernel, Staged):
-            return True
+            return not isinstance(kernel, ShortMatrix) or kernel.rows <= max(self.problem.m * 2 - 1, FEW_ROWS)
         sums = kernel.tile_m * kernel.tile_n * weights // kernel.threads
         if isinstance(kernel, Matrix):
             sums *= kernel.groups_k

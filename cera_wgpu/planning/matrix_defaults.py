@@ -102,6 +102,17 @@ def short(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
         yield ShortMatrix(form, False, 8 if m <= 8 else 16, tile_n, slices, depth, few, device.matrix)
 
 
+def unsplit(problem: Problem, device: DeviceProfile) -> Iterator[Matmul]:
+    """Yields short_matrix for 17 to 32 rows, where a K-quant is too small to repay a split of K."""
+    form, k, columns = problem.form, problem.k, problem.batch * problem.n
+    if not device.matrix or form.epilogue.gated or form.weights[0].format.block == 32:
+        return
+    if 32 * device.cores < columns <= 64 * device.cores and 2048 <= k <= 3072:
+        yield ShortMatrix(form, False, 32, 32, 8, 1, False, device.matrix)
+    elif 12 * device.cores < columns <= 16 * device.cores and 2048 <= k <= 4096:
+        yield ShortMatrix(form, False, 16, 32, 16, 1, False, device.matrix)
+
+
 def _short_tile(problem: Problem, device: DeviceProfile) -> tuple[int, int]:
     """The width and depth of a matrix tile of 16 rows. The fewer the tiles, the more each keeps in flight."""
     form = problem.form

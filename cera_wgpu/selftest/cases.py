@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from cera_wgpu import nn
 from cera_wgpu.errors import FormatError, did_you_mean
 from cera_wgpu.formats.table import FORMATS, I32
+from cera_wgpu.model_ops.fused import normed_projections
 from cera_wgpu.ops.conv2d import conv2d
 from cera_wgpu.ops.expert_linear import expert_linear
 from cera_wgpu.ops.launch import rotating
@@ -104,7 +105,13 @@ def _matmuls(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
         for turn, row in enumerate(rows)
         for precision, counts in product(BOUNDS, _CLASSES.values())
     ]
-    if not full and rows[0] in ("epilogue", "normed"):  # the formats' rows have the settings of these
+    if rows[0] == "joined" and not cpu:  # as wide as a model's Q, K and V, which get other kernels
+        first += [_matmul(m, 5133, 2304, "fast", "joined") for m in (4, 13, 27, 50)]
+    if not full and rows[0] in (
+        "epilogue",
+        "normed",
+        "joined",
+    ):  # the formats' rows have their settings
         return [case.planned(device) for case in first]
     largest = 1 << (24 if cpu else 26 if rows[0] in (*_FLOATS, "matmul") else 28)  # elements of a matrix
     grid = (size for size in product(_M, _N, _K) if prod(size) // min(size) <= largest)
@@ -158,6 +165,16 @@ def _normed_linear(m: int, n: int, k: int, precision: str, inputs: Inputs) -> Ch
     return against(call, lambda: normed(rows, g) @ values.T, checked)
 
 
+def _joined(m: int, n: int, k: int, precision: str, inputs: Inputs) -> Check:
+    """Q4_K_M's Q and K, and its V."""
+    first = n * 3 // 4 // 128 * 128 or 64
+    (w, values), (tail, tail_values) = inputs.weights("q4_k", first, k), inputs.weights("q6_k", n - first, k)
+    (x, rows), (norm, g) = inputs.normal(m, k), inputs.normal(k, mean=1, spread=0.2)
+    checked = np.r_[inputs.rows_to_check(first, k), first + inputs.rows_to_check(n - first, k)]
+    call = partial(normed_projections, x, norm, (w, tail), precision=precision)
+    return against(call, lambda: normed(rows, g) @ np.vstack([values, tail_values]).T, np.s_[:, checked])
+
+
 def _swiglu(m: int, n: int, k: int, precision: str, inputs: Inputs) -> Check:
     (gate, gate_values), (up, up_values) = inputs.weights("q4_0", n, k), inputs.weights("q4_0", n, k)
     (x, rows), (norm, g) = inputs.normal(m, k), inputs.normal(k, mean=_gain(k), spread=0.2 * _gain(k))
@@ -192,6 +209,7 @@ def _experts(m: int, n: int, k: int, precision: str, inputs: Inputs) -> Check:
 _FUSED: dict[str, tuple[Callable[..., Check], int]] = {
     "epilogue": (_epilogue, 3),
     "normed": (_normed_linear, 1),
+    "joined": (_joined, 1),
     "swiglu": (_swiglu, 3),
     "matmul": (_batched, 1),
     "experts": (_experts, 1),

@@ -7,12 +7,17 @@
    NAME_floats(run, half, i)    weights 4i to 4i + 3 of one half of a Run
    NAME_stage(thread)           copies the codebook to shared memory; every thread calls it first
 
-   `little_else` says that unpacking is most of the kernel's work. #}
-{% macro loader(name, format, threads, little_else=false) %}
+   `little_else` says that unpacking is most of the kernel's work. With `cached`, a thread that sets
+   NAME_in_cache loads from NAME_cache, which has the same layout. #}
+{% macro loader(name, format, threads, little_else=false, cached=false) %}
 {% set codebook = name ~ "_codebook" %}
 {% set entries, words = format.codebook().shape if format.codebook else (0, 0) %}
 {% set runs = format.block // 32 %}
 var<storage, read> {{ name }}: array<vec4<u32>>;
+{% if cached %}
+var<storage, read> {{ name }}_cache: array<vec4<u32>>;
+var<private> {{ name }}_in_cache: bool;
+{% endif %}
 {% if entries %}
 var<workgroup> {{ codebook }}: array<{{ "u32" if words == 1 else "vec2<u32>" }}, {{ entries }}>;
 {% endif %}
@@ -47,22 +52,26 @@ struct {{ name }}_Raw {
 
 fn {{ name }}_load(row: vec2<u32>, run: u32) -> {{ name }}_Raw {
     var raw: {{ name }}_Raw;
+{% for buffer in [name ~ "_cache"] * cached + [name] %}
+    {{ "else " if not loop.first }}{{ "if %s_in_cache " % name if not loop.last }}{
 {% for plane in format.planes %}
     {
         let start = row.x + p.k / {{ format.block }}u * {{ format.planes[:loop.index0] | sum("size") // 2 }}u;
         let i = run / {{ runs // plane.parts }}u;
     {% if plane.unit == 16 %}
-        raw.{{ plane.name }} = {{ name }}[start + row.y + 8u * i];
+        raw.{{ plane.name }} = {{ buffer }}[start + row.y + 8u * i];
     {% elif plane.unit == 8 %}
         let at = start + row.y / 2u + 4u * i;
-        raw.{{ plane.name }} = vec2({{ name }}[at][row.y % 2u * 2u], {{ name }}[at][row.y % 2u * 2u + 1u]);
+        raw.{{ plane.name }} = vec2({{ buffer }}[at][row.y % 2u * 2u], {{ buffer }}[at][row.y % 2u * 2u + 1u]);
     {% elif plane.unit == 4 %}
-        raw.{{ plane.name }} = {{ name }}[start + row.y / 4u + 2u * i][row.y % 4u];
+        raw.{{ plane.name }} = {{ buffer }}[start + row.y / 4u + 2u * i][row.y % 4u];
     {% elif plane.unit == 2 %}
-        raw.{{ plane.name }} = {{ name }}[start + i][row.y / 2u];
+        raw.{{ plane.name }} = {{ buffer }}[start + i][row.y / 2u];
     {% else %}
-        raw.{{ plane.name }} = {{ name }}[start + i / 2u][i % 2u * 2u + row.y / 4u];
+        raw.{{ plane.name }} = {{ buffer }}[start + i / 2u][i % 2u * 2u + row.y / 4u];
     {% endif %}
+    }
+{% endfor %}
     }
 {% endfor %}
     return raw;

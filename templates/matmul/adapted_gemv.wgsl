@@ -22,10 +22,6 @@ var<workgroup> by_lane: array<f32, {{ lanes }}>;
 
 const UNSET = 0xffffffffu;
 
-fn chain4(a: vec4<f32>, b: vec4<f32>, sum: f32) -> f32 {
-    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
-}
-
 // A thread's share of a row of A times x. A norm's divisor is left out, since all sums get it in the end.
 fn share(row: u32, thread: u32) -> f32 {
     let quads = p.k / 4u;
@@ -37,7 +33,7 @@ fn share(row: u32, thread: u32) -> f32 {
         let x{{ u }} = x_floats(x_load(x_row(x_start(0u), 0u), quad{{ u }})){{ " * norm_weight(quad%d)" % u if form.norm }};
 {% endfor %}
 {% for u in range(loads) %}
-        sum = select(sum, chain4(x{{ u }}, {{ lora.floats(low_rank.format, "a%d" % u) }}, sum), start + {{ u * kernel.threads }}u < quads);
+        sum = select(sum, dot4(x{{ u }}, {{ lora.floats(low_rank.format, "a%d" % u) }}, sum), start + {{ u * kernel.threads }}u < quads);
 {% endfor %}
     }
     return sum;

@@ -12,7 +12,6 @@
 {% extends "matmul/frame.wgsl" %}
 {% import "matmul/int8.wgsl" as bytes %}
 {% import "matmul/norm.wgsl" as rms %}
-{% set weight_rows = form.weight_columns(columns) %}
 {% set step = kernel.step %}
 
 {# The sum of `count` terms. The workgroup waits for it, and a tree is done sooner than a chain. #}
@@ -22,7 +21,7 @@
 {%- endmacro %}
 
 {# The three ways to multiply step u. Here x is int8, or the weights are dense. #}
-{% macro by_whole_steps(u) %}
+{% macro by_whole_steps(u, weight_rows) %}
 {% for m in range(rows) %}
     {% if rounding == "inline" %}
             let x{{ m }} = round_together(quad{{ u }}_{{ m }}, subgroup_lane);
@@ -38,7 +37,7 @@
 {% endmacro %}
 
 {# One f32 row: the sum of each 16 unscaled weights is scaled. #}
-{% macro by_scaled_sums(u) %}
+{% macro by_scaled_sums(u, weight_rows) %}
 {% for half, scale, first in (("lo", "x", 0), ("hi", "y", 4)) %}
     {% for j in range(4) %}
             let x_{{ half }}{{ j }} = x_floats(x_load(x_row0, first_quad{{ u }} + {{ first + j }}u));
@@ -54,7 +53,7 @@
 {% endmacro %}
 
 {# f32 rows: the weights become floats, four at a time. #}
-{% macro by_floats(u) %}
+{% macro by_floats(u, weight_rows) %}
 {% for j in range(8) %}
     {% for w, c in weight_rows %}
             let {{ w }}{{ c }}_{{ j }} = {{ w }}_floats({{ w }}{{ c }}, {{ (j >= 4) | lower }}, {{ j % 4 }}u);
@@ -73,15 +72,10 @@ var<workgroup> sums: array<f32, {{ kernel.sum_slots }}>;
 
 fn sum_of_slices(i: u32) -> f32 { return {{ pairwise("sums[%du + i]", 0, slices, kernel.sum_pitch) }}; }
 
-{% if rounding == "none" %}
 fn dot4(a: vec4<f32>, b: vec4<f32>, sum: f32) -> f32 {
     return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
-{% else %}
-{% for name, w in form.named_weights.items() %}
-{{ bytes.multiply_add(name, w.format, 0 if kernel.centres(w.format) else w.format.zero) }}
-{% endfor %}
-{% endif %}
+
 {% if rounding == "inline" %}
 // The same weights as signed bytes, so that x needs no sums. `zero` is a power of two.
 fn centred(w: Run, zero: u32) -> Run {
@@ -111,6 +105,12 @@ fn squares_of_row(m: u32) -> f32 { return {{ pairwise("slice_squares[%du + m]", 
 {% endif %}
 {% endblock %}
 
+{% block weight_helpers %}
+{% for name, w in form.named_weights.items() if rounding != "none" %}
+{{ bytes.multiply_add(name, w.format, 0 if kernel.centres(w.format) else w.format.zero) }}
+{% endfor %}
+{% endblock %}
+
 {% block builtins %}
 {% if rounding == "inline" %}
     @builtin(subgroup_invocation_id) subgroup_lane: u32,
@@ -118,8 +118,10 @@ fn squares_of_row(m: u32) -> f32 { return {{ pairwise("slice_squares[%du + m]", 
 {% endblock %}
 
 {% block compute %}
+{% set weight_rows, k_slices = form.weight_columns(columns), kernel.k_slices %}
     let lane = thread % {{ lanes }}u;
     let slice = thread / {{ lanes }}u;
+    let k_slice = slice{{ " %% %du" % k_slices if k_slices < slices }};
 {% for m in range(rows) %}
     let x_row{{ m }} = x_row(x_start(batch), x_index(min(m0 + {{ m }}u, m1 - 1u)));
     {% if form.norm %}
@@ -134,18 +136,18 @@ fn squares_of_row(m: u32) -> f32 { return {{ pairwise("slice_squares[%du + m]", 
 {% endfor %}
 {% for u in range(unroll) if ahead %}
     {% for w, c in weight_rows %}
-    var {{ w }}_next{{ u }}_{{ c }} = {{ w }}_fetch({{ w }}_row{{ c }}, k0 / {{ step }}u + {{ u * slices }}u + slice);
+    var {{ w }}_next{{ u }}_{{ c }} = {{ w }}_fetch({{ w }}_row{{ c }}, k0 / {{ step }}u + {{ u * k_slices }}u + k_slice);
     {% endfor %}
 {% endfor %}
 
     // Every thread makes the same trips, as subgroup operations require. Weights past K are zero.
     for (var k = k0; k < k1; k += {{ kernel.tile_k }}u) {
 {% for u in range(unroll) %}
-        let i{{ u }} = k / {{ step }}u + {{ u * slices }}u + slice;
+        let i{{ u }} = k / {{ step }}u + {{ u * k_slices }}u + k_slice;
     {% for w, c in weight_rows %}
         {% if ahead %}
         let {{ w }}_raw{{ u }}_{{ c }} = {{ w }}_next{{ u }}_{{ c }};
-        {{ w }}_next{{ u }}_{{ c }} = {{ w }}_fetch({{ w }}_row{{ c }}, i{{ u }} + {{ unroll * slices }}u);
+        {{ w }}_next{{ u }}_{{ c }} = {{ w }}_fetch({{ w }}_row{{ c }}, i{{ u }} + {{ unroll * k_slices }}u);
         {% else %}
         let {{ w }}_raw{{ u }}_{{ c }} = {{ w }}_fetch({{ w }}_row{{ c }}, i{{ u }});
         {% endif %}
@@ -173,11 +175,11 @@ fn squares_of_row(m: u32) -> f32 { return {{ pairwise("slice_squares[%du + m]", 
         {% endif %}
     {% endfor %}
     {% if rounding != "none" or step == 4 %}
-{{ by_whole_steps(u) }}
+{{ by_whole_steps(u, weight_rows) }}
     {% elif kernel.scales_sums %}
-{{ by_scaled_sums(u) }}
+{{ by_scaled_sums(u, weight_rows) }}
     {% else %}
-{{ by_floats(u) }}
+{{ by_floats(u, weight_rows) }}
     {% endif %}
         }
 {% endfor %}

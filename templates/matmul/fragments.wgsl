@@ -63,6 +63,13 @@ fn store_sums(at: u32, sums: Sums) {
 }
 {% endmacro %}
 
+{# NAME_shift_of(batch, n) is the power of two by which a row of weights is scaled into f16's range. #}
+{% macro weight_shifts(name) %}
+var<storage, read> {{ name }}_shifts: array<i32>;
+
+fn {{ name }}_shift_of(batch: u32, n: u32) -> i32 { return {{ name }}_shifts[{{ "n - p.tail_row" if name == "tail" else "batch * p.n + n" }}]; }
+{% endmacro %}
+
 {# NAME_store(raw, row, chunk, at, factor) puts a fetched chunk into the tile; as f16, times `factor`.
    Unless it is `checked`, the chunk must lie within K. #}
 {% macro storer(stage, as_f16, slots=1, checked=true) %}

@@ -3,6 +3,9 @@
    tile, or to (m1, p.n), over k0 to k1, which is all of K unless K is split. Workgroups that share weights
    are neighbours in the grid.
 
+   With a `tail`, the weight's rows from p.tail_row on have another format. The blocks `weight_helpers` and
+   `compute` are then rendered for each format, with its own `kernel` and `form`, and a workgroup runs one of them.
+
    Parameters: form (operands, epilogue, batch axes), split. #}
 {% extends "lib/kernel.wgsl" %}
 {% import "matmul/batch.wgsl" as batch %}
@@ -15,26 +18,31 @@
 {% if kernel.arithmetic == "int8" %}
 {{ bytes.rounding() }}
 {% endif %}
-{{ operands.loaders(kernel.operands, kernel.threads, kernel.arithmetic == "int8" and kernel.tile_m <= 4) }}
+{{ operands.loaders(kernel.bound_operands, kernel.threads, kernel.arithmetic == "int8" and kernel.tile_m <= 4) }}
 {% if kernel.x.prepared %}
 fn x_start(batch: u32) -> u32 { return {{ "0u" if form.experts else "batch * p.m" }}; }
 
-{{ batch.starts(form.named_weights, form.batch_axes) }}
-{% else %}
-{{ batch.starts(kernel.operands, form.batch_axes) }}
 {% endif %}
+{{ batch.starts(kernel.bound_operands | reject("eq", "x" if kernel.x.prepared else ""), form.batch_axes) }}
+{% block rows %}
 {% if form.experts %}
 {{ experts.rows(kernel.grouped) }}
 {% else %}
 fn x_index(m: u32) -> u32 { return m; }
 {% endif %}
+{% endblock %}
 
 {% block helpers %}{% endblock %}
+{% for kernel in kernel.branches %}
+{% set form = kernel.form %}
+{% block weight_helpers scoped %}{% endblock %}
+{% endfor %}
 
 {{ epilogue.output(form.epilogue, form.batch_axes, split, form.experts, quads | default(false)) }}
 {% endblock %}
 
 {% block main %}
+{% block place %}
 {% if form.experts %}
 {{ experts.place(kernel) }}
 {% else %}
@@ -63,6 +71,12 @@ fn x_index(m: u32) -> u32 { return m; }
     let k0 = 0u;
     let k1 = p.k;
 {% endif %}
-{{ operands.stage(kernel.operands) }}
-{% block compute %}{% endblock %}
+{% endblock %}
+{{ operands.stage(kernel.bound_operands) }}
+{% for kernel in kernel.branches %}
+{% set form = kernel.form %}
+    {{ "else " if not loop.first }}{{ "if n0 < p.tail_row " if not loop.last }}{
+{% block compute scoped %}{% endblock %}
+    }
+{% endfor %}
 {% endblock %}

@@ -1,9 +1,9 @@
 {# Sorts (token, choice) pairs by expert, and cuts each expert's pairs into tiles of p.tile_m. It writes
    (expert, m0, m1) for each of p.tiles_m tiles, of which the spare ones are empty, and then the sorted pairs.
-   Ids out of range count as one more expert.
+   Ids out of range count as one more expert, or with `skips` are left out.
 
    The order within an expert varies from run to run, but no result depends on it. One workgroup does it all.
-   Parameters: capacity (the experts that shared memory has room for, a multiple of the threads). #}
+   Parameters: capacity (the experts that shared memory has room for, a multiple of the threads), skips. #}
 {% extends "lib/kernel.wgsl" %}
 {% set threads = kernel.threads %}
 {% set each = capacity // threads %}
@@ -20,7 +20,7 @@ fn expert_of(pair: u32) -> u32 { return min(ids[p.ids_base + pair], p.experts); 
 
 // The pairs and the tiles of an expert.
 fn needs(expert: u32) -> vec2<u32> {
-    let count = atomicLoad(&counters[expert]);
+    let count = {{ "select(0u, atomicLoad(&counters[expert]), expert < p.experts)" if skips else "atomicLoad(&counters[expert])" }};
     return vec2(count, (count + p.tile_m - 1u) / p.tile_m);
 }
 

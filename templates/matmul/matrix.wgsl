@@ -19,7 +19,7 @@
 {% set shifted = units.dtype == "f16" %}
 
 {# Loads `prefetch` tiles, the first of them `ahead` tiles after k. #}
-{% macro fetch_tiles(ahead) %}
+{% macro fetch_tiles(kernel, ahead) %}
 {% for step in range(prefetch) %}
     {% set start = "(k + %du)" % ((ahead + step) * tile_k) %}
     {% set start = "min(%s, last_k)" % start if step else start %}
@@ -29,18 +29,21 @@
 {% endfor %}
 {% endmacro %}
 
-{% block helpers %}
-{{ fragments.shared_memory(kernel) }}
-{% for stage in kernel.stages %}
-{% if shifted %}
-var<storage, read> {{ stage.name }}_shifts: array<i32>;
-
+{% macro staging(stage) %}
+{% if shifted and stage.name == "x" %}
+var<storage, read> x_shifts: array<i32>;
+{% elif shifted %}
+{{ fragments.weight_shifts(stage.name) }}
 {% elif units.dtype == "i8" %}
 var<storage, read> {{ stage.name }}_scales: array<f32>;
-
 {% endif %}
+
 {{ fragments.storer(stage, shifted, kernel.slots_a_vector) }}
-{% endfor %}
+{% endmacro %}
+
+{% block helpers %}
+{{ fragments.shared_memory(kernel) }}
+{{ staging(kernel.stages[0]) }}
 
 // The finished sum at a place in the strip of outputs that is in shared memory, or the four from there on.
 fn strip_sum(row: u32, column: u32) -> {{ Value }} {
@@ -51,19 +54,25 @@ fn strip_sum(row: u32, column: u32) -> {{ Value }} {
 {% endfor %}
     return sum;
 }
+{% endblock %}
 
-fn output_sum(batch: u32, m: u32, n: u32, row: u32, column: u32) -> {{ "array<vec4<f32>, 2>" if quads and form.epilogue.gated else Value if quads else "Sum" }} {
+{% block weight_helpers %}
+{% for stage in kernel.stages[1:] %}
+{{ staging(stage) }}
+{% endfor %}
+
+fn {{ form.names[0] }}_output(batch: u32, m: u32, n: u32, row: u32, column: u32) -> {{ "array<vec4<f32>, 2>" if quads and form.epilogue.gated else Value if quads else "Sum" }} {
 {% for w in form.named_weights %}
     var {{ w }}_sum = strip_sum(row, {{ loop.index0 * tile_n }}u + column);
     {% for c in ((".x", ".y", ".z", ".w") if quads else ("",)) %}
         {% if shifted %}
-    {{ w }}_sum{{ c }} = unshifted({{ w }}_sum{{ c }}, x_shifts[x_start(batch) + x_index(m)] + {{ w }}_shifts[batch * p.n + n + {{ loop.index0 }}u]);
+    {{ w }}_sum{{ c }} = unshifted({{ w }}_sum{{ c }}, x_shifts[x_start(batch) + x_index(m)] + {{ w }}_shift_of(batch, n + {{ loop.index0 }}u));
         {% elif units.dtype == "i8" %}
     {{ w }}_sum{{ c }} = {{ w }}_sum{{ c }} * {{ w }}_scales[n + {{ loop.index0 }}u] * x_scales[m];
         {% endif %}
     {% endfor %}
 {% endfor %}
-    return {{ ("array" if quads else "vec2") ~ "(w_sum, up_sum)" if form.epilogue.gated else "w_sum" }};
+    return {{ ("array" if quads else "vec2") ~ "(w_sum, up_sum)" if form.epilogue.gated else form.names[0] ~ "_sum" }};
 }
 {% endblock %}
 
@@ -80,7 +89,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, column: u32) -> {{ "array<ve
     var {{ stage.name }}_next{{ i }}_{{ step }}: {{ stage.raw_type }};
     {% endfor %}
     {% if shifted and stage.name != "x" %}
-    let {{ stage.name }}_factor{{ i }} = power_of_two({{ stage.name }}_shifts[batch * p.n + {{ stage.name }}_index{{ i }}]);
+    let {{ stage.name }}_factor{{ i }} = power_of_two({{ stage.name }}_shift_of(batch, {{ stage.name }}_index{{ i }}));
     {% else %}
     let {{ stage.name }}_factor{{ i }} = 1.0;
     {% endif %}
@@ -101,7 +110,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, column: u32) -> {{ "array<ve
     let last_k = (k1 - 1u) / {{ tile_k }}u * {{ tile_k }}u;
     var buffer = 0u;
     var k = k0;
-{{ fetch_tiles(0) }}
+{{ fetch_tiles(kernel, 0) }}
     loop {
 {% for stage, i in kernel.turns %}
     {% for step in range(prefetch) %}
@@ -119,7 +128,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, column: u32) -> {{ "array<ve
     {% if loop.first %}
         // The branch also keeps a compiler from moving these loads down to their use.
         if k + {{ prefetch * tile_k }}u < k1 {
-{{ fetch_tiles(prefetch) | indent(8, true) }}
+{{ fetch_tiles(kernel, prefetch) | indent(8, true) }}
         }
     {% endif %}
         workgroupBarrier();
@@ -167,7 +176,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, column: u32) -> {{ "array<ve
             let at{{ j }} = vec2((first + {{ j * threads }}u) / {{ tile_n // each }}u, ({{ "thread" if same_columns else "first" }} + {{ j * threads }}u) % {{ tile_n // each }}u * {{ each }}u);
             let place{{ j }} = vec2(m0 + top, n0) + at{{ j }};
             let inside{{ j }} = min(place{{ j }}, vec2(min(m1, m0 + top + {{ kernel.strip_rows }}u) - 1u, p.n - {{ each }}u));
-            let value{{ j }} = result(starts, inside{{ j }}.x, inside{{ j }}.y, output_sum(batch, inside{{ j }}.x, inside{{ j }}.y, inside{{ j }}.x - m0 - top, at{{ j }}.y));
+            let value{{ j }} = result(starts, inside{{ j }}.x, inside{{ j }}.y, {{ form.names[0] }}_output(batch, inside{{ j }}.x, inside{{ j }}.y, inside{{ j }}.x - m0 - top, at{{ j }}.y));
 {% endfor %}
 {% for j in range(kernel.stores) %}
             if all(place{{ j }} == inside{{ j }}) { store(starts, place{{ j }}.x, place{{ j }}.y, value{{ j }}); }

@@ -13,7 +13,7 @@
 {% for name, operand in named.items() %}
 
 {% if operand.kind == "blocks" %}
-{{ blocks.loader(name, operand.format, threads, little_else) }}
+{{ blocks.loader(name, operand.format, threads, little_else, operand.cached) }}
 {% elif operand.kind == "patches" %}
 {{ patches.loader(name, operand.format, operand.window) }}
 {% elif operand.kind == "int8" %}

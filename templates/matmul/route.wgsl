@@ -1,6 +1,6 @@
 {# Chooses each token's p.choices best experts, the best first and the lower id among equals, and their weights.
    A workgroup a token. Parameters: scoring (softmax or sigmoid), normalize, biased, capacity, scaled, grouped,
-   padded (the rows are those of a `batch`: see model_ops/batch.py).
+   padded (the rows are those of a `batch`, as in model_ops/batch.py, and its padding gets ids of -1).
 
    With `grouped`, the experts form p.runs equal runs, and only those in the p.kept_runs best can be chosen. A run
    counts as the sum of its two best biased scores. #}
@@ -53,11 +53,12 @@ fn sum_of_scores() -> f32 {
 
 {% block main %}
 {% if padded %}
-    // Padding has no block table, and holds stale values. The first half of the rows is always real.
-    let row = p.logits_base + select(group, group / 2u, batch[group].y == 0u) * p.experts;
-{% else %}
-    let row = p.logits_base + group * p.experts;
+    if batch[group].y == 0u {  // padding has no block table
+        for (var i = thread; i < p.choices; i += {{ threads }}u) { ids[p.ids_base + group * p.choices + i] = 0xffffffffu; }
+        return;
+    }
 {% endif %}
+    let row = p.logits_base + group * p.experts;
     for (var expert = thread; expert < {{ capacity }}u; expert += {{ threads }}u) {
         keys[expert] = select(0u, key_of(logits[row + min(expert, p.experts - 1u)]), expert < p.experts);
         scores[expert] = 0.0;

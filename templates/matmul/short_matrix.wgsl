@@ -12,7 +12,7 @@
 {% extends "matmul/frame.wgsl" %}
 {% import "matmul/fragments.wgsl" as fragments %}
 {% set lanes, octets, pitch = kernel.lanes, kernel.span // 8, kernel.pitch %}
-{% set weight_rows, x_rows = form.weight_columns(tile_n // lanes), range(0, rows, units.size // octets) %}
+{% set x_rows = range(0, rows, units.size // octets) %}
 {% set tops, per_run = range(0, rows, units.m), 32 // units.k %}
 
 {% macro load_x(step, declare) %}
@@ -25,7 +25,7 @@
 {% endfor %}
 {% endmacro %}
 
-{% macro load_weights(step, declare) %}
+{% macro load_weights(weight_rows, step, declare) %}
 {% for w, c in weight_rows %}
     {% for d in range(depth) %}
 {{ declare }}{{ w }}_next{{ c }}_{{ d }} = {{ w }}_load({{ w }}_row{{ c }}, ({{ step }} * {{ units.size // lanes }}u + lane / {{ lanes }}u) * {{ depth }}u + {{ d }}u);
@@ -39,22 +39,24 @@ largest{{ m }} = max(largest{{ m }}, max(max_abs_bits(x_floats(x_next{{ m }}[0])
 
 {% block helpers %}
 {{ fragments.shared_memory(kernel) }}
-{% for stage in kernel.stages %}
-var<storage, read> {{ stage.name }}_shifts: array<i32>;
-
-{{ fragments.storer(stage, true, checked=false) }}
-{% endfor %}
 {% if inline %}
 {% include "lib/max_abs.wgsl" %}
 var<workgroup> slice_shifts: array<i32, {{ slices * rows }}>;
 {% else %}
 var<storage, read> x_shifts: array<i32>;
 {% endif %}
+{% endblock %}
+
+{% block weight_helpers %}
+{% for stage in kernel.stages %}
+{{ fragments.weight_shifts(stage.name) }}
+{{ fragments.storer(stage, true, checked=false) }}
+{% endfor %}
 
 // `at` is the sum's place among those that a subgroup has stored. For up, the next fragment holds it.
-fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
+fn {{ form.names[0] }}_output(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
 {% for w in form.named_weights %}
-    let {{ w }}_shift = {{ w }}_shifts[batch * p.n + n]{{ " + x_shifts[x_start(batch) + m]" if not inline }};
+    let {{ w }}_shift = {{ w }}_shift_of(batch, n){{ " + x_shifts[x_start(batch) + m]" if not inline }};
     var {{ w }}_sum = 0.0;
 {% endfor %}
     for (var slice = 0u; slice < {{ slices }}u; slice++) {
@@ -66,7 +68,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
 {% for w in form.named_weights if not inline %}
     {{ w }}_sum = unshifted({{ w }}_sum, {{ w }}_shift);
 {% endfor %}
-    return {{ "vec2(w_sum, up_sum)" if form.epilogue.gated else "w_sum" }};
+    return {{ "vec2(w_sum, up_sum)" if form.epilogue.gated else form.names[0] ~ "_sum" }};
 }
 {% endblock %}
 
@@ -76,6 +78,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
 {% endblock %}
 
 {% block compute %}
+{% set weight_rows = form.weight_columns(tile_n // lanes) %}
     let own = slice * {{ kernel.own_vectors }}u;
     let octet = lane % {{ octets }}u;
     let row = lane / {{ octets }}u;
@@ -85,7 +88,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
 {% for w, c in weight_rows %}
     let {{ w }}_index{{ c }} = min(n0 + {{ c * lanes }}u + lane % {{ lanes }}u, p.n - 1u);
     let {{ w }}_row{{ c }} = {{ w }}_row({{ w }}_start(batch), {{ w }}_index{{ c }});
-    let {{ w }}_factor{{ c }} = power_of_two({{ w }}_shifts[batch * p.n + {{ w }}_index{{ c }}]);
+    let {{ w }}_factor{{ c }} = power_of_two({{ w }}_shift_of(batch, {{ w }}_index{{ c }}));
 {% endfor %}
 {% for w, n in kernel.columns %}
     {% for top in tops %}
@@ -101,7 +104,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
 
     for (var again = false; first < stop; again = true) {
         var step = first;
-{{ load_weights("step", "var ") | indent(8, true) }}
+{{ load_weights(weight_rows, "step", "var ") | indent(8, true) }}
 {{ load_x("step", "var ") | indent(8, true) }}
 {% for w, n in kernel.columns %}
     {% for top in tops %}
@@ -142,7 +145,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
             step += {{ slices }}u;
             // The branch also keeps a compiler from moving these loads down to their use.
             if step < stop {
-{{ load_weights("step", "") | indent(16, true) }}
+{{ load_weights(weight_rows, "step", "") | indent(16, true) }}
 {{ load_x("step", "") | indent(16, true) }}
             }
 {% for w, c in weight_rows %}
@@ -199,7 +202,7 @@ fn output_sum(batch: u32, m: u32, n: u32, row: u32, at: u32) -> Sum {
             let row = round / {{ rounds | length }}u * {{ units.m }}u + i / {{ width }}u;
             let n = n0 + round % {{ rounds | length }}u * {{ width }}u + i % {{ width }}u;
             if m0 + row < m1 && n < p.n {
-                finish(starts, m0 + row, n, output_sum(batch, m0 + row, n, row, i / {{ width }}u * {{ 4 * kernel.strip_pitch }}u + i % {{ width }}u));
+                finish(starts, m0 + row, n, {{ form.names[0] }}_output(batch, m0 + row, n, row, i / {{ width }}u * {{ 4 * kernel.strip_pitch }}u + i % {{ width }}u));
             }
         }
     }

@@ -25,13 +25,14 @@ def stacks(device, dtype):
 
 
 @pytest.mark.parametrize(
-    ("variant", "dtype", "binding"),
-    [("gemv", "iq2_xxs", None), ("matrix", "q8_0", None), ("gemv", "q8_0", 12000)],
+    ("variant", "dtype", "binding", "biased"),
+    [("gemv", "iq2_xxs", None, False), ("matrix", "q8_0", None, True), ("gemv", "q8_0", 12000, True)],
 )
-def test_results_are_those_of_resident_experts(open_device, variant, dtype, binding):
+def test_results_are_those_of_resident_experts(open_device, variant, dtype, binding, biased):
     """The codebook of IQ2_XXS is a header, and the small binding cuts experts in two."""
     device = open_device(**{"max_storage_buffer_binding_size": binding} if binding else {})
     *resident, bias = stacks(device, dtype)
+    bias = bias if biased else None  # and then the last matmul mixes the experts too
     before = device.memory_used
     hosted = [on_host(stack) for stack in resident]
     assert device.memory_used == before

@@ -103,14 +103,14 @@ def test_the_norm_and_the_routers_logits(tokens, experts, dtype, dispatches):
 
 
 @pytest.mark.parametrize("counts", [[1] * 7, [9], [1, 16], [65]])
-def test_padding_brings_in_no_expert_of_its_own(counts, device):
+def test_padding_gets_no_expert(counts, device):
     batch, real = Batch(device, 80, 8, 3), sum(counts)
     batch.describe([Span([0] * count, 0, [0, 1, 2]) for count in counts])
     logits = normal(batch.shape.tokens, 150)
     logits[-1] = np.nan
     ids = route(logits, 2, normalize=True, batch=batch)[0].tolist()
     assert ids[:real] == np.argsort(-logits[:real])[:, :2].tolist()
-    assert ids[real:] and all(row in ids[:real] for row in ids[real:])
+    assert ids[real:] and all(row == [-1, -1] for row in ids[real:])
 
 
 def test_a_nan_logit_shows_in_the_weights():
@@ -138,3 +138,35 @@ def test_expert_mlp_with_gate_and_up_from_one_tensor(tokens, activation, precisi
         hidden = ACTIVATIONS[activation](g) * u
     results = by_experts(hidden, down_values, ids) + down_bias[ids]
     assert row_error(y.numpy(), (shares[..., None] * results).sum(axis=1) + residual) <= 3 * BOUNDS[precision]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "choices", "dtype", "precision"),
+    [(1, 8, "q4_k", "fast"), (2, 3, "iq4_xs", "fast"), (3, 1, "q6_k", "exact"), (1, 6, "q4_1", "exact")],
+)
+def test_few_tokens_mix_their_experts_in_the_last_matmul(tokens, choices, dtype, precision, device):
+    (up, up_values), (down, down_values) = weights("q8_0", E, 768, K), weights(dtype, E, N, 768)
+    x, shares, residual = normal(tokens, K), abs(normal(tokens, choices)), normal(N, tokens).T
+    ids = np.random.default_rng(0).integers(0, E, (tokens, choices))
+    operands = cw.array(x), cw.array(ids), cw.array(shares), None, up, down
+    options = {"activation": "relu_squared", "residual": cw.array(residual.T).T, "precision": precision}
+    results = by_experts(np.maximum(by_experts(x, up_values, ids), 0) ** 2, down_values, ids)
+    expected = (shares[..., None] * results).sum(axis=1) + residual
+    assert row_error(expert_mlp(*operands, **options).numpy(), expected) <= 3 * BOUNDS[precision]
+    if precision == "exact" or (device.profile.subgroups and device.profile.int8_dot):
+        assert cw.explain(expert_mlp, *operands, **options)[-1].variant == "mixing_gemv"
+
+    ids[0, -1] = E
+    y = expert_mlp(x, cw.array(ids), *operands[2:], **options).numpy()
+    assert y[1:].tolist() == expert_mlp(*operands, **options).numpy()[1:].tolist()
+
+
+@pytest.mark.parametrize("variant", ["few_row-inline", "matrix"])
+def test_tokens_without_experts_leave_the_others_as_they_are(variant):
+    stacks = [weights("q8_0", E, K, K, seed=seed)[0] for seed in range(3)]
+    x, shares, ids = normal(24, K) / 8, abs(normal(24, 2)), np.arange(48).reshape(24, 2) ** 2 % E
+    with forced(variant) as precision:
+        expected = expert_mlp(x, ids, shares, *stacks, precision=precision).numpy()
+        x[17:], ids[17:] = np.nan, -1
+        y = expert_mlp(x, cw.array(ids), shares, *stacks, precision=precision).numpy()
+    assert np.isfinite(expected).all() and y[:17].tolist() == expected[:17].tolist()

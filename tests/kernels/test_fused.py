@@ -27,6 +27,29 @@ def test_projections_of_views_in_two_formats_share_one_norm(variant, m, dispatch
     assert len(steps) == dispatches
 
 
+@pytest.mark.parametrize(
+    ("variant", "m", "dtypes"),
+    [
+        ("gemv-inline", 1, ("q4_k", "q6_k")),
+        ("few_row-inline", 3, ("q5_0", "iq4_xs")),
+        ("few_row-split", 5, ("iq4_nl", "q4_k")),
+        ("short_matrix-split", 13, ("q4_k", "q6_k")),
+        ("matrix", 21, ("q4_k", "q6_k")),
+        ("matrix-prefetch", 21, ("q8_0", "iq2_xxs")),
+    ],
+)
+def test_projections_in_two_formats_are_one_matmul(variant, m, dtypes):
+    (q, q_values), (v, v_values) = weights(dtypes[0], 67, 2 * K), weights(dtypes[1], 49, 2 * K)
+    x, norm, bias = normal(m, 2 * K), 1 + normal(2 * K) / 4, normal(108) / 8
+    views = cw.array(x), cw.array(norm), (q[3:], v[5:]), cw.array(bias)
+    with forced(variant) as precision:
+        y = normed_projections(*views, precision=precision).numpy()
+        steps = cw.explain(normed_projections, *views, precision=precision)
+    assert row_error(y[:, :64], normed(x, norm) @ q_values[3:].T + bias[:64]) <= BOUNDS[precision]
+    assert row_error(y[:, 64:], normed(x, norm) @ v_values[5:].T + bias[64:]) <= BOUNDS[precision]
+    assert sum(step.variant == variant.split("-")[0] for step in steps) == 1
+
+
 def test_a_norm_of_rows_with_several_runs_for_each_thread_that_rounds_them():
     k = 8192 + K
     (w, values), x, norm = weights("q8_0", 70, k), 50 * normal(5, k), 1 + normal(k) / 4

@@ -20,6 +20,7 @@ ROUNDED_TO_F16 = 2e-3
         ("short_matrix", "q6_k", 11, 256),
         ("short_matrix-split", "q4_1", 13, 416),
         ("short_matrix-split", "iq4_xs", 19, 256),
+        ("short_matrix-tall", "q4_k", 27, 512),
     ],
 )
 def test_a_short_matrix(variant, dtype, m, k):
