@@ -12,6 +12,7 @@ from support import DTYPES
 import cera_wgpu as cw
 from benchmarks import model_files
 from cera_wgpu.model_ops.expert_cache import ExpertCache
+from cera_wgpu.model_ops.experts import expert_mlp
 from cera_wgpu.model_ops.low_rank import Factors, adapted_linear
 from cera_wgpu.model_ops.sampling import Stages
 
@@ -33,7 +34,7 @@ QUICK_STEPS = {
     "64": ([64], 64),
     "2048": ([2048], 4096),
 }
-STEPS = QUICK_STEPS | {f"{count} sequences": ([1] * count, 512) for count in (2, 4, 16)}
+STEPS = QUICK_STEPS | {f"{count} sequences": ([1] * count, 512) for count in (2, 3, 4, 16)}
 STEPS |= {str(count): ([count], 512) for count in (6, 32, 512)}
 STEPS |= {"1, deep": ([1], 32768)}
 _folder = tempfile.TemporaryDirectory()
@@ -75,8 +76,11 @@ def _models(profile, quick):
 
 def _operations(device, quick):
     of = partial(blank, device)
-    experts = ExpertCache([of("q4_k", 128, 768, 2048)], 32)
-    yield "the cache of experts", partial(experts.admit, of("i32", 8, 8))
+    stacks = of("q4_k", 128, 768, 2048), of("q4_k", 128, 768, 2048), of("q6_k", 128, 2048, 768)
+    cached = partial(expert_mlp, cache=ExpertCache([*stacks, None, None, None], 32), precision="fast")
+    for m in 1, 4:
+        operands = of("f32", m, 2048), of("i32", m, 8), of("f32", m, 8), *stacks
+        yield f"cached experts {m}", partial(cached, *operands)
     if quick:
         return
     for dtype, m in product(DTYPES, (1, 8, 64, 2048)):
