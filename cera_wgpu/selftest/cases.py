@@ -37,7 +37,7 @@ _FLOATS = [name for name, format in FORMATS.items() if not format.quantized and 
 _ROTATED = (*rotation.FORMATS, "swiglu")
 
 # The grid on which planning is asked. N is ragged too, and K has both odd and even multiples of each power.
-_M = (1, 2, 3, 5, 6, 7, 13, 27, 41, 50, 73, 90, 100, 150, 300, 1030)
+_M = (1, 2, 3, 4, 5, 6, 7, 13, 27, 41, 50, 73, 90, 100, 150, 300, 1030)
 _N = (77, 205, 525, 1037, 1040, 2093, 4109, 8205, 16397, 65549, 151949)
 _K = (7, 32, 64, 96, 128, 256, 512, 768, 1024, 1280, 2048, 2304, 4096, 4352, 8192, 16640, 131328)
 
