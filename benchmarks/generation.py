@@ -23,6 +23,7 @@ from cera_wgpu.llm.speed import decode_rate, prompt_rate, random_ids
 from cera_wgpu.runtime import background
 
 DEEP = 16384
+START = "start, s"
 COLD = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}  # drivers compile every kernel
 NEW_LENGTHS = (3, 7, 13, 20, 45, 70, 100, 150, 230, 300, 700, 1500)
 SAMPLERS = {
@@ -76,7 +77,10 @@ def rows(paths: dict[str, Path], names: Iterable[str]) -> Iterator[dict[str, Any
             figures["ours"] |= in_a_process("cold start", name, path, **COLD)
         if tests.without_dawn:
             figures["wgpu"] = in_a_process("speeds", name, path, CERA_WGPU_ROUTE="unchecked")
-        figures |= {peer: llama(build, tests, path) for peer, build in llama_peer.builds().items()}
+        for peer, build in llama_peer.builds().items():
+            # Vulkan's first run compiles shaders, and the GPU's clock falls meanwhile.
+            runs = [llama(build, tests, path) for _ in range(2 if peer == "vulkan" else 1)]
+            figures[peer] = {test: (min if test == START else max)(r[test] for r in runs) for test in runs[0]}
         for test in figures["ours"]:
             found = {who: round(values[test], 3) for who, values in figures.items() if test in values}
             yield {"model": name, "test": test} | found
@@ -103,7 +107,7 @@ def llama(build: llama_peer.Build, tests: Tests, path: Path) -> Figures:
         batches = build.batches(path, tests.sequences, 128, 64)
         figures |= {f"{count} sequences": rate for count, rate in batches.items()}
     if tests.start:
-        figures["start, s"] = build.start(path)
+        figures[START] = build.start(path)
     return figures
 
 
@@ -117,7 +121,7 @@ def start(path: Path, started: float, cold: bool) -> Figures:
     model = cw.llm.load(path, device=device)
     model.generate(random_ids(model, 32), 1)
     if not cold:
-        return {"start, s": time.time() - started}
+        return {START: time.time() - started}
     return {
         "cold start, s": time.time() - started,
         "memory while loading, MiB": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - idle) / 1024,

@@ -39,6 +39,8 @@ def multiply_and_mix(
     if cached:  # after the choice of kernel, so that a cache changes no bit of the result
         kernel = replace(kernel, form=replace(kernel.form, weights=(replace(w.operand, cached=True),)))
         bound["w_cache"] = cached
+        if not suits(kernel):  # it failed to compile
+            return False
     parameters = addressing(bound, 0) | {"n": n, "k": k, "experts": routing.experts, "places": routing.places}
     parameters |= {f"{name}_stride0": 0 for name in bound} | {"w_stride0": w.strides[0]}
     parameters |= {"x_row_stride": k, "x_k_stride": 1, "w_row_stride": w.strides[1]}
