@@ -86,7 +86,7 @@ def test_route(scoring, normalize, biased):
 
 @pytest.mark.parametrize(
     ("tokens", "experts", "dtype", "dispatches"),
-    [(1, 8, "f32", 1), (3, 20, "bf16", 1), (2, 8, "f16", 2), (33, 8, "f32", 2)],
+    [(1, 8, "f32", 1), (3, 24, "bf16", 1), (2, 8, "f16", 2), (33, 8, "f32", 2)],
 )
 def test_the_norm_and_the_routers_logits(tokens, experts, dtype, dispatches):
     x, gains, (w, values), bias = (
