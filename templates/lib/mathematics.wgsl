@@ -50,7 +50,8 @@ fn positive_i(x: i32) -> i32 { return x; }
 fn positive_b(x: Bool) -> Bool { return x; }
 fn sign_f(x: f32) -> f32 { return or_nan(select(copysign_ff(1.0, x), 0.0, magnitude(x) == 0u), x); }
 fn sign_i(x: i32) -> i32 { return clamp(x, -1, 1); }
-fn copysign_ff(a: f32, b: f32) -> f32 { return from_bits(magnitude(a) | sign_bit(b)); }
+// Joining the masked bits of a and b gave wrong values on DX12, so this selects.
+fn copysign_ff(a: f32, b: f32) -> f32 { return from_bits(select(magnitude(a), bitcast<u32>(a) | 0x80000000u, bitcast<i32>(b) < 0)); }
 fn signbit_f(x: f32) -> Bool { return i32(bitcast<u32>(x) >> 31u); }
 fn isnan_f(x: f32) -> Bool { return i32(is_nan(x)); }
 fn isinf_f(x: f32) -> Bool { return i32(magnitude(x) == 0x7f800000u); }
