@@ -26,7 +26,12 @@ def stacks(device, dtype):
 
 @pytest.mark.parametrize(
     ("variant", "dtype", "binding", "biased"),
-    [("gemv", "iq2_xxs", None, False), ("matrix", "q8_0", None, True), ("gemv", "q8_0", 12000, True)],
+    [
+        ("gemv", "iq2_xxs", None, True),
+        ("gemv", "iq2_xxs", None, False),
+        ("matrix", "q8_0", None, True),
+        ("gemv", "q8_0", 12000, True),
+    ],
 )
 def test_results_are_those_of_resident_experts(open_device, variant, dtype, binding, biased):
     """The codebook of IQ2_XXS is a header, and the small binding cuts experts in two."""
