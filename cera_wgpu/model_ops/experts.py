@@ -18,7 +18,7 @@ from cera_wgpu.planning.elementwise import as_f32, map_into, power_of_two, whole
 from cera_wgpu.planning.experts import Routing, in_rows, multiply_experts, token_ranges
 from cera_wgpu.planning.matmul import Options
 from cera_wgpu.planning.mixing_gemv import multiply_and_mix
-from cera_wgpu.planning.views import View, Views, addressing
+from cera_wgpu.planning.views import View, Views, addressing, named_strides
 from cera_wgpu.tensor import Operand, Tensor
 
 GATES = ("silu", "gelu", "swiglu_oai")
@@ -191,6 +191,5 @@ def _mix(plan: Builder, views: Views) -> None:
     out, residual = views["out"], views.get("residual")
     kernel = MixExperts(epilogue=Epilogue(residual=residual.format if residual else None))
     parameters = addressing(views, 0) | {"n": out.shape[1], "choices": views["ids"].shape[1]}
-    for name in {"out", "residual"} & views.keys():
-        parameters |= {f"{name}_m_stride": views[name].strides[0], f"{name}_n_stride": views[name].strides[1]}
+    parameters |= named_strides({name: views[name] for name in ("out", "residual") if name in views}, "mn")
     plan.launch_each(kernel, out.size, views, parameters)

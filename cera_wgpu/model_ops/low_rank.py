@@ -27,7 +27,7 @@ from cera_wgpu.planning.elementwise import as_f32, filled, map_into, power_of_tw
 from cera_wgpu.planning.matmul import Options, multiply, spread
 from cera_wgpu.planning.rounding import Norm
 from cera_wgpu.planning.rows import rms_norm
-from cera_wgpu.planning.views import View, Views
+from cera_wgpu.planning.views import View, Views, addressing, named_strides
 from cera_wgpu.runtime.device import Device
 from cera_wgpu.tensor import Tensor
 
@@ -203,9 +203,7 @@ def _plan_expand(
     plan: Builder, shrunk: View, b: View, bias: View | None, ranks: tuple[int, ...]
 ) -> tuple[View, ...]:
     low_rank, views, parameters = _terms(shrunk, b, ranks)
-    for name, view in views.items():
-        parameters |= {f"{name}_{axis}_stride": stride for axis, stride in zip("mn", view.strides)}
-        parameters[f"{name}_base"] = view.base
+    parameters |= addressing(views, 0) | named_strides(views, "mn")
     m, n = views["shrunk"].shape
     outputs = {name: in_one_binding(plan.tensor(F32, (m, n))) for name, _ in zip(("out", "up_out"), ranks)}
     views |= outputs | ({"bias": as_f32(plan, bias)} if bias else {})

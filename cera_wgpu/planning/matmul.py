@@ -18,7 +18,16 @@ from cera_wgpu.planning import defaults, rotation, rounding, rows
 from cera_wgpu.planning.builder import Builder
 from cera_wgpu.planning.elementwise import whole_rows, zeros
 from cera_wgpu.planning.problem import FEW_ROWS, Choice, Problem
-from cera_wgpu.planning.views import View, Views, addressing, collapsed, pieces, shape_of, split_at
+from cera_wgpu.planning.views import (
+    View,
+    Views,
+    addressing,
+    collapsed,
+    named_strides,
+    pieces,
+    shape_of,
+    split_at,
+)
 
 M, N, K = -3, -2, -1
 
@@ -157,9 +166,8 @@ def parameters_of(kernel: Matmul, views: Views) -> dict[str, int | float]:
     """The sizes, bases and strides with which a kernel walks the views."""
     *batch, m, n, k = shape_of(views)
     parameters: dict[str, int | float] = {"m": m, "n": n, "k": k, **rounding.patch_sizes(kernel, k)}
-    parameters |= addressing(views, len(batch))
+    parameters |= addressing(views, len(batch)) | named_strides(views, "mnk")
     for name, view in views.items():
-        parameters |= {f"{name}_{axis}_stride": stride for axis, stride in zip("mnk", view.strides[M:])}
         parameters[f"{name}_row_stride"] = view.strides[M if name == "x" else N]
     if kernel.x is ROTATED:  # which spreads values into the padding
         parameters["k"] = parameters["padded_k"]

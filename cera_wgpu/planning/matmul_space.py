@@ -117,8 +117,10 @@ class MatmulSpace(Space[Problem]):
             return (
                 kernel.rows < 2 * self.problem.m and sums * kernel.unroll <= 32 * room and kernel.threads >= 8
             )
+        if isinstance(kernel, ShortMatrix):
+            return kernel.rows <= FEW_ROWS or kernel.rows < 2 * self.problem.m
         if not isinstance(kernel, Staged):
-            return not isinstance(kernel, ShortMatrix) or kernel.rows <= max(self.problem.m * 2 - 1, FEW_ROWS)
+            return True
         sums = kernel.tile_m * kernel.tile_n * weights // kernel.threads
         if isinstance(kernel, Matrix):
             sums *= kernel.groups_k

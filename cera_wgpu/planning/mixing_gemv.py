@@ -12,7 +12,7 @@ from cera_wgpu.planning.elementwise import power_of_two
 from cera_wgpu.planning.experts import Routing
 from cera_wgpu.planning.problem import Problem
 from cera_wgpu.planning.registers import fitted
-from cera_wgpu.planning.views import View, Views, addressing
+from cera_wgpu.planning.views import View, Views, addressing, named_strides
 
 LONGEST_SUM = 4096  # beyond which the launch that it saves hardly counts
 
@@ -44,8 +44,7 @@ def multiply_and_mix(
     parameters = addressing(bound, 0) | {"n": n, "k": k, "experts": routing.experts, "places": routing.places}
     parameters |= {f"{name}_stride0": 0 for name in bound} | {"w_stride0": w.strides[0]}
     parameters |= {"x_row_stride": k, "x_k_stride": 1, "w_row_stride": w.strides[1]}
-    for name in {"out", "residual"} & bound.keys():
-        parameters |= {f"{name}_{axis}_stride": stride for axis, stride in zip("mn", bound[name].strides)}
+    parameters |= named_strides({name: views[name] for name in ("out", "residual") if name in views}, "mn")
     tiles = parameters["tiles_n"] = ceil_div(n, kernel.tile_n)
     plan.launch(kernel, tokens * tiles, bound, parameters, work=16 * hidden.size * n)
     return True

@@ -189,3 +189,12 @@ def addressing(views: Mapping[str, View], axes: int) -> dict[str, int]:
             parameters[f"size{axis}"] = view.shape[axis]
             parameters[f"{name}_stride{axis}"] = view.strides[axis]
     return parameters
+
+
+def named_strides(views: Mapping[str, View], axes: str) -> dict[str, int]:
+    """The strides of the views' last axes, as parameters that are named after the letters of `axes`."""
+    return {
+        f"{name}_{axis}_stride": stride
+        for name, view in views.items()
+        for axis, stride in zip(axes, view.strides[-len(axes) :])
+    }

@@ -107,11 +107,8 @@ def _matmuls(device: Device, rows: Sequence[str], full: bool) -> list[Case]:
     ]
     if rows[0] == "joined" and not cpu:  # as wide as a model's Q, K and V, which get other kernels
         first += [_matmul(m, 5133, 2304, "fast", "joined") for m in (4, 13, 27, 50)]
-    if not full and rows[0] in (
-        "epilogue",
-        "normed",
-        "joined",
-    ):  # the formats' rows have their settings
+    # The formats' rows reach the kernel settings of these.
+    if not full and rows[0] in ("epilogue", "normed", "joined"):
         return [case.planned(device) for case in first]
     largest = 1 << (24 if cpu else 26 if rows[0] in (*_FLOATS, "matmul") else 28)  # elements of a matrix
     grid = (size for size in product(_M, _N, _K) if prod(size) // min(size) <= largest)

@@ -28,7 +28,7 @@ from cera_wgpu.tensor import Tensor
 
 MOST_SEQUENCES, STEP_TOKENS = 128, 512
 FEW_SEQUENCES, FEW_STEP_TOKENS = 8, 64  # where nothing else fits
-# Seconds that the kernels beyond a first reply's wait. Rendering them holds the GIL, which slows the upload.
+# Kernels that a first reply does not need wait this many seconds, because rendering them slows the upload.
 COMPILE_DELAY = 1.0
 KINDS = "pages", "window_pages", "slots"
 
